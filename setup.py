@@ -1,0 +1,39 @@
+"""Compiles the core. Everything else about the package is in pyproject.toml."""
+
+import os
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+CORE = Path("shmres/_core")
+
+extensions = [
+    Extension(
+        f"shmres._core.{source.stem}",
+        [str(source)],
+        include_dirs=[str(CORE), numpy.get_include()],
+        depends=[str(header) for header in CORE.glob("*.h")],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("_GNU_SOURCE", "1")],
+        extra_compile_args=["-O2", "-g0"],
+    )
+    for source in sorted(CORE.glob("*.pyx"))
+]
+
+setup(
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build",
+        compiler_directives={
+            "language_level": 3,
+            "infer_types": True,
+            # Code under a lock must never need the GIL, as these checks would in order to raise.
+            "boundscheck": False,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)

@@ -1,0 +1,46 @@
+"""Stateful resources in named shared memory, for processes that may be killed at any moment."""
+
+from shmres import errors
+from shmres.errors import (
+    AlreadyExistsError,
+    CancelledError,
+    DataLossError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    OutOfRangeError,
+    ResourceExhaustedError,
+    ShmresError,
+    WorkerError,
+)
+from shmres.queue import FIFOQueue, RandomShuffleQueue
+from shmres.reader import FixedLengthRecordReader, Records
+from shmres.store.directory import gc, list_resources, reset
+from shmres.store.handle import ResourceHandle
+from shmres.store.resource import Resource, attach
+
+__all__ = [
+    "AlreadyExistsError",
+    "CancelledError",
+    "DataLossError",
+    "DeadlineExceededError",
+    "FIFOQueue",
+    "FailedPreconditionError",
+    "FixedLengthRecordReader",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "OutOfRangeError",
+    "RandomShuffleQueue",
+    "Records",
+    "Resource",
+    "ResourceExhaustedError",
+    "ResourceHandle",
+    "ShmresError",
+    "WorkerError",
+    "attach",
+    "errors",
+    "gc",
+    "list_resources",
+    "reset",
+]

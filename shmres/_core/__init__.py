@@ -1,0 +1,1 @@
+"""The compiled core: whatever needs atomics, the lock or speed."""

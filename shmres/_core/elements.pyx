@@ -1,0 +1,96 @@
+"""What a queue's elements look like, in the form that the copying code needs.
+
+The schema, in Python, has the rules and the messages. The core only recognises values that are
+already right, and hands every other to the schema to convert or refuse.
+"""
+
+from cpython.dict cimport PyDict_GetItemWithError
+from cpython.ref cimport Py_INCREF, PyObject
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(type subtype, cnp.dtype dtype, int rank, cnp.npy_intp* dims,
+                                void* strides, void* data, int flags, void* owner)
+
+cnp.import_array()
+
+COMPONENT_LIMIT = MAX_COMPONENTS
+
+
+cdef class Component:
+    def __init__(self, spec):
+        self.spec = spec
+        self.dtype = spec.dtype
+        self.scalar_type = spec.dtype.type if cnp.PyTypeNum_ISNUMBER(self.dtype.type_num) else None
+        self.rank = -1 if spec.shape is None else len(spec.shape)
+        for axis in range(self.rank):
+            self.dims[1 + axis] = -1 if spec.shape[axis] is None else spec.shape[axis]
+        if spec.fixed_bytes is not None:
+            self.form, self.size = FIXED, spec.fixed_bytes
+        else:
+            self.form = {"bytes": BYTES, "str": TEXT, "object": OBJECT}.get(spec.type_name, RAGGED)
+
+    cdef bint matches(self, value, int batch_dims) noexcept:
+        """Whether `value` is an array of this dtype and shape, each of its rows contiguous."""
+        if not cnp.PyArray_CheckExact(value):
+            return False
+        cdef cnp.ndarray array = <cnp.ndarray>value
+        cdef int rank = cnp.PyArray_NDIM(array) - batch_dims, axis
+        if rank < 0 or (self.rank >= 0 and rank != self.rank):
+            return False
+        if <void*>cnp.PyArray_DESCR(array) != <void*>self.dtype:
+            if not cnp.PyArray_EquivTypes(array.descr, self.dtype):
+                return False
+        cdef cnp.npy_intp* dims = cnp.PyArray_DIMS(array) + batch_dims
+        for axis in range(self.rank):
+            if self.dims[1 + axis] >= 0 and self.dims[1 + axis] != dims[axis]:
+                return False
+        if cnp.PyArray_IS_C_CONTIGUOUS(array):
+            return True
+        cdef cnp.npy_intp stride = cnp.PyArray_ITEMSIZE(array)
+        for axis in range(rank - 1, -1, -1):
+            if dims[axis] != 1 and cnp.PyArray_STRIDE(array, batch_dims + axis) != stride:
+                return False
+            stride *= dims[axis]
+        return True
+
+    cdef cnp.ndarray new_array(self, int rank, cnp.npy_intp* dims):
+        Py_INCREF(self.dtype)   # numpy takes the reference
+        return <cnp.ndarray>PyArray_NewFromDescr(
+            cnp.ndarray, self.dtype, rank, dims, NULL, NULL, 0, NULL)
+
+
+cdef class Layout:
+    def __init__(self, schema):
+        self.schema = schema
+        self.components = tuple([Component(spec) for spec in schema.components])
+        self.names = schema.names
+        self.count = len(self.components)
+        self.chained = not schema.is_fixed
+        self.fixed_bytes = schema.fixed_bytes
+
+    cdef tuple split(self, element):
+        """An element's or a batch's values, by component."""
+        cdef PyObject* value
+        if self.names is None:
+            if self.count == 1:
+                return (element,)
+            if type(element) is tuple and len(<tuple>element) == self.count:
+                return <tuple>element
+        elif type(element) is dict and len(<dict>element) == self.count:
+            values = PyTuple_New(self.count)
+            for index in range(self.count):
+                value = PyDict_GetItemWithError(element, self.names[index])
+                if value == NULL:
+                    break
+                Py_INCREF(<object>value)
+                PyTuple_SET_ITEM(values, index, <object>value)
+            else:
+                return values
+        return self.schema.split(element)
+
+    cdef object join(self, list values):
+        if self.names is not None:
+            return {self.names[index]: values[index] for index in range(self.count)}
+        return values[0] if self.count == 1 else tuple(values)

@@ -1,0 +1,19 @@
+from libc.stdint cimport int64_t, uint32_t
+
+from shmres._core.segment cimport Segment
+
+
+cdef struct Lock:
+    uint32_t holder     # a member id, or 0
+    uint32_t sleepers   # someone may be asleep on `holder`
+    uint32_t damaged    # a holder died; whoever has repaired what the lock guards clears this
+
+# Work to do under a lock. It cannot take the GIL, so a busy thread never delays other processes.
+ctypedef int (*Step)(void* argument) noexcept nogil
+
+cdef enum:
+    LOCK_BUSY = -2      # in place of a step's result, which is never negative
+
+cdef int run_locked(Segment segment, Lock* lock, Step step, void* argument, int64_t deadline,
+                    bint slow=*) except -1
+cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument) except -1

@@ -1,0 +1,21 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+
+cdef extern from "system.h" nogil:
+    uint32_t load32 "shm_load"(const uint32_t* address)
+    uint64_t load64 "shm_load"(const uint64_t* address)
+    void commit32 "shm_commit"(uint32_t* address, uint32_t value)
+    void commit64 "shm_commit"(uint64_t* address, uint64_t value)
+    uint32_t exchange32 "shm_exchange"(uint32_t* address, uint32_t value)
+    uint32_t increment32 "shm_increment"(uint32_t* address)
+    bint replace32 "shm_replace"(uint32_t* address, uint32_t expected, uint32_t value)
+    void relax "shm_relax"()
+    void prefetch "shm_prefetch"(const void* address)
+    int bit_length "shm_bit_length"(uint64_t value)
+    int64_t now "shm_now"()
+    void sleep_while "shm_sleep_while"(uint32_t* word, uint32_t value, int64_t nanoseconds)
+    void wake_all "shm_wake_all"(uint32_t* word)
+
+
+cdef inline uint64_t round_up(uint64_t value, uint64_t multiple) noexcept nogil:
+    return (value + multiple - 1) // multiple * multiple

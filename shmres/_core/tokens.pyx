@@ -1,0 +1,91 @@
+"""Tokens: claims on a segment that the kernel drops when their holder dies.
+
+A token is an open-file-description lock on one byte of the segment's file. The description is kept
+open by a one-page mapping instead of a descriptor, so a token costs no descriptor, and whether a
+forked child inherits it is decided by the kernel, atomically with the fork.
+"""
+
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.errno cimport EACCES, EAGAIN, errno
+from libc.stdio cimport SEEK_SET, snprintf
+from libc.string cimport memset
+from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK, O_CLOEXEC, O_RDWR, fcntl, flock, open
+from posix.mman cimport MADV_DONTFORK, MAP_FAILED, MAP_SHARED, PROT_NONE, madvise, mmap, munmap
+from posix.unistd cimport close
+
+
+cdef extern from "<fcntl.h>":
+    enum: F_OFD_GETLK, F_OFD_SETLK
+
+cdef extern from "<pthread.h>":
+    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
+
+cdef unsigned long forks = 0
+
+
+cdef void count_fork() noexcept nogil:
+    global forks
+    forks += 1
+
+
+pthread_atfork(NULL, NULL, count_fork)
+
+
+cdef unsigned long* fork_counter() noexcept:
+    """A number that changes in a forked child: a check for forks that costs one load."""
+    return &forks
+
+
+cdef class Token:
+    """Held until `drop()`, garbage collection or death."""
+
+    cpdef void drop(self) noexcept:
+        # A child lacks its parent's private pages, and may have mapped something else there.
+        if self.page != NULL and (self.inherited or self.forks_at_birth == forks):
+            munmap(self.page, 1)  # Not F_UNLCK, which would also take it from those who inherited.
+        self.page = NULL
+
+    def __dealloc__(self):
+        Token.drop(self)
+
+
+cdef flock lock_on(int64_t byte, short kind) noexcept nogil:
+    cdef flock lock
+    memset(&lock, 0, sizeof(lock))
+    lock.l_type, lock.l_whence, lock.l_start, lock.l_len = kind, SEEK_SET, byte, 1
+    return lock
+
+
+cpdef Token take(int fd, int64_t byte, bint shared, bint inherited):
+    """Take the token at `byte`, or return None if another holder excludes us.
+
+    The GIL is held throughout, so no other thread can fork while the descriptor is open.
+    """
+    cdef Token token = Token.__new__(Token)
+    cdef flock lock = lock_on(byte, F_RDLCK if shared else F_WRLCK)
+    cdef char[32] path
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd)
+    cdef int description = open(path, O_RDWR | O_CLOEXEC)
+    if description < 0:
+        PyErr_SetFromErrno(OSError)
+    try:
+        if fcntl(description, F_OFD_SETLK, &lock) < 0:
+            if errno in (EAGAIN, EACCES):
+                return None
+            PyErr_SetFromErrno(OSError)
+        page = mmap(NULL, 1, PROT_NONE, MAP_SHARED, description, 0)
+        if page == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        token.page, token.inherited, token.forks_at_birth = page, inherited, forks
+        if not inherited and madvise(page, 1, MADV_DONTFORK) < 0:
+            PyErr_SetFromErrno(OSError)
+        return token
+    finally:
+        close(description)
+
+
+cpdef bint is_held(int fd, int64_t byte) noexcept nogil:
+    """Whether any live process, this one included, holds the token at `byte`."""
+    cdef flock lock = lock_on(byte, F_WRLCK)
+    # If the probe fails, "held" is the safe answer: nothing is taken from a live holder.
+    return fcntl(fd, F_OFD_GETLK, &lock) < 0 or lock.l_type != F_UNLCK

@@ -1,0 +1,102 @@
+"""The options of a batch dequeue, checked before any element is taken."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shmres.queue.schema import Component, Schema
+from shmres.store.arguments import fits
+from shmres.store.convert import Array, convert
+
+
+class BatchPlan:
+    def __init__(
+        self, schema: Schema, count: int, out: Any, pad: bool, pad_value: Any, return_lengths: bool
+    ) -> None:
+        self.schema, self.pad, self.return_lengths = schema, pad, return_lengths
+        components = schema.components
+        self.outs = [None] * len(components) if out is None else schema.split(out, "out")
+        self.fills = [
+            _fill(component, value) if pad and component.is_ragged else None
+            for component, value in zip(components, _pad_values(schema, pad_value), strict=True)
+        ]
+        for component, array in zip(components, self.outs, strict=True):
+            if component.is_ragged and not pad and (array is not None or return_lengths):
+                raise component.refusal("out= and return_lengths= are for padded batches")
+            if array is not None:
+                _check_out(component, array, count)
+
+    def new_padded(self, index: int, shapes: Array) -> Array:
+        """An array for values of these shapes, full of padding."""
+        component, out = self.schema.components[index], self.outs[index]
+        largest = shapes.max(axis=0, initial=0).tolist()
+        if out is None:
+            sizes = zip(component.shape or (), largest, strict=True)
+            shape = [found if declared is None else declared for declared, found in sizes]
+            return np.full((len(shapes), *shape), self.fills[index], component.dtype)
+        if np.any(np.greater(largest, out.shape[1:])):
+            raise component.refusal(
+                f"this batch needs rows of shape {tuple(largest)}, but those of out have "
+                f"{out.shape[1:]}; its elements are back in the queue"
+            )
+        batch: Array = out[: len(shapes)]
+        batch[...] = self.fills[index]
+        return batch
+
+    def lengths(self, shapes_by_component: list[Array | None]) -> Any:
+        """The sizes of the varying dimensions, in the structure of an element."""
+        lengths = [
+            None if shapes is None else _varying(component, shapes)
+            for component, shapes in zip(self.schema.components, shapes_by_component, strict=True)
+        ]
+        if self.schema.names is not None:
+            pairs = zip(self.schema.names, lengths, strict=True)
+            return {name: sizes for name, sizes in pairs if sizes is not None}
+        return lengths[0] if len(lengths) == 1 else tuple(lengths)
+
+
+def _pad_values(schema: Schema, pad_value: Any) -> tuple[Any, ...]:
+    if isinstance(pad_value, Mapping) and schema.names is not None:
+        return schema.split(dict.fromkeys(schema.names, 0) | dict(pad_value), "pad_value")
+    if isinstance(pad_value, tuple | list):
+        return schema.split(pad_value, "pad_value")
+    return (pad_value,) * len(schema.components)
+
+
+def _fill(component: Component, pad_value: Any) -> Array:
+    if component.shape is None:
+        raise component.refusal(
+            "it was declared without a shape, so batches of it cannot be stacked; give the queue "
+            "shapes=, or pass pad=False for lists of arrays"
+        )
+    if type(pad_value) is int and pad_value == 0:
+        return np.zeros((), component.dtype)  # also for dtypes that are not numbers
+    try:
+        return convert(pad_value, component.dtype).reshape(())
+    except ValueError as error:
+        raise component.refusal(f"pad_value {pad_value!r} does not suit it: {error}") from None
+
+
+def _check_out(component: Component, out: Any, count: int) -> None:
+    shape = (count, *(component.shape or ()))
+    if isinstance(out, np.ndarray):
+        if (
+            out.dtype == component.dtype
+            and fits(out.shape, (None, *shape[1:]))
+            and len(out) >= count
+        ):
+            if out.flags.c_contiguous and out.flags.writeable:
+                return
+            raise component.refusal("out must be writable and C-contiguous")
+        got = f"{out.dtype} with shape {out.shape}"
+    else:
+        got = type(out).__name__
+    raise component.refusal(
+        f"out must be an array of {component.dtype} with shape {shape}, got {got}"
+    )
+
+
+def _varying(component: Component, shapes: Array) -> Array:
+    axes = [axis for axis, size in enumerate(component.shape or ()) if size is None]
+    return np.take(shapes, axes[0] if len(axes) == 1 else axes, axis=1)

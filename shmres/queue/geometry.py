@@ -1,0 +1,36 @@
+"""How large a queue's cells are, and how many it starts with and may have."""
+
+from shmres._core.queue import CELL_LIMIT
+from shmres.errors import ResourceExhaustedError
+from shmres.queue.schema import Schema
+from shmres.store.arguments import MAX_BYTES
+from shmres.store.spec import Settings
+
+_FIRST_BYTES = 64 << 10  # of a queue that grows
+
+
+def plan_cells(schema: Schema, attributes: Settings) -> Settings:
+    capacity, max_bytes = attributes["capacity"], attributes["max_bytes"] or MAX_BYTES
+    cell_bytes = _cell_bytes(schema, max_bytes)
+    limit = min(max_bytes // cell_bytes, CELL_LIMIT)
+    least = 1 + attributes.get("min_after_dequeue", 0)
+    if limit == 0 or (schema.is_fixed and limit < least):
+        raise ResourceExhaustedError(
+            f"{schema.label} needs {least * cell_bytes:,} bytes before anything can be dequeued, "
+            f"but may have only {max_bytes:,}; create it with a larger max_bytes="
+        )
+    if schema.is_fixed and capacity is not None:
+        first = limit = min(limit, capacity)
+    else:
+        first = min(limit, max(1, _FIRST_BYTES // cell_bytes))
+    return {"cell_bytes": cell_bytes, "cell_limit": limit, "first_cells": first}
+
+
+def _cell_bytes(schema: Schema, max_bytes: int) -> int:
+    if schema.is_fixed:
+        # Whole cache lines, where that wastes under a twentieth.
+        alignment = 64 if schema.fixed_bytes > 20 * 64 else 8
+        return max(1, -(-schema.fixed_bytes // alignment)) * alignment
+    # Large cells copy faster, and small ones waste less on small values.
+    holds_sequences = any(part.is_ragged and part.shape for part in schema.components)
+    return min(1024 if holds_sequences else 256, max(64, max_bytes // 256 // 64 * 64))

@@ -1,0 +1,115 @@
+"""The two kinds of queue, which differ only in the order of their elements."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from shmres._core.queue import CELL_LIMIT
+from shmres.queue.base import Queue
+from shmres.queue.schema import declare
+from shmres.store import arguments
+from shmres.store.resource import IfExists
+from shmres.store.spec import Settings
+
+OnWorkerError = Literal["raise", "continue"]
+
+
+class FIFOQueue(Queue):
+    """A queue that gives the oldest element first.
+
+    - `capacity`: how many elements it holds; None or a negative number is unbounded.
+    - `dtypes`: for each component a numpy dtype, `bytes`, `str` or `object`. A list, a dict by
+      name, or one bare dtype.
+    - `shapes`: likewise. A dimension of None or -1 varies by element; None allows any shape.
+    - `names`: makes elements dicts.
+    - `producers`: close once this many `producer()` blocks have ended cleanly.
+    - `on_worker_error`: `"raise"` WorkerError when a producer fails, or `"continue"`.
+    - `max_bytes`: the most memory that the elements may take.
+
+    `Resource` explains the other keywords.
+    """
+
+    _kind = "FIFOQueue"
+
+    def __init__(
+        self,
+        capacity: int | None,
+        dtypes: Any,
+        shapes: Any = None,
+        names: Sequence[str] | None = None,
+        *,
+        producers: int | None = None,
+        on_worker_error: OnWorkerError = "raise",
+        max_bytes: int | None = None,
+        container: str = "",
+        shared_name: str = "",
+        persist: bool = False,
+        if_exists: IfExists = "attach",
+        timeout: float | None = None,
+    ) -> None:
+        identity = self._identify(container, shared_name)
+        attributes = self._limits(capacity, producers, on_worker_error, max_bytes)
+        attributes |= declare(self._label, dtypes, shapes, names)
+        self._open(identity, attributes, persist, if_exists, timeout)
+
+
+class RandomShuffleQueue(Queue):
+    """A queue that gives a random element each time.
+
+    While it is open, `min_after_dequeue` elements always stay behind, so that there is a pool to
+    draw from. The same `seed`, `seed2` and sequence of calls give TensorFlow's order, bit for bit;
+    `seed=None` is random, and attaches to a queue of any seed.
+
+    `FIFOQueue` explains the other arguments.
+    """
+
+    _kind = "RandomShuffleQueue"
+
+    def __init__(
+        self,
+        capacity: int | None,
+        min_after_dequeue: int,
+        dtypes: Any,
+        shapes: Any = None,
+        names: Sequence[str] | None = None,
+        seed: int | None = None,
+        *,
+        seed2: int = 0,
+        producers: int | None = None,
+        on_worker_error: OnWorkerError = "raise",
+        max_bytes: int | None = None,
+        container: str = "",
+        shared_name: str = "",
+        persist: bool = False,
+        if_exists: IfExists = "attach",
+        timeout: float | None = None,
+    ) -> None:
+        identity = self._identify(container, shared_name)
+        attributes = self._limits(capacity, producers, on_worker_error, max_bytes)
+        attributes |= declare(self._label, dtypes, shapes, names)
+        attributes["min_after_dequeue"] = arguments.integer(
+            self._label,
+            "min_after_dequeue, being less than the capacity,",
+            min_after_dequeue,
+            most=(attributes["capacity"] or CELL_LIMIT) - 1,
+        )
+        attributes["seed"] = None if seed is None else self._seed("seed", seed)
+        attributes["seed2"] = self._seed("seed2", seed2)
+        self._open(identity, attributes, persist, if_exists, timeout)
+
+    @property
+    def min_after_dequeue(self) -> int:
+        floor: int = self._spec.attributes["min_after_dequeue"]
+        return floor
+
+    def _seed(self, name: str, value: int) -> int:
+        return arguments.integer(self._label, name, value, -(2**63), 2**64 - 1) % 2**64
+
+    def _plan(self, attributes: Settings) -> Settings:
+        seed = attributes["seed"]
+        seeds = (int.from_bytes(os.urandom(8)) if seed is None else seed, attributes["seed2"])
+        return super()._plan(attributes) | {"seeds": seeds}
+
+    def _differences(self, attributes: Settings) -> Settings:
+        ignored = ("seed", "seed2") if attributes["seed"] is None else ()
+        return super()._differences({k: v for k, v in attributes.items() if k not in ignored})

@@ -1,0 +1,164 @@
+"""One thread's access to the records of one file, raw or compressed.
+
+Reading is in two steps, `prepare` and `take`, so that the shared cursor can move in between: a
+record is claimed only once it is known to exist. Files are read by offset, so a forked child can
+go on with its parent's descriptors.
+"""
+
+import os
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+
+from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError
+from shmres.reader.records import Bytes, Framing
+
+_CHUNK = 256 << 10
+_WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
+
+
+class Source:
+    length: int | None
+    """Of the contents, once it is known."""
+    _fd = -1
+
+    def __init__(self, label: str, path: str, size: int, framing: Framing) -> None:
+        self.label, self.framing = f"{label}: file {path!r}", framing
+        try:
+            self._fd = os.open(path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise NotFoundError(f"{self.label} no longer exists") from None
+        if (found := os.fstat(self._fd).st_size) != size:
+            raise FailedPreconditionError(
+                f"{self.label} had {size:,} bytes when the reader was created, and has {found:,} "
+                f"now; create a new reader"
+            )
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
+        if self._fd >= 0:
+            close(self._fd)
+
+    def prepare(self, start: int, wanted: int) -> int:
+        """How many of `wanted` records from `start` on can be read.
+
+        Fewer means that the file ends, or, if `length` is still unknown, that the next is damaged.
+        """
+        raise NotImplementedError
+
+    def take(self, start: int, count: int) -> Bytes:
+        """A new array of records that were just prepared."""
+        raise NotImplementedError
+
+
+class RawSource(Source):
+    def __init__(self, label: str, path: str, size: int, framing: Framing) -> None:
+        super().__init__(label, path, size, framing)
+        self.length, self._count = size, framing.count(size)
+
+    def prepare(self, start: int, wanted: int) -> int:
+        return max(0, min(wanted, self._count - start))
+
+    def take(self, start: int, count: int) -> Bytes:
+        framing = self.framing
+        values = np.empty((count, framing.record), np.uint8)
+        if framing.hop == framing.record:
+            self._read_into(values, framing.offset(start))
+            return values
+        step = max(1, _CHUNK // framing.hop)  # so that the gaps between records cost no memory
+        for first in range(0, count, step):
+            rows = values[first : first + step]
+            span = bytearray(framing.span(len(rows)))
+            self._read_into(np.frombuffer(span, np.uint8), framing.offset(start + first))
+            rows[...] = framing.view(span, len(rows))
+        return values
+
+    def _read_into(self, array: Bytes, offset: int) -> None:
+        while (done := os.preadv(self._fd, [array], offset)) < array.size:
+            if done == 0:
+                raise DataLossError(f"{self.label} was cut short while it was being read")
+            array, offset = array.reshape(-1)[done:], offset + done
+
+
+class CompressedSource(Source):
+    """Decompresses forwards, keeping only what was last prepared. Going back starts over."""
+
+    def __init__(self, label: str, path: str, size: int, framing: Framing, encoding: str) -> None:
+        super().__init__(label, path, size, framing)
+        self._encoding = encoding
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.length = None
+        self._inflater = zlib.decompressobj(_WINDOW_BITS[self._encoding])
+        self._input, self._input_end = b"", 0  # read from the file, and not yet decompressed
+        self._window, self._window_end = bytearray(), 0  # decompressed, and not yet cut up
+        self._records, self._first = bytearray(), 0
+
+    def prepare(self, start: int, wanted: int) -> int:
+        if start < self._first:
+            self._rewind()
+        record = self.framing.record
+        del self._records[: (start - self._first) * record]
+        self._first = start
+        while (ready := self._cut_records(wanted)) < wanted and self.length is None:
+            try:
+                data = self._inflate()
+            except DataLossError:
+                if ready:
+                    break
+                raise
+            self._window += data
+            self._window_end += len(data)
+            if not data:
+                self.length = self._window_end
+        return min(ready, wanted)
+
+    def take(self, start: int, count: int) -> Bytes:
+        record = self.framing.record
+        return np.frombuffer(self._records, np.uint8, count * record).reshape(count, record).copy()
+
+    def _cut_records(self, wanted: int) -> int:
+        """Move whole records out of the window, up to `wanted` in all. Returns how many are ready."""
+        framing = self.framing
+        ready = len(self._records) // framing.record
+        window_start = self._window_end - len(self._window)
+        count = min(wanted - ready, framing.count(self._window_end) - self._first - ready)
+        if count > 0:
+            offset = framing.offset(self._first + ready) - window_start
+            self._records += framing.view(self._window, count, offset).tobytes()
+            ready += count
+        del self._window[: framing.offset(self._first + ready) - window_start]
+        return ready
+
+    def _inflate(self) -> bytes:
+        """The next bytes of the contents, or none at their end."""
+        while True:
+            if not self._input:
+                self._input = os.pread(self._fd, _CHUNK // 4, self._input_end)
+                self._input_end += len(self._input)
+            exhausted = not self._input
+            if self._inflater.eof:
+                if exhausted:
+                    return b""
+                # Another member may follow, or zeroes that fill the last block of an archive.
+                self._input = self._input.lstrip(b"\0")
+                if self._input:
+                    self._inflater = zlib.decompressobj(_WINDOW_BITS[self._encoding])
+                continue
+            try:
+                data = self._inflater.decompress(self._input, _CHUNK)
+            except zlib.error as error:
+                raise DataLossError(
+                    f"{self.label} is damaged, or is not {self._encoding} data ({error}); check "
+                    f"the file and encoding="
+                ) from None
+            inflater = self._inflater
+            self._input = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            if data:
+                return data
+            if exhausted and not inflater.eof:
+                raise DataLossError(
+                    f"{self.label} is cut short: its {self._encoding} data stops after "
+                    f"{self._input_end:,} bytes; fetch or write the file again"
+                )

@@ -1,0 +1,48 @@
+"""A reader's position, and its serialized form."""
+
+import zlib
+from typing import NamedTuple
+
+import msgpack
+
+from shmres.errors import DataLossError, InvalidArgumentError
+from shmres.reader.files import Files
+
+_FORMAT = 1
+
+
+class Position(NamedTuple):
+    file: int = 0
+    record: int = 0
+    produced: int = 0
+    completed: int = 0
+
+
+def serialize(files: Files, position: Position) -> bytes:
+    body = msgpack.packb({"files": files.fingerprint(), "position": position})
+    return msgpack.packb({"format": _FORMAT, "body": body, "crc32": zlib.crc32(body)})
+
+
+def parse(files: Files, state: bytes) -> Position:
+    damaged = DataLossError(f"{files.label}: the state is damaged, or not from serialize_state()")
+    try:
+        envelope = msgpack.unpackb(state)
+        version = envelope["format"]
+        if version == _FORMAT:
+            if zlib.crc32(envelope["body"]) != envelope["crc32"]:
+                raise damaged
+            body = msgpack.unpackb(envelope["body"])
+            fingerprint, position = body["files"], Position(*body["position"])
+    except (KeyError, TypeError, ValueError):
+        raise damaged from None
+    if version != _FORMAT:
+        raise InvalidArgumentError(
+            f"{files.label}: the state has format {version!r}, and this release of shmres reads "
+            f"format {_FORMAT}; upgrade shmres"
+        )
+    if fingerprint != files.fingerprint():
+        raise InvalidArgumentError(
+            f"{files.label}: the state is from a reader with other file names, file sizes or "
+            f"record layout; restore it into a reader like that one"
+        )
+    return position

@@ -1,0 +1,43 @@
+"""Checks of arguments that several resources take."""
+
+import operator
+from typing import Any
+
+from shmres.errors import InvalidArgumentError
+
+Shape = tuple[int | None, ...]
+"""A dimension of None varies."""
+
+MAX_RANK = 63  # numpy's limit, less the axis of a batch
+MAX_BYTES = 2**48  # of a value or a resource; so far below 2**63 that no sum of sizes overflows
+
+
+def integer(label: str, name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{label}: {name} must be an integer, not {value!r}") from None
+    if not least <= number <= most:
+        bound = f"at least {least:,}" if number < least else f"at most {most:,}"
+        raise InvalidArgumentError(f"{label}: {name} must be {bound}, not {number:,}")
+    return number
+
+
+def shape(label: str, value: Any) -> Shape:
+    """A declared shape, with None for each dimension that was given as None or -1."""
+    sizes = value if hasattr(value, "__len__") else [value]
+    if len(sizes) > MAX_RANK:
+        raise InvalidArgumentError(f"{label}: rank {len(sizes):,} is above the limit of {MAX_RANK}")
+    checked = [
+        -1 if size is None else integer(label, "each dimension", size, -1, MAX_BYTES)
+        for size in sizes
+    ]
+    return tuple(None if size == -1 else size for size in checked)
+
+
+def fits(actual: tuple[int, ...], declared: Shape | None) -> bool:
+    if declared is None or actual == declared:
+        return True
+    return len(actual) == len(declared) and all(
+        wanted in (None, size) for size, wanted in zip(actual, declared, strict=True)
+    )

@@ -1,0 +1,64 @@
+"""Keeping a name alive, and letting go of it at detach, garbage collection and exit."""
+
+import functools
+import os
+import weakref
+from collections.abc import Callable
+
+from shmres.store.segment_file import SegmentFile
+
+_attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
+_kept: set["Attachment"] = set()
+
+
+class Attachment:
+    """Holds a segment's life token. It is made under the gate."""
+
+    file: SegmentFile | None = None
+    when_last: Callable[[], None] | None = None
+    """Called if the resource ends because this attachment left."""
+
+    def __init__(self, file: SegmentFile) -> None:
+        _install_exit_hooks()
+        self._life = file.segment.take_life()
+        self.file = file
+        _attachments.add(self)
+
+    def keep(self) -> None:
+        """Stay until `release` or exit, even if nothing refers to this object."""
+        if self.file is not None:
+            _kept.add(self)
+
+    def release(self) -> None:
+        file, self.file = self.file, None
+        when_last, self.when_last = self.when_last, None
+        if file is None:
+            return
+        _kept.discard(self)
+        # Drop first and probe after, so that of two who leave together, at least one removes it.
+        self._life.drop()
+        if file.remove_if_stale() and when_last:
+            when_last()
+
+    def __del__(self) -> None:
+        self.release()
+
+
+def _release_all() -> None:
+    # The mappings stay, so threads that are still running come to no harm.
+    for attachment in list(_attachments):
+        attachment.release()
+
+
+@functools.cache
+def _install_exit_hooks() -> None:
+    """Use multiprocessing's finalizers: unlike atexit, they also run in its forked children."""
+    from multiprocessing import util
+
+    def arm(_: object = None) -> None:
+        # A negative priority runs after children are joined, so that we are the last to leave.
+        util.Finalize(None, _release_all, exitpriority=-100)
+
+    arm()
+    os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,
+    util.register_after_fork(_release_all, arm)  # and multiprocessing clears them in a new child.

@@ -1,0 +1,98 @@
+"""Value types: their names in a spec, and the encoding of those that are not arrays."""
+
+import ast
+import importlib
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from shmres.errors import InvalidArgumentError
+
+BLOB_TYPES = ("bytes", "str", "object")
+"""Types whose values are Python objects, stored as a run of bytes."""
+
+
+def type_name(label: str, declared: Any) -> str:
+    """The text that stands for a declared dtype, the same however it was spelled."""
+    try:
+        dtype = _resolve(declared)
+    except (TypeError, ValueError, SyntaxError, ImportError) as error:
+        raise InvalidArgumentError(
+            f"{label}: {declared!r} is not a dtype ({error}); use a numpy dtype, bytes, str, "
+            f'object, or "bfloat16" with ml_dtypes installed'
+        ) from None
+    if dtype.kind in "OT" or (dtype.kind in "SU" and dtype.itemsize == 0):
+        return {"O": "object", "S": "bytes"}.get(dtype.kind, "str")
+    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    if dtype.names is not None:
+        name = repr(np.lib.format.dtype_to_descr(dtype))
+    else:
+        name = dtype.str if dtype.kind in "SU" or dtype.type is np.void else dtype.name
+    if dtype.hasobject or dtype.itemsize == 0 or numpy_dtype(name) != dtype:
+        raise InvalidArgumentError(
+            f"{label}: dtype {dtype} cannot be stored as plain bytes; give its parts as separate "
+            f"components, and any dimensions as a shape"
+        )
+    return name
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """The dtype of the arrays that hold values of the named type."""
+    if name in BLOB_TYPES:
+        return np.dtype(object)
+    if name.startswith("["):
+        return np.lib.format.descr_to_dtype(ast.literal_eval(name))
+    return _resolve(name)
+
+
+def _resolve(declared: Any) -> np.dtype[Any]:
+    if declared is None:
+        raise TypeError("numpy would take it for float64")
+    if isinstance(declared, str) and declared.startswith(("bfloat", "float8_")):
+        importlib.import_module("ml_dtypes")  # It teaches numpy these names.
+    dtype: np.dtype[Any] = np.dtype(declared)
+    return dtype
+
+
+def encode(name: str, value: Any) -> bytes:
+    """The bytes of a value of a blob type. Raises ValueError with the reason if it has none."""
+    if name == "object":
+        try:
+            return msgpack.packb(value, default=_plain, unicode_errors="surrogatepass")
+        except (TypeError, OverflowError) as error:
+            raise ValueError(str(error)) from None
+    if name == "str" and isinstance(value, str):
+        # Lone surrogates are kept, as in file names that are not UTF-8.
+        return value.encode("utf-8", "surrogatepass")
+    if name == "bytes" and isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    raise ValueError(f"expected {name}, got {type(value).__name__}")
+
+
+def decode(name: str, data: bytes) -> Any:
+    if name == "str":
+        return data.decode("utf-8", "surrogatepass")
+    if name == "bytes":
+        return data
+    return msgpack.unpackb(
+        data, strict_map_key=False, unicode_errors="surrogatepass", object_pairs_hook=_mapping
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8:
+        return value.item()
+    raise TypeError(
+        f"an object value holds only None, bool, 64-bit int, float, str, bytes, list, tuple and "
+        f"dict, not this {type(value).__name__}"
+    )
+
+
+def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {_hashable(key) if type(key) is list else key: value for key, value in pairs}
+
+
+def _hashable(key: Any) -> Any:
+    """Tuples come back as lists, except as keys, where a list cannot stand."""
+    return tuple(map(_hashable, key)) if type(key) is list else key

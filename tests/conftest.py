@@ -1,0 +1,19 @@
+import multiprocessing
+import uuid
+
+import pytest
+
+import shmres
+
+
+@pytest.fixture(autouse=True)
+def container(monkeypatch):
+    """Give each test a default container of its own, and leave no process or segment behind."""
+    name = f"test-{uuid.uuid4().hex}"
+    monkeypatch.setenv("SHMRES_CONTAINER", name)
+    yield name
+    for child in multiprocessing.active_children():
+        child.kill()
+        child.join()
+    shmres.reset(name)
+    shmres.gc()

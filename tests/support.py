@@ -1,0 +1,128 @@
+"""Real processes and threads for tests, each waited for with a deadline."""
+
+import concurrent.futures
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import shmres
+from shmres.store.identity import Identity
+
+DEADLINE = 30
+FORK = multiprocessing.get_context("fork")
+START_METHODS = ["fork", "spawn", "forkserver"]
+
+
+class Child:
+    """Runs `function(*args)` in another process."""
+
+    def __init__(self, function, *args, method="fork"):
+        context = multiprocessing.get_context(method)
+        self._outcome, sender = context.Pipe(duplex=False)
+        self.process = context.Process(target=_report, args=(sender, function, args))
+        self.process.start()
+        self.pid = self.process.pid
+        sender.close()
+
+    def result(self):
+        assert self._outcome.poll(DEADLINE), "the child did not finish"
+        succeeded, value = self._outcome.recv()
+        self.process.join(DEADLINE)
+        if not succeeded:
+            raise value
+        return value
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def stop(self):
+        os.kill(self.pid, signal.SIGSTOP)
+        os.waitpid(self.pid, os.WUNTRACED)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+
+def _report(sender, function, args):
+    try:
+        sender.send((True, function(*args)))
+    except Exception as error:
+        sender.send((False, error))
+
+
+def in_thread(function, *args, **kwargs):
+    future = concurrent.futures.Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def until(condition):
+    """Wait for a state that only polling can show."""
+    deadline = time.monotonic() + DEADLINE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.001)
+
+
+def until_stat(resource, key, value):
+    until(lambda: resource.stats()[key] == value)
+
+
+def hang():
+    threading.Event().wait()
+
+
+def script(source):
+    """The command for a separately started program."""
+    return [sys.executable, "-c", "import shmres, numpy as np\n" + textwrap.dedent(source)]
+
+
+def run_script(source, *, prefix=(), check=True, **options):
+    result = subprocess.run(
+        [*prefix, *script(source)], capture_output=True, text=True, timeout=DEADLINE, **options
+    )
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+def run_with_small_shm(source, megabytes=16):
+    """Run a program that sees a /dev/shm of its own."""
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    mount = f"mount -t tmpfs -o size={megabytes}m tmpfs /dev/shm"
+    if subprocess.run([*unshare, "sh", "-c", mount], capture_output=True).returncode:
+        pytest.skip("this system does not allow a private mount of /dev/shm")
+    return run_script(source, prefix=[*unshare, "sh", "-c", mount + ' && exec "$@"', "sh"])
+
+
+def segment_path(name, container=""):
+    return Path("/dev/shm", Identity.existing(container, name).file_name)
+
+
+def recorded_cases(name):
+    """Parameters for the behaviour recorded from TensorFlow in oracle/."""
+    return [pytest.param(case, id=case["name"]) for case in recording(name)["cases"]]
+
+
+def recording(name):
+    return json.loads((Path(__file__).parent / "oracle" / f"{name}.json").read_text())
+
+
+def recorded_error(name):
+    return getattr(shmres, f"{name}Error")
