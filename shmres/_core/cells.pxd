@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from shmres._core.segment cimport Segment
-from shmres._core.system cimport bit_length
+from shmres._core.system cimport bit_length, prefetch, stream as stream_copy
 
 # A queue keeps its elements in equal cells: one each if their size is fixed, else a chain.
 # Cells come in windows, each as large as all before it, so that growth never moves anything.
@@ -73,6 +73,17 @@ cdef inline Stream stream_at(Cells* cells, uint32_t cell) noexcept nogil:
     return Stream(cell_data(cells, cell), cells.cell_bytes, cell)
 
 
+cdef inline void prefetch_chain(Cells* cells, uint32_t cell) noexcept nogil:
+    """Ask for the first cells all at once, since the processor cannot guess where each lies."""
+    cdef uint64_t offset
+    for _ in range(8):
+        for offset in range(0, cells.cell_bytes, 64):
+            prefetch(cell_data(cells, cell) + offset)
+        cell = entry(cells, NEXT, cell)[0]
+        if cell == NO_CELL:
+            return
+
+
 cdef inline uint64_t next_run(Cells* cells, Stream* stream, uint64_t size) noexcept nogil:
     """How many of the next `size` bytes lie together at `stream.at`."""
     if stream.left == 0:
@@ -80,13 +91,17 @@ cdef inline uint64_t next_run(Cells* cells, Stream* stream, uint64_t size) noexc
     return min(size, stream.left)
 
 
-cdef inline void write(Cells* cells, Stream* stream, const char* data,
-                       uint64_t size) noexcept nogil:
+cdef inline void write(Cells* cells, Stream* stream, const char* data, uint64_t size,
+                       bint past_cache) noexcept nogil:
     cdef uint64_t run
     while size:
         run = next_run(cells, stream, size)
-        memcpy(stream.at, data, run)
-        stream.at, stream.left, data, size = stream.at + run, stream.left - run, data + run, size - run
+        if past_cache:
+            stream_copy(stream.at, data, run)
+        else:
+            memcpy(stream.at, data, run)
+        stream.at, stream.left = stream.at + run, stream.left - run
+        data, size = data + run, size - run
 
 
 cdef inline void read(Cells* cells, Stream* stream, char* data, uint64_t size) noexcept nogil:
@@ -94,4 +109,5 @@ cdef inline void read(Cells* cells, Stream* stream, char* data, uint64_t size) n
     while size:
         run = next_run(cells, stream, size)
         memcpy(data, stream.at, run)
-        stream.at, stream.left, data, size = stream.at + run, stream.left - run, data + run, size - run
+        stream.at, stream.left = stream.at + run, stream.left - run
+        data, size = data + run, size - run

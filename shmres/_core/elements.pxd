@@ -33,11 +33,10 @@ cdef class Component:
     cdef cnp.dtype dtype
     cdef object scalar_type         # numpy's, if the dtype is a plain number
     cdef int rank                   # -1 if any will do
-    cdef cnp.npy_intp[65] dims      # a spare place for the batch's, then its own; -1 varies
+    cdef cnp.npy_intp[64] dims      # -1 varies
     cdef uint64_t size              # in bytes, if FIXED
 
     cdef bint matches(self, value, int batch_dims) noexcept
-    cdef cnp.ndarray new_array(self, int rank, cnp.npy_intp* dims)
 
 
 cdef class Layout:
@@ -53,16 +52,16 @@ cdef class Layout:
 
 
 cdef inline void write_element(Cells* cells, uint32_t cell, Column* columns, int count,
-                               Py_ssize_t row) noexcept nogil:
+                               Py_ssize_t row, bint past_cache) noexcept nogil:
     cdef Stream stream = stream_at(cells, cell)
     cdef Column* column
     for index in range(count):
         column = &columns[index]
         if column.pieces == NULL:
-            write(cells, &stream, column.data + row * column.stride, column.size)
+            write(cells, &stream, column.data + row * column.stride, column.size, past_cache)
         else:
-            write(cells, &stream, column.pieces[row].prefix, column.pieces[row].prefix_size)
-            write(cells, &stream, column.pieces[row].data, column.pieces[row].size)
+            write(cells, &stream, column.pieces[row].prefix, column.pieces[row].prefix_size, False)
+            write(cells, &stream, column.pieces[row].data, column.pieces[row].size, past_cache)
 
 
 cdef inline void read_fixed_element(Cells* cells, uint32_t cell, Column* columns,

@@ -8,11 +8,6 @@ from cpython.dict cimport PyDict_GetItemWithError
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 
-
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_NewFromDescr(type subtype, cnp.dtype dtype, int rank, cnp.npy_intp* dims,
-                                void* strides, void* data, int flags, void* owner)
-
 cnp.import_array()
 
 COMPONENT_LIMIT = MAX_COMPONENTS
@@ -25,7 +20,7 @@ cdef class Component:
         self.scalar_type = spec.dtype.type if cnp.PyTypeNum_ISNUMBER(self.dtype.type_num) else None
         self.rank = -1 if spec.shape is None else len(spec.shape)
         for axis in range(self.rank):
-            self.dims[1 + axis] = -1 if spec.shape[axis] is None else spec.shape[axis]
+            self.dims[axis] = -1 if spec.shape[axis] is None else spec.shape[axis]
         if spec.fixed_bytes is not None:
             self.form, self.size = FIXED, spec.fixed_bytes
         else:
@@ -44,7 +39,7 @@ cdef class Component:
                 return False
         cdef cnp.npy_intp* dims = cnp.PyArray_DIMS(array) + batch_dims
         for axis in range(self.rank):
-            if self.dims[1 + axis] >= 0 and self.dims[1 + axis] != dims[axis]:
+            if self.dims[axis] >= 0 and self.dims[axis] != dims[axis]:
                 return False
         if cnp.PyArray_IS_C_CONTIGUOUS(array):
             return True
@@ -54,11 +49,6 @@ cdef class Component:
                 return False
             stride *= dims[axis]
         return True
-
-    cdef cnp.ndarray new_array(self, int rank, cnp.npy_intp* dims):
-        Py_INCREF(self.dtype)   # numpy takes the reference
-        return <cnp.ndarray>PyArray_NewFromDescr(
-            cnp.ndarray, self.dtype, rank, dims, NULL, NULL, 0, NULL)
 
 
 cdef class Layout:

@@ -293,8 +293,9 @@ cdef class QueueCore:
         if start >= call.deadline:
             call.patience = steps.LAST_TRY
             return 0
+        cdef bint is_next = self.queue.shared.lines[<int>call.line] == call.ticket
         with nogil:
-            wait_for_bell(bell, call.deadline)
+            wait_for_bell(bell, call.deadline, is_next)
         call.waited += now() - start
         call.patience = steps.FRESH if load32(bell) == RUNG else steps.OVERDUE
         return check_interruptions(self.segment)

@@ -31,7 +31,7 @@ from shmres._core.queue_state cimport (
     withdraw,
 )
 from shmres._core.segment cimport KIND_TOKENS, Segment
-from shmres._core.system cimport commit32, exchange32, wake_all
+from shmres._core.system cimport commit32, exchange32, finish_streaming, wake_all
 from shmres._core.tickets cimport (
     DEQUEUERS,
     ENQUEUERS,
@@ -50,6 +50,9 @@ from shmres._core.waiting cimport ASLEEP, LISTENING, RUNG
 cdef enum:
     LEAST_GROWTH = 64 << 10
     MOST_GROWTH = 8 << 20   # beyond what the call itself needs; others wait meanwhile
+    # Large elements behind a backlog this big leave the cache before they are dequeued anyway.
+    STREAMED_CELL = 16 << 10
+    STREAMED_BACKLOG = 32 << 20
 
 
 cdef int run_action(void* argument) noexcept nogil:
@@ -161,6 +164,12 @@ cdef Outcome leave(Queue* queue, Call* call) noexcept nogil:
     return DONE
 
 
+cdef inline bint is_on_its_way(Ticket* ticket) noexcept nogil:
+    """Rung, and yet to act. It will ring the next in turn: waking a sleeper for each element
+    instead would slow the waker so much that there was never more than one to be had."""
+    return ticket.bell == RUNG and not ticket.claimed
+
+
 cdef inline void ring(Ticket* ticket, Call* call) noexcept nogil:
     if ticket.bell != RUNG and exchange32(&ticket.bell, RUNG) == ASLEEP:
         if call.bell_count < MAX_BELLS:
@@ -179,6 +188,8 @@ cdef void ring_enqueuers(Queue* queue, Call* call) noexcept nogil:
         ticket = &queue.shared.tickets[number]
         if everyone or ticket.cells_needed <= queue.shared.free_count:
             ring(ticket, call)
+        if is_on_its_way(ticket) and not everyone:
+            return
         left, number = left - reservation(ticket), ticket.next
 
 
@@ -191,6 +202,8 @@ cdef void ring_dequeuers(Queue* queue, Call* call) noexcept nogil:
         if left < 0 and not everyone:
             return
         ring(&queue.shared.tickets[number], call)
+        if is_on_its_way(&queue.shared.tickets[number]) and not everyone:
+            return
         number = queue.shared.tickets[number].next
 
 
@@ -249,10 +262,15 @@ cdef Outcome try_enqueue(Queue* queue, Call* call) noexcept nogil:
 cdef void copy_in(Queue* queue, Call* call) noexcept nogil:
     """Fill the claimed cells, with or without the lock."""
     cdef uint32_t cell = call.first
+    cdef bint past_cache = (queue.cells.cell_bytes >= STREAMED_CELL
+                            and size_of(queue) * queue.cells.cell_bytes >= STREAMED_BACKLOG)
     for index in range(call.claimed):
         if index:
             cell = entry(&queue.cells, SIBLING, cell)[0]
-        write_element(&queue.cells, cell, call.columns, call.column_count, call.done + index)
+        write_element(&queue.cells, cell, call.columns, call.column_count, call.done + index,
+                      past_cache)
+    if past_cache:
+        finish_streaming()
 
 
 cdef Outcome finish_enqueue(Queue* queue, Call* call) noexcept nogil:

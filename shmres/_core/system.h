@@ -3,9 +3,13 @@
 
 #include <linux/futex.h>
 #include <stdint.h>
+#include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #define shm_load(address) __atomic_load_n(address, __ATOMIC_ACQUIRE)
 #define shm_exchange(address, value) __atomic_exchange_n(address, value, __ATOMIC_ACQ_REL)
@@ -32,6 +36,34 @@ static inline void shm_relax(void) {
 }
 
 #define shm_prefetch(address) __builtin_prefetch(address)
+
+/* Copies past the cache, which saves reading the lines that are about to be overwritten.
+   Call shm_finish_streaming before telling anyone that the bytes are there. */
+static inline void shm_stream(char *to, const char *from, size_t size) {
+#ifdef __SSE2__
+    size_t head = -(uintptr_t)to % 64;
+    if (size >= head + 64) {
+        memcpy(to, from, head);
+        for (to += head, from += head, size -= head; size >= 64; to += 64, from += 64, size -= 64) {
+            __m128i a = _mm_loadu_si128((const __m128i *)from);
+            __m128i b = _mm_loadu_si128((const __m128i *)from + 1);
+            __m128i c = _mm_loadu_si128((const __m128i *)from + 2);
+            __m128i d = _mm_loadu_si128((const __m128i *)from + 3);
+            _mm_stream_si128((__m128i *)to, a);
+            _mm_stream_si128((__m128i *)to + 1, b);
+            _mm_stream_si128((__m128i *)to + 2, c);
+            _mm_stream_si128((__m128i *)to + 3, d);
+        }
+    }
+#endif
+    memcpy(to, from, size);
+}
+
+static inline void shm_finish_streaming(void) {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
 
 static inline int shm_bit_length(uint64_t value) {
     return value ? 64 - __builtin_clzll(value) : 0;

@@ -11,6 +11,8 @@ cdef extern from "system.h" nogil:
     bint replace32 "shm_replace"(uint32_t* address, uint32_t expected, uint32_t value)
     void relax "shm_relax"()
     void prefetch "shm_prefetch"(const void* address)
+    void stream "shm_stream"(char* to, const char* source, size_t size)
+    void finish_streaming "shm_finish_streaming"()
     int bit_length "shm_bit_length"(uint64_t value)
     int64_t now "shm_now"()
     void sleep_while "shm_sleep_while"(uint32_t* word, uint32_t value, int64_t nanoseconds)

@@ -6,9 +6,11 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
 
-from shmres._core.cells cimport SIBLING, Stream, entry, read, stream_at
+from shmres._core.cells cimport SIBLING, Stream, entry, prefetch_chain, read, stream_at
 from shmres._core.elements cimport BYTES, FIXED, LONG_COPY, RAGGED, Component
+from shmres._core.results cimport new_result
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -23,7 +25,7 @@ cdef list new_fixed_element(Layout layout, Column* columns):
     cdef Component component
     for index in range(layout.count):
         component = <Component>layout.components[index]
-        array = component.new_array(component.rank, &component.dims[1])
+        array = new_result(component.dtype, component.rank, component.dims)
         columns[index].data, columns[index].size = cnp.PyArray_BYTES(array), component.size
         arrays.append(array)
     return arrays
@@ -41,6 +43,8 @@ cdef inline object scalar_if_rank_0(cnp.ndarray array):
 
 cdef object unpack_element(Layout layout, Cells* cells, uint32_t cell):
     cdef Stream stream = stream_at(cells, cell)
+    if layout.chained:
+        prefetch_chain(cells, cell)
     return layout.join(
         [read_value(<Component>component, cells, &stream) for component in layout.components])
 
@@ -50,7 +54,7 @@ cdef object read_value(Component component, Cells* cells, Stream* stream):
     cdef int rank
     if component.form == FIXED:
         return scalar_if_rank_0(
-            read_array(component, cells, stream, component.rank, &component.dims[1]))
+            read_array(component, cells, stream, component.rank, component.dims))
     rank = read_shape(cells, stream, dims)
     if component.form == RAGGED:
         return scalar_if_rank_0(read_array(component, cells, stream, rank, dims))
@@ -68,7 +72,7 @@ cdef int read_shape(Cells* cells, Stream* stream, cnp.npy_intp* dims) noexcept n
 
 cdef cnp.ndarray read_array(Component component, Cells* cells, Stream* stream, int rank,
                             cnp.npy_intp* dims):
-    array = component.new_array(rank, dims)
+    array = new_result(component.dtype, rank, dims)
     read_rows(cells, stream, 1, cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array))
     return array
 
@@ -125,9 +129,11 @@ cdef object unpack_batch(Layout layout, Cells* cells, uint32_t first, Py_ssize_t
 
 cdef cnp.ndarray read_fixed(Component component, Cells* cells, Stream* streams, Py_ssize_t count,
                             cnp.ndarray out):
+    cdef cnp.npy_intp[64] dims
     if out is None:
-        component.dims[0] = count
-        out = component.new_array(1 + component.rank, component.dims)
+        dims[0] = count
+        memcpy(&dims[1], component.dims, component.rank * sizeof(cnp.npy_intp))
+        out = new_result(component.dtype, 1 + component.rank, dims)
     elif cnp.PyArray_DIM(out, 0) != count:
         out = out[:count]
     read_rows(cells, streams, count, cnp.PyArray_BYTES(out), component.size)

@@ -16,5 +16,5 @@ cdef enum:
     LISTENING, ASLEEP, RUNG
 
 cpdef int64_t deadline_after(timeout, str label) except -1
-cdef void wait_for_bell(uint32_t* bell, int64_t deadline) noexcept nogil
+cdef void wait_for_bell(uint32_t* bell, int64_t deadline, bint spin) noexcept nogil
 cdef int check_interruptions(Segment segment) except -1

@@ -9,6 +9,7 @@ from shmres.errors import InvalidArgumentError
 
 cdef enum:
     SPIN = 20000    # about what a sleep and a wake-up would cost the two sides
+    LOOKS = 3       # few, so that the other side gets a run of calls with the lock to itself
 
 
 cpdef int64_t deadline_after(timeout, str label) except -1:
@@ -25,11 +26,13 @@ cpdef int64_t deadline_after(timeout, str label) except -1:
     return NEVER if seconds > 1e9 else now() + <int64_t>(seconds * 1e9)
 
 
-cdef void wait_for_bell(uint32_t* bell, int64_t deadline) noexcept nogil:
+cdef void wait_for_bell(uint32_t* bell, int64_t deadline, bint spin) noexcept nogil:
     """Return when the bell rings, a signal arrives, the deadline passes or one nap is over."""
     cdef int64_t start = now()
-    while now() - start < SPIN:
-        for _ in range(64):
+    cdef int64_t look = start
+    while spin and look < start + SPIN:
+        look += SPIN // LOOKS
+        while now() < look:
             relax()
         if load32(bell) == RUNG:
             return

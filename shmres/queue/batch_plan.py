@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shmres._core.results import empty
 from shmres.queue.schema import Component, Schema
 from shmres.store.arguments import fits
 from shmres.store.convert import Array, convert
@@ -34,13 +35,14 @@ class BatchPlan:
         if out is None:
             sizes = zip(component.shape or (), largest, strict=True)
             shape = [found if declared is None else declared for declared, found in sizes]
-            return np.full((len(shapes), *shape), self.fills[index], component.dtype)
-        if np.any(np.greater(largest, out.shape[1:])):
+            batch = empty((len(shapes), *shape), component.dtype)
+        elif np.any(np.greater(largest, out.shape[1:])):
             raise component.refusal(
                 f"this batch needs rows of shape {tuple(largest)}, but those of out have "
                 f"{out.shape[1:]}; its elements are back in the queue"
             )
-        batch: Array = out[: len(shapes)]
+        else:
+            batch = out[: len(shapes)]
         batch[...] = self.fills[index]
         return batch
 

@@ -11,9 +11,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from shmres._core.results import empty
 from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError
 from shmres.reader.records import Bytes, Framing
 
+_BYTE = np.dtype(np.uint8)
 _CHUNK = 256 << 10
 _WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 
@@ -61,7 +63,7 @@ class RawSource(Source):
 
     def take(self, start: int, count: int) -> Bytes:
         framing = self.framing
-        values = np.empty((count, framing.record), np.uint8)
+        values = empty((count, framing.record), _BYTE)
         if framing.hop == framing.record:
             self._read_into(values, framing.offset(start))
             return values
