@@ -1,0 +1,30 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+CORE := $(wildcard shmres/_core/*.pyx shmres/_core/*.pxd shmres/_core/*.h) setup.py pyproject.toml
+
+.PHONY: demo test lint bench clean
+.SECONDARY:
+
+demo: .venv-examples/ready
+	.venv-examples/bin/python examples/train_classifier.py $(if $(DATA),"$(DATA)")
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest
+
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/cython-lint shmres/_core/*.pyx shmres/_core/*.pxd
+	.venv-lint/bin/mypy --strict
+
+bench: .venv-bench/ready
+	set -e; for script in benchmarks/bench_*.py; do .venv-bench/bin/python $$script; done
+
+# The stem names an extra in pyproject.toml.
+.venv-%/ready: $(CORE)
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@
+
+clean:
+	rm -rf .venv-* build dist *.egg-info shmres/_core/*.so

@@ -1,0 +1,109 @@
+"""How fast do records get from one process to another, and what does the queue cost meanwhile?"""
+
+import contextlib
+import multiprocessing
+import time
+from functools import partial
+
+import channels
+from channels import Workload
+from harness import Comparison, main, rate
+
+import shmres
+
+SMALL = Workload("uint8", (64,))
+IMAGE = Workload("uint8", (32, 32, 3), labelled=True)
+IMAGE_BATCH = Workload("uint8", (32, 32, 3), labelled=True, batch=256)
+LARGE_BATCH = Workload("uint8", (224, 224, 3), batch=32, pool=1000)
+TOKENS = Workload("int32", (None,))
+
+
+def throughput(channel, work, producers=1, **settings):
+    def produce():
+        while True:
+            send()
+
+    with channel(work, **settings) as (send, receive):
+        fork = multiprocessing.get_context("fork")
+        processes = [fork.Process(target=produce) for _ in range(producers if send else 0)]
+        for process in processes:
+            process.start()
+        try:
+            return rate(receive)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def ours(work, **settings):
+    return partial(throughput, channels.shmres_queue, work, **settings)
+
+
+def pipe(work):
+    measure = partial(throughput, channels.multiprocessing_queue, work)
+    if work.batch:
+        return {"multiprocessing.Queue": [partial(measure, depth=depth) for depth in (2, 16)]}
+    return {
+        "multiprocessing.Queue": [partial(measure, depth=depth) for depth in (100, 10_000)],
+        "the same, raw bytes": [partial(measure, depth=depth, raw=True) for depth in (100, 10_000)],
+    }
+
+
+def fifo(work):
+    def settings(group):
+        measure = partial(throughput, channels.faster_fifo_queue, work, group=group)
+        return [partial(measure, megabytes=megabytes) for megabytes in (2, 32)]
+
+    return {"faster-fifo": settings(1), "the same, 64 to a put_many": settings(64)}
+
+
+def blocked_cpu():
+    with shmres.FIFOQueue(1, "int64", ()) as queue:
+        start = time.process_time()
+        with contextlib.suppress(shmres.DeadlineExceededError):
+            queue.dequeue(timeout=5)
+        return f"{(time.process_time() - start) / 5:.2%} of a core"
+
+
+def memory():
+    figures = []
+    for capacity, size in [(10_000, 64), (10_000, 3080), (1000, 150_528), (2**20 + 1, 65)]:
+        with shmres.RandomShuffleQueue(capacity, 0, "uint8", (size,)) as queue:
+            used = queue.stats()["bytes"]
+            figures.append(f"{capacity:,} x {size:,} B: {used:,} B, {used / capacity / size:.3f}x")
+    return "; ".join(figures)
+
+
+if __name__ == "__main__":
+    tensorflow = [partial(throughput, channels.tensorflow_queue, IMAGE_BATCH)]
+    iceoryx2 = [
+        partial(throughput, channels.iceoryx2_channel, LARGE_BATCH, depth=depth)
+        for depth in (1, 2, 8)
+    ]
+    main(
+        [
+            Comparison("64 B, one per call", ours(SMALL), pipe(SMALL) | fifo(SMALL)),
+            Comparison("3 KB image and label, one per call", ours(IMAGE), pipe(IMAGE) | fifo(IMAGE)),
+            Comparison(
+                "3 KB image and label, batches of 256",
+                ours(IMAGE_BATCH),
+                pipe(IMAGE_BATCH) | {"TensorFlow RandomShuffleQueue": tensorflow},
+            ),
+            Comparison(
+                "224x224x3, batches of 32",
+                ours(LARGE_BATCH),
+                pipe(LARGE_BATCH) | {"iceoryx2 (no shuffle)": iceoryx2},
+            ),
+            Comparison(
+                "100-2,000 int32 tokens, one per call", ours(TOKENS), pipe(TOKENS) | fifo(TOKENS)
+            ),
+            Comparison(
+                "Eight producers, 3 KB, batches of 256",
+                ours(IMAGE_BATCH, producers=8),
+                {"shmres, one producer": [ours(IMAGE_BATCH)]},
+            ),
+        ],
+        ["faster-fifo", "iceoryx2", "tensorflow-cpu"],
+        {"A blocked dequeue": blocked_cpu, "Shared memory against payload": memory},
+    )

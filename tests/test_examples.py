@@ -1,0 +1,69 @@
+import collections
+import gzip
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import DEADLINE
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+needs_fashion = pytest.mark.skipif(not FASHION.exists(), reason="needs dataset-fashion-mnist")
+
+
+def start(name, *arguments):
+    command = [sys.executable, EXAMPLES / name, *arguments]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def output(process):
+    try:
+        text = process.communicate(timeout=DEADLINE)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 0
+    return text
+
+
+def last_accuracy(text):
+    return float(re.findall(r"records/s, test accuracy ([\d.]+)%", text)[-1])
+
+
+@needs_fashion
+def test_every_fashion_record_arrives_once_with_its_own_label(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    from train_classifier import open_split, shuffled_batches
+
+    batches = list(shuffled_batches(*open_split(FASHION, "train"), workers=3))
+    images, labels = (np.concatenate([b[name] for b in batches]) for name in ("image", "label"))
+    assert (len(images), images.sum(dtype=np.int64)) == (60_000, 3_431_114_169)
+
+    stored_images = gzip.decompress((FASHION / "train-images-idx3-ubyte.gz").read_bytes())[16:]
+    stored_labels = gzip.decompress((FASHION / "train-labels-idx1-ubyte.gz").read_bytes())[8:]
+    stored = [(stored_images[784 * n : 784 * (n + 1)], y) for n, y in enumerate(stored_labels)]
+    arrived = list(zip(map(bytes, images), labels.tolist(), strict=True))
+    assert collections.Counter(arrived) == collections.Counter(stored)
+    assert arrived != stored
+
+
+@needs_fashion
+def test_the_demo_learns_fashion():
+    text = output(start("train_classifier.py", FASHION))
+    assert "synthetic" not in text
+    assert last_accuracy(text) > 80
+
+
+def test_without_data_the_demo_says_that_it_is_synthetic():
+    text = output(start("train_classifier.py", "--epochs=1"))
+    assert "synthetic" in text
+    assert last_accuracy(text) > 50
+
+
+@pytest.mark.parametrize("roles", [("send", "receive"), ("receive", "send")])
+def test_two_programs_meet_by_name(roles):
+    programs = [start("meet_by_name.py", role) for role in roles]
+    assert "".join(map(output, programs)) == "hello from\nanother program\n"
