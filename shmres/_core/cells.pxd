@@ -11,10 +11,11 @@ cdef enum:
     MAX_WINDOWS = 32
     MAX_CELLS = 0x7FFFFFFF
 
-# Four arrays of cell numbers precede the cells of each window.
+# Five arrays of cell numbers precede the cells of each window.
 cdef enum Index:
-    ORDER       # by position: the first cell of each queued element
-    FREE        # by position: a stack of the unused cells
+    ARRIVALS    # a ring: the first cell of each element, in the order enqueued
+    POOL        # a list: the first cell of each element that a shuffle may draw
+    FREE        # a ring: the unused cells
     NEXT        # by cell: the next cell of the same element
     SIBLING     # by first cell: the next element of the same claim
     INDEXES

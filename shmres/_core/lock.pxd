@@ -12,8 +12,11 @@ cdef struct Lock:
 ctypedef int (*Step)(void* argument) noexcept nogil
 
 cdef enum:
-    LOCK_BUSY = -2      # in place of a step's result, which is never negative
+    LOCK_BUSY = -2      # the step did not run; a step's own results are never negative
 
 cdef int run_locked(Segment segment, Lock* lock, Step step, void* argument, int64_t deadline,
                     bint slow=*) except -1
-cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument) except -1
+cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument,
+                         bint slow=*) except -1
+cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
+                        int64_t waited) noexcept nogil

@@ -55,7 +55,10 @@ cdef inline int run_and_unlock(Lock* lock, Step step, void* argument) noexcept n
 
 cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
                         int64_t waited) noexcept nogil:
-    """Sleeps start short, to find a dead holder soon, and lengthen, to cost a stopped one little."""
+    """One try. A slow step may call this for a second lock, and pass on its LOCK_BUSY.
+
+    Sleeps start short, to find a dead holder soon, and lengthen, so that a stopped one costs little.
+    """
     if spin_for(lock, segment.member) or sleep_for(
             segment, lock, min(waited + MILLISECOND, <int64_t>NAP)):
         return run_and_unlock(lock, step, argument)
@@ -83,10 +86,11 @@ cdef int run_locked(Segment segment, Lock* lock, Step step, void* argument, int6
                 f"stopped inside a call")
 
 
-cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument) except -1:
+cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument,
+                         bint slow=False) except -1:
     """For clean-up, which must not hang or be interrupted: gives LOCK_BUSY after one nap."""
     rejoin_after_fork(segment)
-    if spin_for(lock, segment.member):
+    if not slow and spin_for(lock, segment.member):
         return run_and_unlock(lock, step, argument)
     cdef int64_t start = now()
     cdef int result = LOCK_BUSY

@@ -7,9 +7,18 @@ from shmres._core.cells cimport MAX_CELLS, populate_cells, unmap_cells
 from shmres._core.elements cimport LONG_COPY, MAX_COMPONENTS, Column, Layout, element_bytes
 from shmres._core.lock cimport run_locked, run_locked_soon
 from shmres._core.packing cimport describe
+from shmres._core.queue_call cimport (
+    Action,
+    Call,
+    Outcome,
+    Patience,
+    Portion,
+    run_on_both_sides,
+    run_on_one_side,
+    ticket_of,
+)
 from shmres._core.queue_errors cimport explain
 from shmres._core.queue_state cimport FAILURE_BYTES, Queue, Shared, is_closed
-from shmres._core.queue_steps cimport Action, Call, Outcome, Portion
 from shmres._core.segment cimport (
     KIND_TOKENS,
     NOBODY,
@@ -20,16 +29,7 @@ from shmres._core.segment cimport (
     whole_pages,
 )
 from shmres._core.system cimport load32, load64, now, replace32, wake_all
-from shmres._core.tickets cimport (
-    DEQUEUERS,
-    ENQUEUERS,
-    FAILED,
-    FINISHED,
-    PRODUCERS,
-    WATCHERS,
-    Line,
-    line_length,
-)
+from shmres._core.tickets cimport FAILED, FINISHED, Line, line_length
 from shmres._core.unpacking cimport (
     finish_fixed_element,
     new_fixed_element,
@@ -41,16 +41,17 @@ from shmres._core.waiting cimport RUNG, check_interruptions, deadline_after, wai
 from shmres import errors
 
 cdef enum:
-    QUICK_COPY = 4096   # up to this many bytes, copying under the lock beats locking twice
+    QUICK_COPY = 8192   # up to this many bytes, copying under the lock beats locking twice
 
 cdef int64_t UNBOUNDED = <int64_t>1 << 48
 
-ALL, UP_TO, UP_TO_AT_END = steps.ALL, steps.UP_TO, steps.UP_TO_AT_END
+ALL, UP_TO, UP_TO_AT_END = Portion.ALL, Portion.UP_TO, Portion.UP_TO_AT_END
 CELL_LIMIT = MAX_CELLS
 
 
 cdef class QueueCore:
     cdef Queue queue
+    cdef Shared* shared
     cdef Segment segment
     cdef Mapping mapping
     cdef Layout layout
@@ -63,10 +64,12 @@ cdef class QueueCore:
         if create:
             segment.allocate(segment.body, sizeof(Shared))
         self.mapping = segment.map(segment.body, sizeof(Shared))
+        self.shared = <Shared*>self.mapping.address
         cdef Queue* queue = &self.queue
-        queue.shared, queue.segment = <Shared*>self.mapping.address, <void*>segment
+        queue.shared, queue.segment = self.shared, <void*>segment
         queue.capacity = settings["capacity"] or UNBOUNDED
         queue.shuffled = "min_after_dequeue" in settings
+        queue.seeded = settings.get("seed") is not None
         queue.floor = settings.get("min_after_dequeue", 0)
         queue.producers = settings["producers"] or 0
         queue.strict = settings["on_worker_error"] == "raise"
@@ -77,7 +80,7 @@ cdef class QueueCore:
         queue.cells.shift = (geometry["first_cells"] - 1).bit_length()
         cdef Call call
         if create:
-            self.begin(&call, ENQUEUERS, None)
+            self.begin(&call, &self.shared.enqueuers, None)
             call.cells_needed = geometry["first_cells"]
             self.grow(&call)
 
@@ -90,7 +93,7 @@ cdef class QueueCore:
         cdef Column[MAX_COMPONENTS] columns
         cdef Call call
         cdef list owners = []
-        self.begin(&call, ENQUEUERS, timeout)
+        self.begin(&call, &self.shared.enqueuers, timeout)
         call.columns, call.column_count = columns, self.layout.count
         call.wanted = describe(self.layout, element, batched, columns, owners)
         if call.wanted == 0:
@@ -102,7 +105,7 @@ cdef class QueueCore:
         cdef Outcome outcome
         try:
             outcome = self.attempt(&call, steps.try_enqueue)
-            while outcome == steps.CLAIMED:
+            while outcome == Outcome.CLAIMED:
                 if size < LONG_COPY:
                     steps.copy_in(&self.queue, &call)
                 else:
@@ -112,13 +115,13 @@ cdef class QueueCore:
                                       steps.try_enqueue)
         except BaseException as error:
             error.enqueued = call.done
-            self.wind_up(&call, steps.leave)
+            self.wind_up(&call, steps.give_up)
             raise
 
     def dequeue(self, timeout):
         cdef Column[MAX_COMPONENTS] columns
         cdef Call call
-        self.begin(&call, DEQUEUERS, timeout)
+        self.begin(&call, &self.shared.dequeuers, timeout)
         call.wanted = 1
         if self.layout.chained or self.layout.fixed_bytes > QUICK_COPY:
             return self.receive(&call, False, None)
@@ -131,7 +134,7 @@ cdef class QueueCore:
     def dequeue_batch(self, count, Portion portion, plan, timeout):
         """Return the batch and how many elements it holds."""
         cdef Call call
-        self.begin(&call, DEQUEUERS, timeout)
+        self.begin(&call, &self.shared.dequeuers, timeout)
         call.wanted, call.portion = min(count, UNBOUNDED >> 8), portion
         if call.wanted == 0:
             return unpack_batch(self.layout, &self.queue.cells, 0, 0, plan), 0
@@ -141,19 +144,19 @@ cdef class QueueCore:
 
     def wait_drained(self, timeout):
         cdef Call call
-        self.begin(&call, WATCHERS, timeout)
+        self.begin(&call, &self.shared.watchers, timeout)
         self.complete(&call, steps.try_drained)
 
     def close(self, bint cancel, timeout):
         cdef Call call
-        self.begin(&call, ENQUEUERS, timeout)
+        self.begin(&call, &self.shared.enqueuers, timeout)
         self.complete(&call, steps.close_and_cancel if cancel else steps.close)
 
     def enter_producer(self, timeout):
         """Return what `exit_producer` needs."""
         cdef Call call
-        self.begin(&call, PRODUCERS, timeout)
-        call.patience = steps.LAST_TRY  # A replacement must find its dead predecessor gone.
+        self.begin(&call, &self.shared.producers, timeout)
+        call.patience = Patience.LAST_TRY  # A replacement must find its dead predecessor gone.
         self.complete(&call, steps.enter_producer)
         return call.ticket, self.segment.member
 
@@ -162,7 +165,7 @@ cdef class QueueCore:
         if member != self.segment.member or self.segment.header.destroyed:
             return  # A forked child leaves its parent's block alone.
         cdef Call call
-        self.prepare(&call, PRODUCERS, None)
+        self.prepare(&call, &self.shared.producers, None)
         traceback = traceback[-FAILURE_BYTES:]
         call.ticket, call.text, call.text_length = ticket, traceback, len(traceback)
         try:
@@ -180,9 +183,9 @@ cdef class QueueCore:
     def totals(self):
         cdef uint64_t enqueued, dequeued
         while True:
-            dequeued = load64(&self.queue.shared.dequeued)
-            enqueued = load64(&self.queue.shared.enqueued)
-            if dequeued == load64(&self.queue.shared.dequeued):
+            dequeued = load64(&self.shared.outlet.dequeued)
+            enqueued = load64(&self.shared.inlet.enqueued)
+            if dequeued == load64(&self.shared.outlet.dequeued):
                 return enqueued, dequeued
 
     def is_closed(self):
@@ -191,23 +194,23 @@ cdef class QueueCore:
 
     def stats(self):
         cdef Call call
-        cdef Shared* shared = self.queue.shared
-        self.begin(&call, WATCHERS, None)
-        call.patience = steps.LAST_TRY
-        self.wind_up(&call, steps.look)
+        cdef Shared* shared = self.shared
+        self.begin(&call, &self.shared.watchers, None)
+        call.patience = Patience.LAST_TRY
+        self.wind_up(&call, steps.give_up)  # Nothing to give up, but the dead are found on the way.
         enqueued, dequeued = self.totals()
-        cdef int64_t cells_used = <int64_t>shared.cell_count - shared.free_count
+        cdef int64_t cells_used = shared.cell_count - (shared.outlet.freed - shared.inlet.taken)
         return {
             "size": enqueued - dequeued,
             "closed": is_closed(&self.queue),
             "enqueued": enqueued,
             "dequeued": dequeued,
             "bytes_used": max(cells_used, 0) * self.queue.cells.cell_bytes,
-            "enqueues_pending": self.line_length(ENQUEUERS),
-            "dequeues_pending": self.line_length(DEQUEUERS),
-            "enqueue_wait_seconds": shared.waited[<int>ENQUEUERS] / 1e9,
-            "dequeue_wait_seconds": shared.waited[<int>DEQUEUERS] / 1e9,
-            "producers_active": self.line_length(PRODUCERS),
+            "enqueues_pending": line_length(&shared.enqueuers),
+            "dequeues_pending": line_length(&shared.dequeuers),
+            "enqueue_wait_seconds": shared.enqueuers.waited / 1e9,
+            "dequeue_wait_seconds": shared.dequeuers.waited / 1e9,
+            "producers_active": line_length(&shared.producers),
             "producers_finished": shared.endings[<int>FINISHED],
             "producers_failed": shared.endings[<int>FAILED],
             "consumers_lost": shared.desertions,
@@ -216,110 +219,117 @@ cdef class QueueCore:
     def check(self):
         """Assert the invariants of the shared bytes, after any repair that is due."""
         cdef Call call
-        self.begin(&call, WATCHERS, None)
-        call.patience = steps.LAST_TRY
+        self.begin(&call, &self.shared.watchers, None)
+        call.patience = Patience.LAST_TRY
         self.complete(&call, steps.check)
         if call.text != NULL:
             raise errors.DataLossError(f"{self.segment.label} is damaged: {call.text.decode()}")
 
-    cdef uint32_t line_length(self, Line line) noexcept:
-        return line_length(self.queue.shared.tickets, self.queue.shared.lines[<int>line])
-
     # Driving a call.
 
-    cdef inline int begin(self, Call* call, Line line, timeout) except -1:
+    cdef inline int begin(self, Call* call, Line* line, timeout) except -1:
         check_usable(self.segment)
         return self.prepare(call, line, timeout)
 
-    cdef inline int prepare(self, Call* call, Line line, timeout) except -1:
+    cdef inline int prepare(self, Call* call, Line* line, timeout) except -1:
         call.queue, call.line, call.ticket = &self.queue, line, 0
         call.deadline = deadline_after(timeout, self.segment.label)
-        call.patience, call.portion, call.quick = steps.FRESH, steps.ALL, False
+        call.patience, call.portion, call.quick = Patience.FRESH, Portion.ALL, False
         call.waited = call.wanted = call.done = call.claimed = call.bell_count = 0
         return 0
 
-    cdef inline Outcome step(self, Call* call, Action action, bint slow=False) except? steps.FORKED:
+    cdef inline Outcome step(self, Call* call, Action action) except? Outcome.FORKED:
+        cdef int outcome = Outcome.NEEDS_BOTH
         call.action = action
-        cdef int outcome = run_locked(self.segment, &self.queue.shared.lock, steps.run_action, call,
-                                      call.deadline, slow)
+        if call.patience == Patience.FRESH and action in (
+                steps.try_enqueue, steps.finish_enqueue, steps.try_dequeue):
+            outcome = run_locked(
+                self.segment,
+                &self.shared.outlet.lock if action == steps.try_dequeue else &self.shared.inlet.lock,
+                run_on_one_side, call, call.deadline)
+        if outcome == Outcome.NEEDS_BOTH:
+            outcome = run_locked(self.segment, &self.shared.inlet.lock, run_on_both_sides, call,
+                                 call.deadline, slow=True)
         wake_sleepers(call)
         return <Outcome>outcome
 
-    cdef inline Outcome attempt(self, Call* call, Action action) except? steps.FORKED:
+    cdef inline Outcome attempt(self, Call* call, Action action) except? Outcome.FORKED:
         return self.pursue(call, self.step(call, action), action)
 
-    cdef Outcome pursue(self, Call* call, Outcome outcome, Action action) except? steps.FORKED:
+    cdef Outcome pursue(self, Call* call, Outcome outcome, Action action) except? Outcome.FORKED:
         """Wait, grow and repeat `action` until the outcome is DONE or CLAIMED."""
-        while outcome != steps.DONE and outcome != steps.CLAIMED:
-            if outcome == steps.BLOCKED:
+        while outcome != Outcome.DONE and outcome != Outcome.CLAIMED:
+            if outcome == Outcome.BLOCKED:
                 self.wait(call)
-            elif outcome == steps.MUST_GROW:
+            elif outcome == Outcome.MUST_GROW:
                 self.grow(call)
             else:
                 raise explain(outcome, call)
             outcome = self.step(call, action)
-        if call.patience == steps.OVERDUE:
-            call.patience = steps.FRESH
+        if call.patience == Patience.OVERDUE:
+            call.patience = Patience.FRESH
         return outcome
 
     cdef inline int complete(self, Call* call, Action action) except -1:
         try:
             self.attempt(call, action)
         except BaseException:
-            self.wind_up(call, steps.leave)
+            self.wind_up(call, steps.give_up)
             raise
         return 0
 
     cdef object receive(self, Call* call, bint batched, plan):
         self.become_consumer()
         self.complete(call, steps.try_dequeue)
-        call.patience = steps.FRESH
         try:
             if batched:
                 result = unpack_batch(self.layout, &self.queue.cells, call.first, call.claimed, plan)
             else:
                 result = unpack_element(self.layout, &self.queue.cells, call.first)
         except BaseException:
-            self.wind_up(call, steps.undo_dequeue)
+            self.wind_up(call, steps.give_up)
             raise
-        self.wind_up(call, steps.leave)
+        self.wind_up(call, steps.finish_dequeue)
         return result
 
     cdef int wait(self, Call* call) except -1:
-        if call.patience == steps.LAST_TRY:
-            raise explain(steps.BLOCKED, call)
-        cdef uint32_t* bell = &self.queue.shared.tickets[call.ticket].bell
+        if call.patience == Patience.LAST_TRY:
+            raise explain(Outcome.BLOCKED, call)
+        cdef uint32_t* bell = &ticket_of(call).bell
         cdef int64_t start = now()
         if start >= call.deadline:
-            call.patience = steps.LAST_TRY
+            call.patience = Patience.LAST_TRY
             return 0
-        cdef bint is_next = self.queue.shared.lines[<int>call.line] == call.ticket
+        cdef bint is_next = call.line.alarm_ticket == call.ticket
         with nogil:
             wait_for_bell(bell, call.deadline, is_next)
         call.waited += now() - start
-        call.patience = steps.FRESH if load32(bell) == RUNG else steps.OVERDUE
+        call.patience = Patience.FRESH if load32(bell) == RUNG else Patience.OVERDUE
         return check_interruptions(self.segment)
 
     cdef int grow(self, Call* call) except -1:
-        cdef Outcome outcome = self.step(call, steps.grow, slow=True)
-        if outcome == steps.SHM_FULL and self.segment.sweep():
-            outcome = self.step(call, steps.grow, slow=True)
-        if outcome != steps.DONE:
+        cdef Outcome outcome = self.step(call, steps.grow)
+        if outcome == Outcome.SHM_FULL and self.segment.sweep():
+            outcome = self.step(call, steps.grow)
+        if outcome != Outcome.DONE:
             raise explain(outcome, call)
         return 0
 
     cdef int wind_up(self, Call* call, Action action) except -1:
-        """Take a last step. If a stopped process has the lock, leave the ticket to repair."""
-        if call.ticket or action == steps.look:
-            call.action = action
-            run_locked_soon(self.segment, &self.queue.shared.lock, steps.run_action, call)
-            wake_sleepers(call)
-            self.abandon(call)
+        """Take a last step. If a stopped process has a lock, leave the ticket to repair."""
+        cdef int outcome = Outcome.NEEDS_BOTH
+        call.action = action
+        if action == steps.finish_dequeue:
+            outcome = run_locked_soon(self.segment, &self.shared.outlet.lock, run_on_one_side, call)
+        if outcome == Outcome.NEEDS_BOTH:
+            run_locked_soon(self.segment, &self.shared.inlet.lock, run_on_both_sides, call, slow=True)
+        wake_sleepers(call)
+        self.abandon(call)
         return 0
 
     cdef void abandon(self, Call* call) noexcept:
         if call.ticket:
-            replace32(&self.queue.shared.tickets[call.ticket].member, self.segment.member, NOBODY)
+            replace32(&ticket_of(call).member, self.segment.member, NOBODY)
 
     cdef uint64_t measure(self, Call* call) except? 0:
         """The bytes of an enqueue's elements, each of which must be able to fit."""
@@ -349,7 +359,7 @@ cdef class QueueCore:
     cdef inline int populate(self) except -1:
         """Fill the page tables once, at the first batch: a light user never pays for them."""
         rejoin_after_fork(self.segment)
-        cdef uint32_t count = min(self.queue.cells.mapped, self.queue.shared.cell_count)
+        cdef uint32_t count = min(self.queue.cells.mapped, self.shared.cell_count)
         if self.populated_by != self.segment.member and count != 0:
             self.populated_by = self.segment.member
             with nogil:

@@ -1,4 +1,4 @@
-from shmres._core.queue_steps cimport Call, Outcome
+from shmres._core.queue_call cimport Call, Outcome
 
 
 cdef object explain(Outcome outcome, Call* call)

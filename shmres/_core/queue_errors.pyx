@@ -1,17 +1,8 @@
 """The exception for each way that a call on a queue can fail."""
 
-from shmres._core cimport queue_steps as steps
 from shmres._core.queue_state cimport Queue, Shared, size_of
 from shmres._core.segment cimport Segment
-from shmres._core.tickets cimport (
-    DEQUEUERS,
-    ENQUEUERS,
-    FAILED,
-    FINISHED,
-    PRODUCERS,
-    TICKETS,
-    line_length,
-)
+from shmres._core.tickets cimport FAILED, FINISHED, TICKETS, line_length
 
 from shmres import errors
 
@@ -20,42 +11,42 @@ cdef object explain(Outcome outcome, Call* call):
     cdef Queue* queue = call.queue
     cdef Segment segment = <Segment>queue.segment
     label = segment.label
-    if outcome == steps.BLOCKED:
+    if outcome == Outcome.BLOCKED:
         return errors.DeadlineExceededError(f"{label}: {describe_timeout(queue, call)}")
-    if outcome == steps.IS_CLOSED:
+    if outcome == Outcome.IS_CLOSED:
         return errors.CancelledError(f"{label} is closed, and takes no more elements")
-    if outcome == steps.END_OF_DATA:
+    if outcome == Outcome.END_OF_DATA:
         return errors.OutOfRangeError(
             f"{label} is closed and has {size_of(queue):,} elements left; "
             f"{call.wanted:,} asked for")
-    if outcome == steps.PRODUCER_FAILED:
+    if outcome == Outcome.PRODUCER_FAILED:
         return errors.WorkerError(f"{label}: {describe_failure(queue.shared)}")
-    if outcome == steps.CONSUMERS_GONE:
+    if outcome == Outcome.CONSUMERS_GONE:
         return errors.WorkerError(
             f"{label}: every process that dequeued has exited, died or detached; to wait for "
             f'another, create the queue with on_worker_error="continue"')
-    if outcome == steps.TOO_MANY_PRODUCERS:
+    if outcome == Outcome.TOO_MANY_PRODUCERS:
         return errors.FailedPreconditionError(
             f"{label} was created with producers={queue.producers}, and that many producer() "
             f"blocks are running or have finished; create it with a larger producers=")
-    if outcome == steps.BATCH_TOO_LARGE:
+    if outcome == Outcome.BATCH_TOO_LARGE:
         return errors.InvalidArgumentError(
             f"{label} can never give {call.wanted:,} elements at once: its capacity is "
             f"{queue.capacity:,} and min_after_dequeue {queue.floor:,}; ask for at most "
             f"{queue.capacity - queue.floor:,}")
-    if outcome == steps.BYTE_LIMIT:
-        batch = f" and a batch of {call.wanted:,}" if call.line == DEQUEUERS else ""
+    if outcome == Outcome.BYTE_LIMIT:
+        batch = f" and a batch of {call.wanted:,}" if call.line == &queue.shared.dequeuers else ""
         return errors.ResourceExhaustedError(
             f"{label} reached its limit of {queue.cells.limit * queue.cells.cell_bytes:,} bytes "
             f"with {size_of(queue):,} elements, too few for min_after_dequeue={queue.floor:,}"
             f"{batch}; create it with a larger max_bytes=")
-    if outcome == steps.SHM_FULL:
+    if outcome == Outcome.SHM_FULL:
         return segment.allocation_error(call.error, call.cells_short * queue.cells.cell_bytes)
-    if outcome == steps.OUT_OF_MEMORY:
+    if outcome == Outcome.OUT_OF_MEMORY:
         return segment.mapping_error()
-    if outcome == steps.OUT_OF_TICKETS:
+    if outcome == Outcome.OUT_OF_TICKETS:
         return errors.ResourceExhaustedError(
-            f"{label} has {TICKETS - 1:,} calls and producer() blocks under way, which is the "
+            f"{label} has {TICKETS - 1:,} such calls under way, which is the "
             f"limit; use fewer, or more queues")
     return errors.FailedPreconditionError(
         f"{label}: this process was forked in the middle of the call; call it again")
@@ -63,9 +54,9 @@ cdef object explain(Outcome outcome, Call* call):
 
 cdef str describe_timeout(Queue* queue, Call* call):
     cdef Shared* shared = queue.shared
-    if call.line == ENQUEUERS:
+    if call.line == &queue.shared.enqueuers:
         goal = f"for room, with {call.done:,} of {call.wanted:,} elements enqueued"
-    elif call.line == DEQUEUERS:
+    elif call.line == &queue.shared.dequeuers:
         goal = f"for {call.wanted:,} elements"
         if queue.floor:
             goal += f" beyond min_after_dequeue={queue.floor:,}"
@@ -74,7 +65,7 @@ cdef str describe_timeout(Queue* queue, Call* call):
     text = f"timed out waiting {goal}; it holds {size_of(queue):,}"
     if queue.producers:
         started = (shared.endings[<int>FINISHED] + shared.endings[<int>FAILED]
-                   + line_length(shared.tickets, shared.lines[<int>PRODUCERS]))
+                   + line_length(&shared.producers))
         text += f", and {started} of {queue.producers} producers have started"
     return text
 

@@ -22,6 +22,8 @@
         __atomic_signal_fence(__ATOMIC_SEQ_CST);            \
     } while (0)
 
+#define shm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+
 static inline int shm_replace(uint32_t *address, uint32_t expected, uint32_t value) {
     return __atomic_compare_exchange_n(address, &expected, value, 0, __ATOMIC_ACQ_REL,
                                        __ATOMIC_ACQUIRE);

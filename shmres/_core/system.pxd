@@ -9,6 +9,7 @@ cdef extern from "system.h" nogil:
     uint32_t exchange32 "shm_exchange"(uint32_t* address, uint32_t value)
     uint32_t increment32 "shm_increment"(uint32_t* address)
     bint replace32 "shm_replace"(uint32_t* address, uint32_t expected, uint32_t value)
+    void fence "shm_fence"()
     void relax "shm_relax"()
     void prefetch "shm_prefetch"(const void* address)
     void stream "shm_stream"(char* to, const char* source, size_t size)
