@@ -11,11 +11,12 @@ demo: .venv-examples/ready
 test: .venv-test/ready
 	.venv-test/bin/python -m pytest
 
+lint: export PATH := $(CURDIR)/.venv-lint/bin:$(PATH)
 lint: .venv-lint/ready
-	.venv-lint/bin/ruff check .
-	.venv-lint/bin/ruff format --check .
-	.venv-lint/bin/cython-lint shmres/_core/*.pyx shmres/_core/*.pxd
-	.venv-lint/bin/mypy --strict
+	ruff check .
+	ruff format --check .
+	cython-lint shmres/_core/*.pyx shmres/_core/*.pxd
+	mypy --strict
 
 bench: .venv-bench/ready
 	set -e; for script in benchmarks/bench_*.py; do .venv-bench/bin/python $$script; done

@@ -7,7 +7,7 @@ from functools import partial
 
 import channels
 from channels import Workload
-from harness import Comparison, main, rate
+from harness import Comparison, main, rate, with_tuned_malloc
 
 import shmres
 
@@ -43,7 +43,12 @@ def ours(work, **settings):
 def pipe(work):
     measure = partial(throughput, channels.multiprocessing_queue, work)
     if work.batch:
-        return {"multiprocessing.Queue": [partial(measure, depth=depth) for depth in (2, 16)]}
+        return {
+            "multiprocessing.Queue": [partial(measure, depth=depth) for depth in (2, 16)],
+            "the same, tuned malloc": [
+                partial(with_tuned_malloc, measure, depth=depth) for depth in (2, 16)
+            ],
+        }
     return {
         "multiprocessing.Queue": [partial(measure, depth=depth) for depth in (100, 10_000)],
         "the same, raw bytes": [partial(measure, depth=depth, raw=True) for depth in (100, 10_000)],
@@ -76,15 +81,23 @@ def memory():
 
 
 if __name__ == "__main__":
-    tensorflow = [partial(throughput, channels.tensorflow_queue, IMAGE_BATCH)]
+    tensorflow = [
+        partial(with_tuned_malloc, partial(throughput, channels.tensorflow_queue, IMAGE_BATCH))
+    ]
     iceoryx2 = [
-        partial(throughput, channels.iceoryx2_channel, LARGE_BATCH, depth=depth)
+        partial(
+            with_tuned_malloc,
+            partial(throughput, channels.iceoryx2_channel, LARGE_BATCH),
+            depth=depth,
+        )
         for depth in (1, 2, 8)
     ]
     main(
         [
             Comparison("64 B, one per call", ours(SMALL), pipe(SMALL) | fifo(SMALL)),
-            Comparison("3 KB image and label, one per call", ours(IMAGE), pipe(IMAGE) | fifo(IMAGE)),
+            Comparison(
+                "3 KB image and label, one per call", ours(IMAGE), pipe(IMAGE) | fifo(IMAGE)
+            ),
             Comparison(
                 "3 KB image and label, batches of 256",
                 ours(IMAGE_BATCH),

@@ -126,7 +126,7 @@ def tensorflow_queue(work):
 
     producer = threading.Thread(target=produce)
     producer.start()
-    yield None, lambda: len([part.numpy() for part in queue.dequeue_many(work.batch)][0])
+    yield None, lambda: min(len(part.numpy()) for part in queue.dequeue_many(work.batch))
     queue.close(cancel_pending_enqueues=True)
     producer.join()
 

@@ -37,19 +37,19 @@ def rate(step: Callable[[], int], seconds: float = 1.0, warm_up: float = 0.3) ->
     return count / elapsed
 
 
-def isolated(function: Callable[[], object], is_peer: bool = True):
+def isolated(function: Callable[[], object]):
     context = multiprocessing.get_context("spawn")
-    set_up = keep_freed_memory if is_peer else None
-    with concurrent.futures.ProcessPoolExecutor(1, context, set_up) as pool:
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function).result()
 
 
-def keep_freed_memory() -> None:
-    """Spare peers the page faults of malloc's defaults, which shmres avoids by itself."""
+def with_tuned_malloc(measurement: Measurement, **settings) -> float:
+    """Spare a peer the page faults that malloc's defaults cause with large results."""
     trim_threshold, mmap_threshold = -1, -3
     libc = ctypes.CDLL(None)
     libc.mallopt(trim_threshold, 1 << 30)
     libc.mallopt(mmap_threshold, 32 << 20)
+    return measurement(**settings)
 
 
 def compare(comparison: Comparison, runs: int) -> Iterable[list[str]]:
@@ -59,7 +59,7 @@ def compare(comparison: Comparison, runs: int) -> Iterable[list[str]]:
     rates = {name: [] for name in contenders}
     for _ in range(runs):
         for name, measurement in contenders.items():
-            rates[name].append(isolated(measurement, is_peer=bool(name)))
+            rates[name].append(isolated(measurement))
     for name, measurement in contenders.items():
         settings = getattr(measurement, "keywords", "") or ""
         runs_text = ", ".join(map(with_prefix, rates[name]))
@@ -90,7 +90,9 @@ def main(
     options = parser.parse_args()
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ["numpy", *packages]]
-    print(f"{cpu}, {os.cpu_count()} cores; Python {platform.python_version()},", ", ".join(versions))
+    print(
+        f"{cpu}, {os.cpu_count()} cores; Python {platform.python_version()},", ", ".join(versions)
+    )
     rows = [
         row
         for comparison in comparisons
@@ -100,4 +102,4 @@ def main(
     print(tabulate(rows, ["Work", "shmres", "Peer", "Its rate", "Ratio"], "github"))
     for name, figure in (figures or {}).items():
         if options.only in name:
-            print(f"{name}: {isolated(figure, is_peer=False)}")
+            print(f"{name}: {isolated(figure)}")

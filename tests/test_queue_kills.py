@@ -1,5 +1,6 @@
 """Processes are killed and stopped at random moments, with a ledger of what each had done."""
 
+import contextlib
 import itertools
 import mmap
 import random
@@ -45,7 +46,7 @@ class Job:
                     hang()
 
     def consume(self, _=None):
-        with pytest.raises(OutOfRangeError):
+        with contextlib.suppress(OutOfRangeError):
             while True:
                 self.record([self.queue.dequeue()])
                 self.record(self.queue.dequeue_up_to(BATCH, pad=False))

@@ -92,9 +92,9 @@ def test_disagreement_shows_both_values_and_changes_nothing():
 def test_handle_of_another_kind_is_refused():
     with make("r") as queue:
         handle = queue.handle
-    with shmres.FixedLengthRecordReader(__file__, 1, shared_name="r"):
-        with pytest.raises(InvalidArgumentError, match="kind"):
-            shmres.attach(handle)
+    reader = shmres.FixedLengthRecordReader(__file__, 1, shared_name="r")
+    with reader, pytest.raises(InvalidArgumentError, match="kind"):
+        shmres.attach(handle)
 
 
 def test_if_exists():
@@ -309,9 +309,9 @@ def test_detach_gives_back_descriptors_and_mappings():
 
 def test_a_held_gate_times_out():
     queue = make()
-    with SegmentFile(segment_path("q").name, "", create=False).gate(0):
-        with pytest.raises(DeadlineExceededError):
-            make(timeout=0)
+    file = SegmentFile(segment_path("q").name, "", create=False)
+    with file.gate(0), pytest.raises(DeadlineExceededError):
+        make(timeout=0)
     assert queue.size() == 0
 
 

@@ -24,14 +24,15 @@ cdef struct Column:     # where one component of all the elements of a call lies
     Py_ssize_t stride
     uint64_t size
     Piece* pieces       # in place of the above, if the component varies in size
-    uint64_t scalar     # room for a converted Python number
+    uint64_t scalar     # room for a number, which saves making an array of it
 
 
 cdef class Component:
     cdef object spec
     cdef Form form
     cdef cnp.dtype dtype
-    cdef object scalar_type         # numpy's, if the dtype is a plain number
+    cdef bint is_small_number       # a scalar that fits a Column's own room
+    cdef object scalar_type
     cdef int rank                   # -1 if any will do
     cdef cnp.npy_intp[64] dims      # -1 varies
     cdef uint64_t size              # in bytes, if FIXED

@@ -17,7 +17,9 @@ cdef class Component:
     def __init__(self, spec):
         self.spec = spec
         self.dtype = spec.dtype
-        self.scalar_type = spec.dtype.type if cnp.PyTypeNum_ISNUMBER(self.dtype.type_num) else None
+        self.scalar_type = spec.dtype.type
+        self.is_small_number = (spec.shape == () and spec.dtype.itemsize <= 8
+                                and cnp.PyTypeNum_ISNUMBER(self.dtype.type_num))
         self.rank = -1 if spec.shape is None else len(spec.shape)
         for axis in range(self.rank):
             self.dims[axis] = -1 if spec.shape[axis] is None else spec.shape[axis]

@@ -34,7 +34,7 @@ cdef Py_ssize_t describe_fixed(Component component, value, bint batched, Column*
                                list owners) except -1:
     column.size, column.stride, column.pieces = component.size, 0, NULL
     if not component.matches(value, batched):
-        if not batched and component.rank == 0 and store_scalar(component, value, &column.scalar):
+        if not batched and component.is_small_number and store_scalar(component, value, &column.scalar):
             column.data = <char*>&column.scalar
             return 1
         value = component.spec.convert(value, batched)
@@ -67,7 +67,7 @@ cdef bint store_scalar(Component component, value, void* place) except -1:
         if number == cnp.NPY_FLOAT32 and abs(<double>value) <= FLT_MAX:
             (<float*>place)[0] = <double>value
             return True
-    elif type(value) is component.scalar_type and component.size <= 8:
+    elif type(value) is component.scalar_type:
         cnp.PyArray_ScalarAsCtype(value, place)
         return True
     return False

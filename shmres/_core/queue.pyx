@@ -129,7 +129,7 @@ cdef class QueueCore:
         arrays = new_fixed_element(self.layout, columns)
         self.become_consumer()
         self.complete(&call, steps.try_dequeue)
-        return finish_fixed_element(self.layout, arrays)
+        return finish_fixed_element(self.layout, arrays, columns)
 
     def dequeue_batch(self, count, Portion portion, plan, timeout):
         """Return the batch and how many elements it holds."""

@@ -14,6 +14,7 @@ from shmres._core.results cimport new_result
 
 
 cdef extern from "numpy/arrayobject.h":
+    object PyArray_Scalar(void* data, cnp.dtype dtype, void* base)
     object PyArray_ToScalar(void* data, cnp.ndarray array)
 
 cnp.import_array()
@@ -25,15 +26,25 @@ cdef list new_fixed_element(Layout layout, Column* columns):
     cdef Component component
     for index in range(layout.count):
         component = <Component>layout.components[index]
-        array = new_result(component.dtype, component.rank, component.dims)
-        columns[index].data, columns[index].size = cnp.PyArray_BYTES(array), component.size
-        arrays.append(array)
+        columns[index].size = component.size
+        if component.is_small_number:
+            columns[index].data = <char*>&columns[index].scalar
+            arrays.append(None)
+        else:
+            array = new_result(component.dtype, component.rank, component.dims)
+            columns[index].data = cnp.PyArray_BYTES(array)
+            arrays.append(array)
     return arrays
 
 
-cdef object finish_fixed_element(Layout layout, list arrays):
+cdef object finish_fixed_element(Layout layout, list arrays, Column* columns):
+    cdef Component component
     for index in range(layout.count):
-        arrays[index] = scalar_if_rank_0(<cnp.ndarray>arrays[index])
+        component = <Component>layout.components[index]
+        if component.is_small_number:
+            arrays[index] = PyArray_Scalar(columns[index].data, component.dtype, NULL)
+        elif component.rank == 0:
+            arrays[index] = scalar_if_rank_0(<cnp.ndarray>arrays[index])
     return layout.join(arrays)
 
 

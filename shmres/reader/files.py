@@ -77,10 +77,9 @@ class Files:
 
     def borrow(self, purpose: str, number: int) -> Source:
         """This thread's source. Only one that is given back is reused, never an interrupted one."""
-        source: Source
-        kept_number, source = vars(self._open).pop(purpose, (None, None))
-        if kept_number == number:
-            return source
+        kept: tuple[int, Source] | None = vars(self._open).pop(purpose, None)
+        if kept and kept[0] == number:
+            return kept[1]
         file = (self.label, self.paths[number], self.sizes[number], self.framing)
         encoding = self.encodings[number]
         return CompressedSource(*file, encoding) if encoding else RawSource(*file)

@@ -76,7 +76,7 @@ class RawSource(Source):
         return values
 
     def _read_into(self, array: Bytes, offset: int) -> None:
-        while (done := os.preadv(self._fd, [array], offset)) < array.size:
+        while (done := os.preadv(self._fd, [array.data], offset)) < array.size:
             if done == 0:
                 raise DataLossError(f"{self.label} was cut short while it was being read")
             array, offset = array.reshape(-1)[done:], offset + done
@@ -121,7 +121,7 @@ class CompressedSource(Source):
         return np.frombuffer(self._records, np.uint8, count * record).reshape(count, record).copy()
 
     def _cut_records(self, wanted: int) -> int:
-        """Move whole records out of the window, up to `wanted` in all. Returns how many are ready."""
+        """Move whole records out of the window, up to `wanted` in all, and count those ready."""
         framing = self.framing
         ready = len(self._records) // framing.record
         window_start = self._window_end - len(self._window)
