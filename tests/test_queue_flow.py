@@ -1,5 +1,6 @@
 """Waiting, closing, growth and producers."""
 
+import contextlib
 import os
 import random
 import signal
@@ -225,6 +226,16 @@ def test_at_the_byte_limit_an_enqueue_waits_for_room():
     waiting.result(DEADLINE)
 
 
+def test_the_byte_limit_never_makes_a_batch_short_before_the_end():
+    queue = numbers(100, max_bytes=80)
+    waiting = blocked(queue, queue.enqueue_many, range(100))
+    queue.close()
+    with pytest.raises(ResourceExhaustedError):
+        list(queue.batches(20, drop_last=True))
+    assert sum(map(len, queue.batches(10))) == 100
+    waiting.result(DEADLINE)
+
+
 def test_the_byte_limit_below_the_floor_is_an_error_not_a_hang():
     queue = RandomShuffleQueue(100, 50, bytes, max_bytes=4096)
     with pytest.raises(ResourceExhaustedError, match="min_after_dequeue=50") as caught:
@@ -291,6 +302,19 @@ def test_a_producer_that_dies_is_reported_by_pid(is_waiting):
     with pytest.raises(WorkerError, match=f"pid {child.pid} died"):
         waiting.result(DEADLINE) if is_waiting else queue.dequeue()
     queue.destroy()
+
+
+def test_closing_does_not_hide_a_dead_producer():
+    queue = numbers()
+    child = Child(produce_and_hang, queue)
+    with contextlib.ExitStack() as others:  # so many that routine probes are far apart
+        for _ in range(200):
+            others.enter_context(queue.producer())
+        queue.dequeue()
+        queue.close()
+        child.kill()
+        with pytest.raises(WorkerError):
+            queue.dequeue()
 
 
 def test_with_continue_a_replacement_takes_over():

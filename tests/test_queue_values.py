@@ -1,6 +1,7 @@
 """What goes into a queue comes out the same, or is refused with nothing changed."""
 
 import datetime
+import decimal
 
 import ml_dtypes
 import numpy as np
@@ -78,7 +79,11 @@ def test_conversions_that_keep_the_value(dtype, value, expected):
         ("S2", "a"),
         ("M8[D]", "2020-01-02T03"),
         ("M8[D]", 5),
+        ("M8[ns]", "3000-01-01T00:00:00.000000001"),
+        ("float64", decimal.Decimal("1e400")),
         (RECORD, (300, (1, 2))),
+        (RECORD, (3, 1)),
+        (RECORD, 7),
         (str, b"a"),
         (bytes, "a"),
         (bytes, 3),
@@ -161,6 +166,10 @@ def test_spellings_of_one_schema_attach_to_each_other():
         (1, []),
         (1, None),
         (1, "int7"),
+        (1, "datetime64"),
+        (1, ml_dtypes.int4),
+        (1, [int, bytes], [(2**40, 2**40), ()]),
+        (1, [int, int], None, {"a", "b"}),
         (1, [int] * 1025),
         (1, [int, int], [()]),
         (1, [int, int], None, ["a", "a"]),

@@ -169,6 +169,14 @@ def test_left_over_bytes_are_counted_in_a_warning(encoding):
         assert contents(reader) == b"aaa"
 
 
+def test_warnings_as_errors_lose_nothing():
+    reader = FixedLengthRecordReader([write("f", b"aab"), write("g", b"cc")], 2)
+    assert reader.read_up_to(5).keys == ["f:0"]
+    with pytest.raises(RuntimeWarning):
+        reader.read()
+    assert reader.read()[0] == "g:0"
+
+
 @pytest.mark.parametrize("cut", [1, 1000])
 @pytest.mark.parametrize("encoding", ["GZIP", "ZLIB"])
 def test_a_cut_stream_gives_what_is_whole_then_data_loss_then_the_next_file(encoding, cut):

@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -238,6 +239,23 @@ def test_a_forked_child_keeps_the_resource_alive_and_removes_it_last():
     done.set()
     child.result()
     assert not segment_path("q").exists()
+
+
+def test_a_child_stays_attached_until_its_threads_have_ended():
+    go = FORK.Event()
+
+    def leave_a_thread():
+        queue = make()
+        threading.Thread(target=lambda: (go.wait(DEADLINE), queue.enqueue(1))).start()
+        queue.enqueue(0)
+
+    child = Child(leave_a_thread)
+    assert child._outcome.poll(DEADLINE)
+    until(lambda: len(os.listdir(f"/proc/{child.pid}/task")) >= 3)  # the one that waits to release
+    queue = shmres.attach("q")
+    go.set()
+    assert queue.dequeue_many(2).tolist() == [0, 1]
+    child.result()
 
 
 def test_persist_from_any_attacher_lasts_until_destroy():

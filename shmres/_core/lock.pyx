@@ -57,7 +57,7 @@ cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
                         int64_t waited) noexcept nogil:
     """One try. A slow step may call this for a second lock, and pass on its LOCK_BUSY.
 
-    Sleeps start short, to find a dead holder soon, and lengthen, so that a stopped one costs little.
+    Sleeps start short, to find a dead holder soon, and lengthen, so a stopped one costs little.
     """
     if spin_for(lock, segment.member) or sleep_for(
             segment, lock, min(waited + MILLISECOND, <int64_t>NAP)):

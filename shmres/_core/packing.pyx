@@ -34,7 +34,8 @@ cdef Py_ssize_t describe_fixed(Component component, value, bint batched, Column*
                                list owners) except -1:
     column.size, column.stride, column.pieces = component.size, 0, NULL
     if not component.matches(value, batched):
-        if not batched and component.is_small_number and store_scalar(component, value, &column.scalar):
+        if (not batched and component.is_small_number
+                and store_scalar(component, value, &column.scalar)):
             column.data = <char*>&column.scalar
             return 1
         value = component.spec.convert(value, batched)

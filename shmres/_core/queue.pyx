@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from shmres._core cimport queue_steps as steps, tokens
 from shmres._core.cells cimport MAX_CELLS, populate_cells, unmap_cells
 from shmres._core.elements cimport LONG_COPY, MAX_COMPONENTS, Column, Layout, element_bytes
-from shmres._core.lock cimport run_locked, run_locked_soon
+from shmres._core.lock cimport Lock, run_locked, run_locked_soon
 from shmres._core.packing cimport describe
 from shmres._core.queue_call cimport (
     Action,
@@ -36,7 +36,7 @@ from shmres._core.unpacking cimport (
     unpack_batch,
     unpack_element,
 )
-from shmres._core.waiting cimport RUNG, check_interruptions, deadline_after, wait_for_bell
+from shmres._core.waiting cimport NEVER, RUNG, check_interruptions, deadline_after, wait_for_bell
 
 from shmres import errors
 
@@ -243,10 +243,7 @@ cdef class QueueCore:
         call.action = action
         if call.patience == Patience.FRESH and action in (
                 steps.try_enqueue, steps.finish_enqueue, steps.try_dequeue):
-            outcome = run_locked(
-                self.segment,
-                &self.shared.outlet.lock if action == steps.try_dequeue else &self.shared.inlet.lock,
-                run_on_one_side, call, call.deadline)
+            outcome = run_locked(self.segment, own_lock(call), run_on_one_side, call, call.deadline)
         if outcome == Outcome.NEEDS_BOTH:
             outcome = run_locked(self.segment, &self.shared.inlet.lock, run_on_both_sides, call,
                                  call.deadline, slow=True)
@@ -283,11 +280,13 @@ cdef class QueueCore:
         self.complete(call, steps.try_dequeue)
         try:
             if batched:
-                result = unpack_batch(self.layout, &self.queue.cells, call.first, call.claimed, plan)
+                result = unpack_batch(self.layout, &self.queue.cells, call.first, call.claimed,
+                                      plan)
             else:
                 result = unpack_element(self.layout, &self.queue.cells, call.first)
         except BaseException:
-            self.wind_up(call, steps.give_up)
+            call.deadline = NEVER   # Abandoning the claim would lose its elements.
+            self.complete(call, steps.give_up)
             raise
         self.wind_up(call, steps.finish_dequeue)
         return result
@@ -320,9 +319,10 @@ cdef class QueueCore:
         cdef int outcome = Outcome.NEEDS_BOTH
         call.action = action
         if action == steps.finish_dequeue:
-            outcome = run_locked_soon(self.segment, &self.shared.outlet.lock, run_on_one_side, call)
+            outcome = run_locked_soon(self.segment, own_lock(call), run_on_one_side, call)
         if outcome == Outcome.NEEDS_BOTH:
-            run_locked_soon(self.segment, &self.shared.inlet.lock, run_on_both_sides, call, slow=True)
+            run_locked_soon(self.segment, &self.shared.inlet.lock, run_on_both_sides, call,
+                            slow=True)
         wake_sleepers(call)
         self.abandon(call)
         return 0
@@ -365,6 +365,11 @@ cdef class QueueCore:
             with nogil:
                 populate_cells(&self.queue.cells, 0, count)
         return 0
+
+
+cdef inline Lock* own_lock(Call* call) noexcept nogil:
+    cdef Shared* shared = call.queue.shared
+    return &shared.outlet.lock if call.line == &shared.dequeuers else &shared.inlet.lock
 
 
 cdef inline void wake_sleepers(Call* call) noexcept nogil:

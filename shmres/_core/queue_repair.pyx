@@ -9,6 +9,7 @@ from shmres._core.queue_state cimport (
     Shared,
     admit,
     end_producer,
+    is_closed,
     pool_entry,
     pool_size,
     read_outlet,
@@ -44,6 +45,11 @@ cdef inline int64_t next_probe(int64_t start) noexcept nogil:
     return start + min(max(100 * (now() - start), <int64_t>MILLISECOND), <int64_t>LONGEST_REST)
 
 
+cdef inline bint could_end_quietly(Queue* queue) noexcept nogil:
+    """Closed with a block still open: the end of the data must not hide that producer's death."""
+    return queue.shared.producers.head and is_closed(queue)
+
+
 cdef inline void probe(Queue* queue, Line* line) noexcept nogil:
     if first_dead(queue, line, line.head):
         commit32(&queue.shared.outlet.lock.damaged, True)
@@ -53,7 +59,7 @@ cdef void patrol(Queue* queue, bint force) noexcept nogil:
     """Mark the queue damaged if a ticket's member is dead. Most victims die outside the locks."""
     cdef Shared* shared = queue.shared
     cdef int64_t start = now()
-    if force or is_due(shared.patrol_due, start):
+    if force or is_due(shared.patrol_due, start) or could_end_quietly(queue):
         for index in range(<int>LINES):
             probe(queue, line_at(shared, index))
         shared.patrol_due = next_probe(start)
@@ -62,7 +68,7 @@ cdef void patrol(Queue* queue, bint force) noexcept nogil:
 cdef void probe_producers(Queue* queue) noexcept nogil:
     """The same for producer blocks alone. The outlet's lock is enough for this."""
     cdef int64_t start = now()
-    if is_due(queue.shared.outlet.probe_due, start):
+    if is_due(queue.shared.outlet.probe_due, start) or could_end_quietly(queue):
         probe(queue, &queue.shared.producers)
         queue.shared.outlet.probe_due = next_probe(start)
 

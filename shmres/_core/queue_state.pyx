@@ -77,7 +77,8 @@ cdef inline uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nog
     cdef Outlet* outlet = &queue.shared.outlet
     cdef uint32_t left = pool_size(queue) - drawn
     cdef uint32_t* last = pool_entry(queue, left - 1)
-    cdef uint32_t* chosen = pool_entry(queue, draw(&queue.generator, outlet.dequeued + drawn) % left)
+    cdef uint32_t place = draw(&queue.generator, outlet.dequeued + drawn) % left
+    cdef uint32_t* chosen = pool_entry(queue, place)
     cdef uint32_t cell = chosen[0]
     commit32(&outlet.displaced, cell)
     commit32(chosen, last[0])   # Killed here: repair finds one listed twice, and restores ours.
@@ -131,7 +132,7 @@ cdef void adopt_cells(Queue* queue, uint32_t count) noexcept nogil:
 
 cdef void widen(Queue* queue, Index ring, uint64_t start, uint64_t end,
                 uint64_t positions) noexcept nogil:
-    """In a larger ring an entry keeps its position or gets a new one, so the old ring stays whole."""
+    """An entry keeps its position or gets one that is new, so the old ring is intact."""
     cdef uint64_t total
     for total in range(start, end):
         entry(&queue.cells, ring, total & (positions - 1))[0] = ring_entry(queue, ring, total)[0]

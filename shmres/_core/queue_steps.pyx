@@ -99,12 +99,15 @@ cdef inline uint64_t cells_for(Queue* queue, Call* call, int64_t row) noexcept n
 
 
 cdef inline int64_t count_fitting(Queue* queue, Call* call) noexcept nogil:
-    """How many elements can go in now. `cells_needed` is what all those with a place would take."""
+    """How many elements can go in now. `cells_needed` is what growth should provide."""
     cdef int64_t count = 0, index
     call.cells_needed = 0
     for index in range(min(call.wanted - call.done, room(queue) - reserved_ahead(call))):
         call.cells_needed += cells_for(queue, call, call.done + index)
-        count += call.cells_needed <= free_count(queue)
+        if call.cells_needed <= free_count(queue):
+            count += 1
+        elif queue.shared.cell_count == queue.cells.limit:
+            break
     return count
 
 
@@ -257,9 +260,8 @@ cdef inline bint must_see_arrivals(Queue* queue, Call* call) noexcept nogil:
 
 
 cdef bint settles_for_less(Queue* queue, Call* call) noexcept nogil:
-    if call.portion == UP_TO and call.patience == LAST_TRY:
-        return True
-    return call.portion != ALL and is_closed(queue) and is_stuck(queue, call)
+    return call.portion == UP_TO and (
+        call.patience == LAST_TRY or (is_closed(queue) and is_stuck(queue, call)))
 
 
 cdef bint is_stuck(Queue* queue, Call* call) noexcept nogil:

@@ -143,7 +143,7 @@ cdef class Segment:
     # Membership.
 
     cdef int join(self) except -1:
-        """Take a member id. A forked child does so at first use: its parent's claims are not its."""
+        """Take a member id. A forked child does so at first use: it has no claims yet."""
         cdef Token token = None
         cdef uint32_t member = 0
         while token is None:    # Only after four billion joins can an id be taken or reserved.

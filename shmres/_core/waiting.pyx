@@ -20,6 +20,8 @@ cpdef int64_t deadline_after(timeout, str label) except -1:
         seconds = timeout
     except TypeError:
         seconds = -1
+    except OverflowError:
+        seconds = 1e10 if timeout > 0 else -1
     if not seconds >= 0:
         raise InvalidArgumentError(
             f"{label}: timeout must be None or a number of seconds from 0 up, not {timeout!r}")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from shmres._core.results import empty
-from shmres.queue.schema import Component, Schema
-from shmres.store.arguments import fits
+from shmres.queue.schema import Schema
 from shmres.store.convert import Array, convert
+from shmres.store.value_type import ValueType
 
 
 class BatchPlan:
@@ -66,7 +66,7 @@ def _pad_values(schema: Schema, pad_value: Any) -> tuple[Any, ...]:
     return (pad_value,) * len(schema.components)
 
 
-def _fill(component: Component, pad_value: Any) -> Array:
+def _fill(component: ValueType, pad_value: Any) -> Array:
     if component.shape is None:
         raise component.refusal(
             "it was declared without a shape, so batches of it cannot be stacked; give the queue "
@@ -80,25 +80,12 @@ def _fill(component: Component, pad_value: Any) -> Array:
         raise component.refusal(f"pad_value {pad_value!r} does not suit it: {error}") from None
 
 
-def _check_out(component: Component, out: Any, count: int) -> None:
-    shape = (count, *(component.shape or ()))
-    if isinstance(out, np.ndarray):
-        if (
-            out.dtype == component.dtype
-            and fits(out.shape, (None, *shape[1:]))
-            and len(out) >= count
-        ):
-            if out.flags.c_contiguous and out.flags.writeable:
-                return
-            raise component.refusal("out must be writable and C-contiguous")
-        got = f"{out.dtype} with shape {out.shape}"
-    else:
-        got = type(out).__name__
-    raise component.refusal(
-        f"out must be an array of {component.dtype} with shape {shape}, got {got}"
-    )
+def _check_out(component: ValueType, out: Any, count: int) -> None:
+    rows = len(component.checked_out(out, (None, *(component.shape or ()))))
+    if rows < count:
+        raise component.refusal(f"out has {rows:,} rows, too few for a batch of {count:,}")
 
 
-def _varying(component: Component, shapes: Array) -> Array:
+def _varying(component: ValueType, shapes: Array) -> Array:
     axes = [axis for axis, size in enumerate(component.shape or ()) if size is None]
     return np.take(shapes, axes[0] if len(axes) == 1 else axes, axis=1)

@@ -1,61 +1,15 @@
 """What a queue's elements consist of, and the checks on values that the core does not recognise."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import KeysView, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from shmres._core.elements import COMPONENT_LIMIT
 from shmres.errors import InvalidArgumentError
-from shmres.store import arguments, dtypes
-from shmres.store.arguments import Shape
-from shmres.store.convert import Array, convert
+from shmres.store import arguments
 from shmres.store.spec import Settings
-
-
-class Component:
-    def __init__(self, label: str, type_name: str, shape: Shape | None) -> None:
-        self.label, self.type_name, self.shape = label, type_name, shape
-        self.dtype = dtypes.numpy_dtype(type_name)
-        self.is_blob = type_name in dtypes.BLOB_TYPES
-        self.is_ragged = not self.is_blob and (shape is None or None in shape)
-        self.fixed_bytes = None
-        if not (self.is_blob or self.is_ragged):
-            self.fixed_bytes = self.dtype.itemsize * math.prod(size or 0 for size in shape or ())
-
-    def convert(self, value: Any, batched: bool) -> Array:
-        try:
-            array = convert(value, self.dtype)
-        except ValueError as error:
-            raise self.refusal(str(error)) from None
-        if batched and array.shape == (0,):
-            return array  # An empty list cannot show the shape of its rows.
-        if array.ndim < batched or not arguments.fits(array.shape[batched:], self.shape):
-            wanted = f"a batch of shape {self.shape}" if batched else f"shape {self.shape}"
-            raise self.refusal(f"expected {wanted}, got shape {array.shape}")
-        return array
-
-    def encode(self, value: Any) -> bytes:
-        try:
-            return dtypes.encode(self.type_name, value)
-        except ValueError as error:
-            raise self.refusal(str(error)) from None
-
-    def decode(self, data: bytes) -> Any:
-        return dtypes.decode(self.type_name, data)
-
-    def rows(self, batch: Any) -> tuple[Any, ...]:
-        """The values in a batch of a component that varies in size."""
-        if not isinstance(batch, str | bytes | bytearray | Mapping):
-            try:
-                return tuple(batch)
-            except TypeError:
-                pass
-        raise self.refusal(f"expected a sequence of values, got one {type(batch).__name__}")
-
-    def refusal(self, reason: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"{self.label}: {reason}")
+from shmres.store.value_type import ValueType, declare_type
 
 
 class Schema:
@@ -64,7 +18,7 @@ class Schema:
         self.names: tuple[str, ...] | None = attributes["names"]
         self.keys = self.names or range(len(attributes["dtypes"]))
         self.components = [
-            Component(_component_label(label, key), type_name, shape)
+            ValueType(_component_label(label, key), type_name, shape)
             for key, type_name, shape in zip(
                 self.keys, attributes["dtypes"], attributes["shapes"], strict=True
             )
@@ -105,9 +59,13 @@ def declare(label: str, declared_dtypes: Any, shapes: Any, names: Any) -> Settin
     if names is None:
         names = next((list(d) for d in (declared_dtypes, shapes) if isinstance(d, Mapping)), None)
     if names is not None and not (
-        all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+        isinstance(names, Sequence | KeysView)
+        and all(isinstance(name, str) for name in names)
+        and len(set(names)) == len(names)
     ):
-        raise InvalidArgumentError(f"{label}: names must be different strings, not {names!r}")
+        raise InvalidArgumentError(
+            f"{label}: names must be a list of different strings, not {names!r}"
+        )
 
     if not isinstance(declared_dtypes, list | tuple | Mapping):
         declared_dtypes = [declared_dtypes]
@@ -120,7 +78,7 @@ def declare(label: str, declared_dtypes: Any, shapes: Any, names: Any) -> Settin
         raise InvalidArgumentError(f"{label}: there are {count} dtypes but {len(names)} names")
     keys = range(count) if names is None else list(names)
     pairs = [
-        _declare_component(_component_label(label, key), dtype, shape)
+        declare_type(_component_label(label, key), dtype, shape)
         for key, dtype, shape in zip(
             keys,
             _by_component(label, "dtypes", declared_dtypes, keys),
@@ -149,19 +107,6 @@ def _by_component(label: str, argument: str, given: Any, keys: Sequence[Any]) ->
         f"{label}: {argument} must have one entry for each of the components {list(keys)}, "
         f"not {given!r}"
     )
-
-
-def _declare_component(label: str, dtype: Any, declared_shape: Any) -> tuple[str, Shape | None]:
-    type_name = dtypes.type_name(label, dtype)
-    shape = None if declared_shape is None else arguments.shape(label, declared_shape)
-    if type_name not in dtypes.BLOB_TYPES:
-        return type_name, shape
-    if shape:
-        raise InvalidArgumentError(
-            f"{label}: a {type_name} component holds one value, so its shape is (), not {shape}; "
-            f"for a list of values use dtype object"
-        )
-    return type_name, ()
 
 
 def _component_label(label: str, key: str | int) -> str:

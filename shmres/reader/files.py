@@ -39,8 +39,8 @@ def file_encodings(label: str, names: tuple[str, ...], encoding: Any) -> tuple[s
 
 def survey(label: str, names: tuple[str, ...]) -> Settings:
     """Check the files, and note where they are for attachers in other directories."""
-    paths = tuple(os.path.realpath(name) for name in names)
-    return {"paths": paths, "sizes": tuple(_size(label, path) for path in paths)}
+    sizes = tuple(_size(label, os.path.join(os.getcwd(), name)) for name in names)
+    return {"paths": tuple(os.path.realpath(name) for name in names), "sizes": sizes}
 
 
 def _size(label: str, path: str) -> int:
@@ -48,6 +48,8 @@ def _size(label: str, path: str) -> int:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         raise NotFoundError(f"{label}: file {path!r} does not exist") from None
+    except (OSError, ValueError) as error:
+        raise InvalidArgumentError(f"{label}: file {path!r} cannot be read: {error}") from None
     if not (stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)):
         raise InvalidArgumentError(f"{label}: {path!r} is not a regular file that can be read")
     return status.st_size

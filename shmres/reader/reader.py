@@ -101,11 +101,15 @@ class FixedLengthRecordReader(Resource):
                     raise
                 continue
             files.give_back("cursor", number, source)
-            if count == n or source.length is None:
-                position = (number, start + count, produced + count, completed)
-            else:
-                _warn_of_left_over_bytes(source)
-                position = (number + 1, 0, produced + count, completed + 1)
+            position = (number, start + count, produced + count, completed)
+            if count < n and source.length is not None:
+                next_file = (number + 1, 0, produced + count, completed + 1)
+                try:
+                    _warn_of_left_over_bytes(source)
+                    position = next_file
+                except RuntimeWarning:  # Warnings are errors: the records first, then the error.
+                    if count == 0 and cursor.replace(version, next_file, deadline):
+                        raise
             if cursor.replace(version, position, deadline) and count:
                 return Records(source.take(start, count), files.names[number], start)
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable
 
@@ -45,9 +46,25 @@ class Attachment:
 
 
 def _release_all() -> None:
-    # The mappings stay, so threads that are still running come to no harm.
+    # The mappings stay, so daemon threads that are still running come to no harm.
     for attachment in list(_attachments):
         attachment.release()
+
+
+def _release_at_exit() -> None:
+    """A multiprocessing child runs its finalizers before it waits for its threads."""
+    main = threading.main_thread()
+    others = [thread for thread in threading.enumerate() if not thread.daemon and thread != main]
+
+    def release_after_others() -> None:
+        for thread in others:
+            thread.join()
+        _release_all()
+
+    if others:
+        threading.Thread(target=release_after_others, daemon=False).start()
+    else:
+        _release_all()
 
 
 @functools.cache
@@ -57,7 +74,7 @@ def _install_exit_hooks() -> None:
 
     def arm(_: object = None) -> None:
         # A negative priority runs after children are joined, so that we are the last to leave.
-        util.Finalize(None, _release_all, exitpriority=-100)
+        util.Finalize(None, _release_at_exit, exitpriority=-100)
 
     arm()
     os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,

@@ -1,6 +1,7 @@
 """Converting values to a dtype without changing them, beyond the rounding of floats."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,9 @@ def convert(value: Any, dtype: np.dtype[Any]) -> Array:
 def _convert(value: Any, dtype: np.dtype[Any]) -> Array:
     if dtype.names is not None:
         return _to_records(value, dtype)
+    if dtype.kind in "mM" and isinstance(value, list | tuple) and value:
+        # One by one: numpy would bring them all to the finest unit, where they may overflow.
+        return np.stack([_convert(item, dtype) for item in value])
     source = np.asarray(value)
     if source.dtype == dtype and dtype.kind not in "SU":
         return source
@@ -30,7 +34,7 @@ def _convert(value: Any, dtype: np.dtype[Any]) -> Array:
         return np.empty(source.shape, dtype)
     if not _is_number(dtype):
         return _to_text_or_time(value, source, dtype)
-    if dtype.kind in "biu" and source.dtype.kind == "f" and isinstance(value, list | tuple):
+    if dtype.kind in "biu" and source.dtype.kind == "f" and isinstance(value, Sequence):
         source = np.array(value, object)  # numpy's guess of float64 rounds large integers.
     if source.dtype.kind == "O":
         return _from_objects(source, dtype)
@@ -70,7 +74,9 @@ def _from_objects(source: Array, dtype: np.dtype[Any]) -> Array:
             raise ValueError(f"expected {dtype}, got {type(item).__name__}")
     source = np.array(items, object).reshape(source.shape)
     if dtype.kind not in "biu":
-        return _to_number(source.astype(np.complex128), dtype)
+        wide = source.astype(np.complex128)
+        _refuse_changes(source, np.isinf(wide) & (wide.astype(object) != source), dtype)
+        return _to_number(wide, dtype)
     result = source.astype(dtype)
     _refuse_changes(source, result.astype(object) != source, dtype)
     return result
@@ -80,7 +86,10 @@ def _to_text_or_time(value: Any, source: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind in "SU" and not isinstance(value, np.ndarray):
         source = np.array(value, object)  # numpy would turn the numbers among strings into text.
     if dtype.kind in "mM" and source.dtype.kind in "OSU":
-        source = source.astype(dtype.kind + "8")
+        text, source = source, source.astype(dtype.kind + "8")
+        if dtype.kind == "M":  # Parsing to a fine unit overflows silently, but years cannot.
+            years = text.astype("M8[Y]")
+            _refuse_changes(text, (source.astype("M8[Y]") != years) & ~np.isnat(years), dtype)
     if dtype.kind == "V" and source.dtype.kind == "S" and source.itemsize == dtype.itemsize:
         return source.view(dtype)
     if source.dtype.kind not in {"S": "SO", "U": "UTO", "m": "m", "M": "M"}.get(dtype.kind, ""):
@@ -93,6 +102,7 @@ def _to_text_or_time(value: Any, source: Array, dtype: np.dtype[Any]) -> Array:
 def _to_records(value: Any, dtype: np.dtype[Any]) -> Array:
     names = dtype.names or ()
     if not isinstance(value, np.ndarray | np.void):
+        _check_records(value, dtype)
         value = np.array(value, [(name, object, dtype[name].shape) for name in names])
     if value.dtype.names != names:
         raise ValueError(f"expected {dtype}, got {value.dtype}")
@@ -104,6 +114,22 @@ def _to_records(value: Any, dtype: np.dtype[Any]) -> Array:
             raise ValueError(f"field {name!r} has shape {field.shape}, not {result[name].shape}")
         result[name] = field.reshape(result[name].shape)
     return result
+
+
+def _check_records(value: Any, dtype: np.dtype[Any]) -> None:
+    """numpy would spread a lone number over all of a record's fields, or all of a subarray."""
+    names = dtype.names or ()
+    if isinstance(value, list):
+        for item in value:
+            _check_records(item, dtype)
+    elif isinstance(value, np.void):
+        _check_records(value.item(), dtype)
+    elif not isinstance(value, tuple) or len(value) != len(names):
+        raise ValueError(f"expected a tuple of the fields {names}, got {value!r}")
+    else:
+        for name, field in zip(names, value, strict=True):
+            if dtype[name].shape and np.shape(field) != dtype[name].shape:
+                raise ValueError(f"field {name!r} has shape {dtype[name].shape}, got {field!r}")
 
 
 def _refuse_changes(source: Array, changed: Any, dtype: np.dtype[Any]) -> None:

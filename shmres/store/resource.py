@@ -171,10 +171,11 @@ class Resource:
                     )
                 self._spec = _read_spec(file)
                 self._check_agreement(attributes)
-                self._join(file, create=False)
-                if persist:
-                    file.segment.make_persistent()
-                return None
+                attachment = Attachment(file)
+            self._join(attachment, file, create=False)
+            if persist:
+                file.segment.make_persistent()
+            return None
 
     def _create(
         self,
@@ -188,7 +189,7 @@ class Resource:
             details = self._plan(attributes) if details is None else details
             self._spec = Spec(self._kind, self._new_handle(identity, details), attributes, details)
             file.segment.begin(self._spec.pack())
-            self._join(file, create=True)
+            self._join(Attachment(file), file, create=True)
             if persist:
                 file.segment.make_persistent()
             file.segment.finish()
@@ -214,11 +215,17 @@ class Resource:
             f'use another name, or pass if_exists="replace"'
         )
 
-    def _join(self, file: SegmentFile, *, create: bool) -> None:
-        self.created, self._file = create, file
-        self._bind(file.segment, create=create)
-        self._attachment = Attachment(file)
-        self._attachment.when_last = self._farewell()
+    def _join(self, attachment: Attachment, file: SegmentFile, *, create: bool) -> None:
+        """An attacher does this after the gate, since binding may be slow while others wait."""
+        try:
+            self._bind(file.segment, create=create)
+        except BaseException:
+            if create:
+                file.unlink()  # We hold the gate, which release() would otherwise wait for.
+            attachment.release()
+            raise
+        self.created, self._file, self._attachment = create, file, attachment
+        attachment.when_last = self._farewell()
 
     def _farewell(self) -> Callable[[], None] | None:
         """What to call if the resource ends as this object leaves. It must not refer to `self`."""
@@ -266,9 +273,14 @@ def _attach(
             file = SegmentFile(identity.file_name, label, create=False)
         except FileNotFoundError:
             continue
-        with file.gate(deadline):
-            if file.is_linked() and file.segment.is_live():
-                return _attach_to_live(file, identity, handle, cls)
+        if file.segment.is_live() and (
+            attachment := _hold(file, deadline_after(None, label) if cls else deadline)
+        ):
+            try:
+                return _attach_to_live(attachment, file, identity, handle, cls)
+            except BaseException:
+                attachment.release()
+                raise
     origin = f" (its handle was made on host {handle.device!r})" if handle.device else ""
     raise NotFoundError(
         f"there is no {label} on host {os.uname().nodename!r}{origin}; a resource lasts only "
@@ -276,8 +288,17 @@ def _attach(
     )
 
 
+def _hold(file: SegmentFile, deadline: int) -> Attachment | None:
+    with file.gate(deadline):
+        return Attachment(file) if file.is_linked() and file.segment.is_live() else None
+
+
 def _attach_to_live(
-    file: SegmentFile, identity: Identity, handle: ResourceHandle, cls: type[Resource] | None
+    attachment: Attachment,
+    file: SegmentFile,
+    identity: Identity,
+    handle: ResourceHandle,
+    cls: type[Resource] | None,
 ) -> Resource:
     spec = _read_spec(file)
     label = file.segment.label = identity.label(spec.kind)
@@ -292,7 +313,7 @@ def _attach_to_live(
         cls = _classes[spec.kind]
     resource = cls.__new__(cls)
     resource._spec, resource._label = spec, label
-    resource._join(file, create=False)
+    resource._join(attachment, file, create=False)
     return resource
 
 

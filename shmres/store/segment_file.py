@@ -80,7 +80,7 @@ class SegmentFile:
 
         If a stopped process holds the gate, the file is left for a later sweep.
         """
-        if self.segment.is_live():
+        if self.segment.is_live() or not self.is_linked():
             return False
         with contextlib.suppress(DeadlineExceededError), self.gate(0, grace):
             if self.is_linked() and not self.segment.is_live():
