@@ -19,8 +19,11 @@ from shmres.reader import FixedLengthRecordReader, Records
 from shmres.store.directory import gc, list_resources, reset
 from shmres.store.handle import ResourceHandle
 from shmres.store.resource import Resource, attach
+from shmres.table import LINE_NUMBER, WHOLE_LINE, HashTable, MutableHashTable
 
 __all__ = [
+    "LINE_NUMBER",
+    "WHOLE_LINE",
     "AlreadyExistsError",
     "CancelledError",
     "DataLossError",
@@ -28,7 +31,9 @@ __all__ = [
     "FIFOQueue",
     "FailedPreconditionError",
     "FixedLengthRecordReader",
+    "HashTable",
     "InvalidArgumentError",
+    "MutableHashTable",
     "NotFoundError",
     "OutOfRangeError",
     "RandomShuffleQueue",

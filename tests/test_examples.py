@@ -67,3 +67,9 @@ def test_without_data_the_demo_says_that_it_is_synthetic():
 def test_two_programs_meet_by_name(roles):
     programs = [start("meet_by_name.py", role) for role in roles]
     assert "".join(map(output, programs)) == "hello from\nanother program\n"
+
+
+def test_words_become_ids(tmp_path):
+    (tmp_path / "text").write_text("To be, or\n\nnot to be\n" + " ".join(map(str, range(2006))))
+    text = output(start("words_to_ids.py", tmp_path / "text"))
+    assert text == "3 lines, 2,012 tokens, 10 outside the 2,000 words\n"

@@ -1,9 +1,10 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 
 cdef extern from "system.h" nogil:
     uint32_t load32 "shm_load"(const uint32_t* address)
     uint64_t load64 "shm_load"(const uint64_t* address)
+    void commit8 "shm_commit"(uint8_t* address, uint8_t value)
     void commit32 "shm_commit"(uint32_t* address, uint32_t value)
     void commit64 "shm_commit"(uint64_t* address, uint64_t value)
     uint32_t exchange32 "shm_exchange"(uint32_t* address, uint32_t value)

@@ -1,0 +1,33 @@
+from libc.stdint cimport uint32_t, uint64_t
+
+from shmres._core.buckets cimport Extent, View
+from shmres._core.lock cimport Lock
+
+
+# A table's shared bytes, up to its extent. Zeroes are a table without one.
+cdef struct Shared:
+    Lock lock               # only a mutable table's is used
+    uint32_t initialized    # setting it commits a HashTable's contents
+    uint64_t generation     # extents[generation % 2] is the table; raising it commits a rebuild
+    uint64_t next_id        # above every value ever stored; raised before that value is
+    uint64_t[4] spare_hot
+    Extent[2] extents
+    uint64_t[8] spare
+
+# One process's view of a table.
+cdef struct Table:
+    Shared* shared
+    void* segment
+    uint64_t start          # the offset from which extents may lie
+    uint64_t generation     # of `view`
+    uint64_t mapped_bytes
+    View view
+    int error               # why the last rebuild failed: an errno, and the bytes it needed
+    uint64_t bytes_needed
+
+cdef bint follow(Table* table) noexcept nogil
+cdef void unmap(Table* table) noexcept nogil
+cdef uint64_t live_heap_bytes(View* view) noexcept nogil
+cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil
+cdef void discard(Table* table) noexcept nogil
+cdef void repair(Table* table) noexcept nogil

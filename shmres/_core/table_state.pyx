@@ -1,0 +1,150 @@
+"""A table's extents: following, replacing and repairing them. Only one writer does so at a time."""
+
+from libc.errno cimport EFBIG, ENOMEM
+from posix.mman cimport munmap
+
+from shmres._core.buckets cimport (
+    CHUNK,
+    LENGTH_BITS,
+    SLOTS,
+    Bucket,
+    Slot,
+    add,
+    entry_cost,
+    hash_of,
+    hash_word,
+    home,
+    key_of,
+    next_entry,
+    value_of,
+)
+from shmres._core.segment cimport Segment, populate, whole_pages
+from shmres._core.system cimport commit32, commit64, load64, prefetch
+
+cdef uint64_t END_OF_FILE = <uint64_t>1 << 60
+
+
+cdef inline uint64_t entries_for(uint64_t bucket_count) noexcept nogil:
+    return bucket_count * SLOTS * 3 // 4
+
+
+cdef inline uint64_t extent_bytes(Extent* extent) noexcept nogil:
+    return whole_pages(extent.bucket_count * sizeof(Bucket) + extent.heap_bytes)
+
+
+cdef bint map_view(Table* table, Extent* extent, View* view) noexcept nogil:
+    view.extent, view.bucket_count, view.seed = extent, extent.bucket_count, extent.seed
+    view.buckets = <Bucket*>(<Segment>table.segment).try_map(extent.offset, extent_bytes(extent))
+    view.heap = <char*>(view.buckets + extent.bucket_count)
+    return view.buckets != NULL
+
+
+cdef void unmap(Table* table) noexcept nogil:
+    cdef uint64_t size = table.mapped_bytes
+    commit64(&table.generation, 0)  # First, for the sake of a child that another thread forks.
+    commit64(&table.mapped_bytes, 0)
+    if size:
+        munmap(table.view.buckets, size)
+    table.view.bucket_count = 0
+
+
+cdef void adopt(Table* table, View* view, uint64_t generation) noexcept nogil:
+    unmap(table)
+    table.view = view[0]
+    commit64(&table.mapped_bytes, extent_bytes(view.extent))
+    commit64(&table.generation, generation)
+
+
+cdef bint follow(Table* table) noexcept nogil:
+    """Map the current extent. False if this process has no address space left."""
+    cdef uint64_t generation = load64(&table.shared.generation)
+    if generation == table.generation:
+        return True
+    cdef View view = table.view
+    if not map_view(table, &table.shared.extents[generation % 2], &view):
+        return False
+    adopt(table, &view, generation)
+    return True
+
+
+cdef uint64_t live_heap_bytes(View* view) noexcept nogil:
+    cdef uint64_t total = 0, position = 0
+    cdef Slot* slot
+    if view.text_keys or not view.inline_bytes:
+        while (slot := next_entry(view, &position)) != NULL:
+            total += entry_cost(view, key_of(view, slot), value_of(view, slot))
+    return total
+
+
+cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil:
+    """Move what is in view to a new extent, of the given room in all. False if there is none."""
+    cdef Shared* shared = table.shared
+    cdef uint64_t generation = shared.generation + 1
+    cdef Extent* old = &shared.extents[shared.generation % 2]
+    cdef Extent* new = &shared.extents[generation % 2]
+    cdef uint64_t bucket_count = entries * 4 // (3 * SLOTS) + 1
+    # A new seed, or inserting keys in the order of an earlier export would pile them up.
+    new[0] = Extent(table.start, bucket_count, heap_bytes, hash_word(generation, old.seed), 0, 0,
+                    entries_for(bucket_count), 0)
+    table.bytes_needed = extent_bytes(new)
+    if table.view.bucket_count and table.start + table.bytes_needed > old.offset:
+        new.offset = old.offset + extent_bytes(old)
+    if heap_bytes >> (64 - LENGTH_BITS):
+        table.error = EFBIG
+        return False
+    table.error = (<Segment>table.segment).try_allocate(new.offset, table.bytes_needed)
+    if table.error:
+        return False
+    cdef View view = table.view
+    if not map_view(table, new, &view):
+        table.error = ENOMEM
+        release_all_but(table, old)
+        return False
+    populate(<char*>view.buckets, table.bytes_needed)
+    copy_entries(&table.view, &view)
+    # Commit. Killed before: repair frees the new extent. After: it frees the old one.
+    commit64(&shared.generation, generation)
+    adopt(table, &view, generation)
+    release_all_but(table, new)
+    return True
+
+
+cdef void copy_entries(View* source, View* target) noexcept nogil:
+    cdef Slot* slots[CHUNK]
+    cdef uint64_t[CHUNK] hashes
+    cdef uint64_t position = 0
+    cdef int count = CHUNK, index
+    while count == CHUNK:
+        count = 0
+        while count < CHUNK and (slot := next_entry(source, &position)) != NULL:
+            slots[count] = slot
+            prefetch(source.heap + (slot.key >> LENGTH_BITS) if source.text_keys else <char*>slot)
+            count += 1
+        for index in range(count):
+            hashes[index] = hash_of(target, key_of(source, slots[index]))
+            prefetch(home(target, hashes[index]))
+        for index in range(count):
+            add(target, key_of(source, slots[index]), hashes[index], value_of(source, slots[index]))
+
+
+cdef void release_all_but(Table* table, Extent* kept) noexcept nogil:
+    """Everything else becomes a hole, so that the next extent starts as zeroes."""
+    cdef uint64_t start = max(kept.offset, table.start)
+    (<Segment>table.segment).release(table.start, start - table.start)
+    (<Segment>table.segment).release(start + extent_bytes(kept), END_OF_FILE)
+
+
+cdef void discard(Table* table) noexcept nogil:
+    """Drop what a HashTable's builder, this one or a dead one, never committed."""
+    unmap(table)
+    (<Segment>table.segment).release(table.start, END_OF_FILE)
+
+
+cdef void repair(Table* table) noexcept nogil:
+    cdef Extent* extent = table.view.extent
+    cdef uint64_t size = 0, position = 0
+    while next_entry(&table.view, &position) != NULL:
+        size += 1
+    extent.size, extent.room = size, min(extent.room, entries_for(extent.bucket_count) - size)
+    release_all_but(table, extent)
+    commit32(&table.shared.lock.damaged, False)

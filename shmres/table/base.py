@@ -1,0 +1,175 @@
+"""The calls that both kinds of table have."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from shmres._core.results import empty
+from shmres._core.segment import Segment
+from shmres._core.table import TableCore
+from shmres.errors import InvalidArgumentError
+from shmres.store import arguments, dtypes
+from shmres.store.convert import Array
+from shmres.store.resource import Resource
+from shmres.store.spec import Settings
+from shmres.store.value_type import declare_type
+from shmres.table.entries import Dims, EntryType, KeyType
+
+_ABSENT = object()
+
+
+class Table(Resource):
+    """Maps integer, `str` or `bytes` keys to values of one type.
+
+    Calls for batches take keys as a scalar, nested lists or an array, and give results in that
+    shape. The dict-like calls take one key and give Python objects.
+    """
+
+    _type_name = "N10tensorflow6lookup15LookupInterfaceE"
+    _type_hash = 0x70A0DEE425DA5A3A
+    _mutable: ClassVar[bool]
+    _core: TableCore
+    _buckets = 0
+
+    def lookup(
+        self, keys: Any, default: Any = None, out: Any = None, *, timeout: float | None = None
+    ) -> Any:
+        """The keys' values, in an array of shape `keys.shape + value_shape`.
+
+        An absent key gets `default`, which is one value or, for numbers and vectors, one for each
+        key. Without that it gets its out-of-vocabulary bucket, or else the table's
+        `default_value`, or else raises `KeyError`.
+        """
+        flat, shape = self._keys.flatten(keys)
+        batch, values = self._keys.pack(flat), self._values
+        result = self._result(shape, out)
+        fill, defaults = self._defaults(default, shape)
+        found = None if fill is not None else np.empty(len(batch), bool)
+        blobs, absent = self._core.look_up(
+            batch,
+            None if values.is_blob else result,
+            values.placeholder() if fill is None else fill,
+            found,
+            timeout,
+        )
+        if values.is_blob:
+            result.reshape(-1)[...] = values.unpack(blobs)
+        if absent and found is not None:
+            missing = np.flatnonzero(~found)
+            result.reshape(len(batch), *values.shape)[missing] = (
+                self._values_of_absent([flat[index] for index in missing])
+                if defaults is None
+                else defaults[missing]
+            )
+        return result if result.ndim or out is not None else result[()]
+
+    def contains(self, keys: Any, *, timeout: float | None = None) -> Any:
+        """Whether each key is present, as a bool array of the keys' shape."""
+        flat, shape = self._keys.flatten(keys)
+        found = np.empty(shape, bool)
+        self._core.contains(self._keys.pack(flat), found, timeout)
+        return found if shape else found[()]
+
+    def size(self, *, timeout: float | None = None) -> int:
+        """The number of entries."""
+        return self._core.size(timeout)
+
+    def export(self, *, timeout: float | None = None) -> tuple[Array, Array]:
+        """All keys and their values as of one moment, in no particular order."""
+        keys, values = self._core.export(True, timeout)
+        return self._keys.unpack(keys), self._values.unpack(values)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        """The key's value if it is present, else `default`."""
+        return self._core.get(key, default)
+
+    def __getitem__(self, key: Any) -> Any:
+        """The key's value. An absent key is treated as `lookup` treats it."""
+        value = self._core.get(key, _ABSENT)
+        if value is not _ABSENT:
+            return value
+        if self._default is None or self._buckets:
+            return self._values_of_absent([key])[0]
+        return self._values.to_python(self._default)
+
+    def __contains__(self, key: Any) -> bool:
+        return self._core.get(key, _ABSENT) is not _ABSENT
+
+    def __len__(self) -> int:
+        return self.size()
+
+    def __iter__(self) -> Iterator[Any]:
+        """The keys as of now."""
+        keys: list[Any] = self._keys.unpack(self._core.export(False, None)[0]).tolist()
+        return iter(keys)
+
+    def stats(self) -> dict[str, Any]:
+        size = self._core.size_without_waiting()
+        return super().stats() | {"size": size, "initialized": self._core.is_initialized()}
+
+    def _result(self, key_shape: Dims, out: Any) -> Array:
+        shape, dtype = key_shape + self._values.shape, self._values.dtype
+        if out is None:
+            return np.empty(shape, object) if self._values.is_blob else empty(shape, dtype)
+        return self._values.checked_out(out, shape)
+
+    def _defaults(self, default: Any, key_shape: Dims) -> tuple[bytes | None, Array | None]:
+        """The one value for all absent keys, or one for each, or neither."""
+        values = self._values
+        if default is None:
+            return (None if self._buckets else self._default), None
+        if values.is_blob or (default := values.cast(default)).shape == values.shape:
+            return values.to_bytes(default), None
+        return None, values.flatten(default, key_shape)
+
+    def _values_of_absent(self, keys: list[Any]) -> list[int]:
+        key = keys[0].item() if isinstance(keys[0], np.generic) else keys[0]
+        error = KeyError(key)
+        error.add_note(f"{self._label} lacks it; give lookup a default=, or use get()")
+        raise error
+
+    def _table_name(self, shared_name: str, name: str | None, use_node_name_sharing: bool) -> str:
+        if shared_name or not use_node_name_sharing:
+            return shared_name
+        if not name:
+            raise InvalidArgumentError(f"{self._kind}: use_node_name_sharing=True needs a name=")
+        return name
+
+    def _declare(self, key_dtype: Any, value_dtype: Any, default: Any, shape: Any) -> Settings:
+        label = self._label
+        type_name, value_shape = declare_type(label, value_dtype, arguments.shape(label, shape))
+        attributes: Settings = {
+            "key_dtype": dtypes.type_name(label, key_dtype),
+            "value_dtype": type_name,
+            "value_shape": value_shape,
+        }
+        self._set_types(attributes)
+        values = self._values
+        if default is not None and values.shape and values.cast(default).ndim == 0:
+            default = np.broadcast_to(default, values.shape)
+        attributes["default_value"] = None if default is None else values.to_bytes(default)
+        return attributes
+
+    def _set_types(self, attributes: Settings) -> None:
+        self._keys = KeyType(self._label, attributes["key_dtype"])
+        self._values = EntryType(self._label, attributes["value_dtype"], attributes["value_shape"])
+
+    def _differences(self, attributes: Settings) -> Settings:
+        differences = super()._differences(attributes)
+        defaults = differences.pop("default_value", None)
+        if defaults and not differences:  # The types agree, so both can be shown as values.
+            shown = [data if data is None else self._values.to_python(data) for data in defaults]
+            return {"default_value": shown}
+        return differences
+
+    def _plan(self, attributes: Settings) -> Settings:
+        return {"seed": int.from_bytes(os.urandom(8))}
+
+    def _bind(self, segment: Segment, *, create: bool) -> None:
+        self._set_types(self._spec.attributes)
+        self._default: bytes | None = self._spec.attributes["default_value"]
+        self._buckets = self._spec.attributes.get("num_oov_buckets", 0)
+        seed = self._spec.details["seed"]
+        self._core = TableCore(segment, self._keys, self._values, self._mutable, seed, create)

@@ -1,0 +1,167 @@
+"""HashTable: filled once, then read without locks."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import farmhash
+import numpy as np
+
+from shmres._core.waiting import deadline_after
+from shmres.errors import DeadlineExceededError, FailedPreconditionError
+from shmres.store import arguments
+from shmres.store.resource import IfExists
+from shmres.store.segment_file import polling
+from shmres.table.base import Table
+from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
+
+
+class HashTable(Table):
+    """A table that is initialized once, atomically, and then read without any lock.
+
+    - `key_dtype`: an integer dtype, `str` or `bytes`.
+    - `value_dtype`, `value_shape`: a numpy dtype and a fixed shape, or `str`, `bytes` or `object`.
+    - `default_value`: for absent keys. None makes them a `KeyError`.
+    - `num_oov_buckets`: instead, give an absent key the id that TensorFlow would,
+      `size() + Fingerprint64(key) % num_oov_buckets`.
+    - `name`: the shared name, if `use_node_name_sharing` and there is no `shared_name`.
+
+    `Resource` explains the other keywords.
+    """
+
+    _kind = "HashTable"
+    _mutable = False
+
+    def __init__(
+        self,
+        key_dtype: Any,
+        value_dtype: Any,
+        default_value: Any = None,
+        *,
+        value_shape: Any = (),
+        num_oov_buckets: int = 0,
+        name: str | None = None,
+        use_node_name_sharing: bool = False,
+        container: str = "",
+        shared_name: str = "",
+        persist: bool = False,
+        if_exists: IfExists = "attach",
+        timeout: float | None = None,
+    ) -> None:
+        shared_name = self._table_name(shared_name, name, use_node_name_sharing)
+        identity = self._identify(container, shared_name)
+        attributes = self._declare(key_dtype, value_dtype, default_value, value_shape)
+        buckets = arguments.integer(self._label, "num_oov_buckets", num_oov_buckets)
+        if buckets and not self._values.holds_ids:
+            raise self._values.refusal("num_oov_buckets gives ids, so they must be single integers")
+        self._open(identity, attributes | {"num_oov_buckets": buckets}, persist, if_exists, timeout)
+
+    def initialize(self, keys: Any, values: Any, *, timeout: float | None = None) -> None:
+        """Fill the table. If this fails, or the process is killed, it stays uninitialized.
+
+        Doing it again with the same data does nothing; other data is `FailedPreconditionError`,
+        as is a key with two different values.
+        """
+        with self._builder_turn(timeout):
+            self._fill(keys, values)
+
+    def initialize_once(
+        self, build: Callable[[], tuple[Any, Any]], *, timeout: float | None = None
+    ) -> None:
+        """Have one caller fill the table with the keys and values from `build()`; the rest wait.
+
+        If that caller's `build` raises, or its process dies, another takes over.
+        """
+        with self._builder_turn(timeout):
+            if not self.is_initialized():
+                self._fill(*build())
+
+    def initialize_from_text_file(
+        self,
+        path: str | os.PathLike[str],
+        key_index: int = WHOLE_LINE,
+        value_index: int = LINE_NUMBER,
+        *,
+        vocab_size: int | None = None,
+        delimiter: str = "\t",
+        offset: int = 0,
+        skip_lines: int = 0,
+        encoding: str = "utf-8-sig",
+        timeout: float | None = None,
+    ) -> None:
+        """Like `initialize`, with one entry for each line of a file.
+
+        Each index is a column's number, `WHOLE_LINE` or `LINE_NUMBER`. Line numbers start at
+        `offset`, after the first `skip_lines`. `vocab_size` takes only that many entries.
+        """
+        indexes = {"key_index": key_index, "value_index": value_index}
+        file = TextFile(self._label, path, indexes, vocab_size, delimiter, offset, skip_lines)
+        with self._builder_turn(timeout):
+            file.read(encoding)
+            keys = file.column("key_index", self._keys)
+            self._fill(keys, file.column("value_index", self._values), file.where)
+
+    def is_initialized(self) -> bool:
+        return self._core.is_initialized()
+
+    def wait_initialized(self, *, timeout: float | None = None) -> None:
+        """Wait until some process has initialized the table."""
+        if not any(self.is_initialized() for _ in polling(deadline_after(timeout, self._label))):
+            raise DeadlineExceededError(
+                f"{self._label}: timed out waiting for it to be initialized"
+            )
+
+    @contextlib.contextmanager
+    def _builder_turn(self, timeout: float | None) -> Iterator[None]:
+        """Wait until the table is initialized, or nobody else can be initializing it."""
+        token = None
+        for _ in polling(deadline_after(timeout, self._label)):
+            if self.is_initialized() or (token := self._core.take_builder_token()):
+                break
+        else:
+            raise DeadlineExceededError(
+                f"{self._label}: timed out waiting for another caller to finish initializing it"
+            )
+        try:
+            yield
+        finally:
+            if token:
+                token.drop()
+
+    def _fill(
+        self, keys: Any, values: Any, where: Callable[[int], str] = "position {:,}".format
+    ) -> None:
+        flat, shape = self._keys.flatten(keys)
+        key_batch = self._keys.pack(flat, to_store=True)
+        value_batch = self._values.pack(self._values.flatten(values, shape))
+        if self.is_initialized():
+            if not self._core.holds_exactly(key_batch, value_batch):
+                raise FailedPreconditionError(
+                    f"{self._label} is already initialized with other data ({self.size():,} "
+                    f'entries); use another name, or create it with if_exists="replace"'
+                )
+            return
+        if self._buckets and len(key_batch) + self._buckets - 1 > np.iinfo(self._values.dtype).max:
+            raise self._values.refusal(
+                f"{self._values.dtype} cannot number {len(key_batch):,} entries and "
+                f"{self._buckets:,} buckets; use a wider value_dtype"
+            )
+        if (repeat := self._core.build(key_batch, value_batch)) is not None:
+            if self._keys.is_text:
+                key, flat = flat[repeat], [self._keys.encode(key) for key in flat[: repeat + 1]]
+            else:
+                flat = flat[: repeat + 1].tolist()
+                key = flat[repeat]
+            first = flat.index(flat[repeat])
+            raise FailedPreconditionError(
+                f"{self._label}: the key {key!r} has one value at {where(first)} and another at "
+                f"{where(repeat)}; remove one of them"
+            )
+
+    def _values_of_absent(self, keys: list[Any]) -> list[int]:
+        if not self._buckets:
+            return super()._values_of_absent(keys)
+        texts = map(self._keys.encode, keys) if self._keys.is_text else (b"%d" % k for k in keys)
+        entries = self.size()
+        return [entries + farmhash.fingerprint64(text) % self._buckets for text in texts]
