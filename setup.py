@@ -16,7 +16,7 @@ extensions = [
         include_dirs=[str(CORE), numpy.get_include()],
         depends=[str(header) for header in CORE.glob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("_GNU_SOURCE", "1")],
-        extra_compile_args=["-O2", "-g0"],
+        extra_compile_args=["-O3", "-g0"],
     )
     for source in sorted(CORE.glob("*.pyx"))
 ]

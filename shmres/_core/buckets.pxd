@@ -1,8 +1,8 @@
 # A hash table's entries: open addressing over buckets, with a heap for what is larger than a word.
 # A bucket's tags share a cache line, and its slots their page, so a lookup costs one TLB miss.
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
 
 from shmres._core.items cimport Items, Span, item
 from shmres._core.system cimport commit8, commit64, prefetch
@@ -13,12 +13,15 @@ cdef extern from "hashing.h" nogil:
     uint64_t hash_word "shm_hash_word"(uint64_t word, uint64_t seed)
     uint64_t hash_bytes "shm_hash_bytes"(const char* data, uint64_t size, uint64_t seed)
     uint64_t read_word "shm_read"(const char* data, size_t size)
+    bint equal_bytes "shm_equal"(const char* a, const char* b, uint64_t size)
     uint32_t match "shm_match"(const uint8_t* tags, uint8_t tag)
     int lowest_bit "__builtin_ctz"(uint32_t mask)
 
 cdef enum:
     SLOTS = 15
-    CHUNK = 64              # keys whose cache misses overlap
+    CHUNK = 64              # keys whose cache misses overlap, in a change
+    FIND_CHUNK = 512        # and in a lookup,
+    AHEAD = 24              # where each stage runs this far ahead of the next
     # A word that refers to the heap is an offset above a length. From LONG up, the length is
     # in the eight bytes at the offset instead.
     LENGTH_BITS = 24
@@ -73,7 +76,7 @@ cdef inline Span value_of(View* view, Slot* slot) noexcept nogil:
 
 
 cdef inline bint same(Span a, Span b) noexcept nogil:
-    return a.size == b.size and memcmp(a.data, b.data, a.size) == 0
+    return a.size == b.size and equal_bytes(a.data, b.data, a.size)
 
 
 cdef inline bint holds(View* view, Slot* slot, Span key) noexcept nogil:
@@ -132,26 +135,52 @@ cdef inline void hash_ahead(View* view, Items* keys, uint64_t start, int count,
         prefetch(home(view, hashes[index]))
 
 
+cdef inline Slot* likely_slot(Bucket* bucket, uint64_t hash) noexcept nogil:
+    """The first slot with the right tag, or NULL; without a branch, which would be mispredicted."""
+    cdef uint32_t candidates = match(bucket.tags, tag_of(hash))
+    cdef Slot* slot = &bucket.slots[0] + lowest_bit(candidates | 1 << SLOTS)
+    return <Slot*>(<uintptr_t>slot & -<uintptr_t>(candidates != 0))
+
+
 cdef inline void find_chunk(View* view, Items* keys, uint64_t start, int count,
                             Slot** slots) noexcept nogil:
-    """Find up to CHUNK keys in stages, each of which prefetches what the next one reads."""
-    cdef uint64_t[CHUNK] hashes
+    """Find up to FIND_CHUNK keys in stages, each of which prefetches what a later one reads."""
+    cdef uint64_t[FIND_CHUNK] hashes
+    cdef int[FIND_CHUNK] overflowed
+    cdef int index, at, overflow_count = 0
     cdef Bucket* bucket
-    cdef uint32_t candidates
-    cdef int index
-    hash_ahead(view, keys, start, count, hashes)
+    hash_ahead(view, keys, start, min(count, <int>AHEAD), hashes)
     for index in range(count):
+        if index + AHEAD < count:
+            hash_ahead(view, keys, start + index + AHEAD, 1, &hashes[index + AHEAD])
         bucket = home(view, hashes[index])
-        candidates = match(bucket.tags, tag_of(hashes[index]))
-        slots[index] = &bucket.slots[lowest_bit(candidates)] if candidates else NULL
-        prefetch(<void*>slots[index] if candidates else <void*>bucket)
-    if view.text_keys:
-        for index in range(count):
-            if slots[index] != NULL:
-                prefetch(view.heap + (slots[index].key >> LENGTH_BITS))
-    for index in range(count):
-        if slots[index] == NULL or not holds(view, slots[index], item(keys, start + index)):
+        slots[index] = likely_slot(bucket, hashes[index])
+        prefetch(<void*>max(<uintptr_t>slots[index], <uintptr_t>bucket))
+        if (slots[index] == NULL) & (bucket.overflow & overflow_bit(hashes[index]) != 0):
+            prefetch(following(view, bucket))
+            overflowed[overflow_count] = index
+            overflow_count += 1
+
+    for at in range(overflow_count):
+        index = overflowed[at]
+        bucket = following(view, home(view, hashes[index]))
+        slots[index] = likely_slot(bucket, hashes[index])
+        if slots[index] == NULL:
             slots[index] = find(view, item(keys, start + index), hashes[index])
+        else:
+            prefetch(slots[index])
+
+    for index in range(-AHEAD if view.text_keys else 0, count):
+        if view.text_keys and index + AHEAD < count and slots[index + AHEAD] != NULL:
+            prefetch_span(key_of(view, slots[index + AHEAD]))
+        if index >= 0 and slots[index] != NULL:
+            if not holds(view, slots[index], item(keys, start + index)):
+                slots[index] = find(view, item(keys, start + index), hashes[index])
+
+
+cdef inline void prefetch_span(Span span) noexcept nogil:
+    prefetch(span.data)
+    prefetch(span.data + span.size - 1)
 
 
 # Changes. The caller has checked that there is room.

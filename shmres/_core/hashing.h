@@ -32,14 +32,34 @@ static inline uint64_t shm_hash_bytes(const char *data, uint64_t size, uint64_t 
     uint64_t state = seed * SHM_GOLDEN + size * SHM_ROOT_3, first = 0, last = 0;
     for (; size > 16; data += 16, size -= 16)
         state = shm_fold(shm_read(data, 8) ^ seed, shm_read(data + 8, 8) ^ state);
-    if (size >= 8)
-        first = shm_read(data, 8), last = shm_read(data + size - 8, 8);
-    else if (size >= 4)
-        first = shm_read(data, 4), last = shm_read(data + size - 4, 4);
-    else if (size > 0)
-        first = shm_read(data, 1) << 8 | shm_read(data + size / 2, 1),
+    if (size >= 4) {
+        uint64_t inner = size / 8 * 4; /* Four overlapping reads cover 4 to 16 bytes. */
+        first = shm_read(data, 4) << 32 | shm_read(data + inner, 4);
+        last = shm_read(data + size - 4, 4) << 32 | shm_read(data + size - 4 - inner, 4);
+    } else if (size > 0) {
+        first = shm_read(data, 1) << 8 | shm_read(data + size / 2, 1);
         last = shm_read(data + size - 1, 1);
+    }
     return shm_fold(shm_fold(first ^ seed, last ^ state), SHM_ROOT_3);
+}
+
+/* memcmp reads 32 bytes at a time, and so waits for a cache line that a short key never touches. */
+static inline int shm_equal(const char *a, const char *b, uint64_t size) {
+    if (size > 32) return memcmp(a, b, size) == 0;
+    uint64_t difference = 0;
+    if (size >= 4) {
+        /* Overlapping reads cover any length up to 16 without a branch. */
+        uint64_t at = 0, last = size - 4;
+        do {
+            for (int part = 0; part < 4; part++, at += 4) {
+                uint64_t from = at < last ? at : last;
+                difference |= shm_read(a + from, 4) ^ shm_read(b + from, 4);
+            }
+        } while (at < size);
+    } else {
+        while (size--) difference |= a[size] ^ b[size];
+    }
+    return difference == 0;
 }
 
 /* Bit i is set if tags[i] == tag, for the first 15 of 16 aligned bytes. */

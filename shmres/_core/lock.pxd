@@ -5,7 +5,7 @@ from shmres._core.segment cimport Segment
 
 cdef struct Lock:
     uint32_t holder     # a member id, or 0
-    uint32_t sleepers   # someone may be asleep on `holder`
+    uint32_t sleepers   # someone may be asleep on `holder`, or has even been STARVING
     uint32_t damaged    # a holder died; whoever has repaired what the lock guards clears this
 
 # Work to do under a lock. It cannot take the GIL, so a busy thread never delays other processes.

@@ -6,13 +6,29 @@ mistaken for a live one, and unlike thread ids they mean the same in every PID n
 """
 
 from shmres._core.segment cimport rejoin_after_fork
-from shmres._core.system cimport commit32, load32, now, relax, replace32, sleep_while, wake_all
+from shmres._core.system cimport (
+    commit32,
+    exchange32,
+    load32,
+    now,
+    relax,
+    replace32,
+    sleep_while,
+    wake_all,
+)
 from shmres._core.waiting cimport MILLISECOND, NAP, check_interruptions
 
 from shmres.errors import DeadlineExceededError
 
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef enum:
+    ASLEEP = 1
+    STARVING = 2
     SPINS = 400
+    HANDOVER = MILLISECOND // 4
     # A timeout is about data or room: even 0 must outlast a holder that was merely preempted.
     GRACE = 250 * MILLISECOND
 
@@ -27,9 +43,9 @@ cdef inline bint spin_for(Lock* lock, uint32_t member) noexcept nogil:
     return False
 
 
-cdef bint sleep_for(Segment segment, Lock* lock, int64_t nanoseconds) noexcept nogil:
+cdef bint sleep_for(Segment segment, Lock* lock, int64_t nanoseconds, uint32_t state) noexcept nogil:
     """Sleep once, then try to take the lock."""
-    commit32(&lock.sleepers, True)
+    commit32(&lock.sleepers, max(load32(&lock.sleepers), state))
     cdef uint32_t holder = load32(&lock.holder)
     if holder != 0:
         sleep_while(&lock.holder, holder, nanoseconds)
@@ -48,9 +64,17 @@ cdef inline int run_and_unlock(Lock* lock, Step step, void* argument) noexcept n
     cdef int result = step(argument)
     commit32(&lock.holder, 0)
     if load32(&lock.sleepers):
-        commit32(&lock.sleepers, False)
-        wake_all(&lock.holder)
+        wake_sleepers(lock)
     return result
+
+
+cdef void wake_sleepers(Lock* lock) noexcept nogil:
+    cdef uint32_t state = exchange32(&lock.sleepers, 0)
+    wake_all(&lock.holder)
+    # A caller in a tight loop would have the lock back before any sleeper had woken.
+    cdef int64_t start = now()
+    while state == STARVING and load32(&lock.holder) == 0 and now() - start < HANDOVER:
+        sched_yield()
 
 
 cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
@@ -60,7 +84,8 @@ cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
     Sleeps start short, to find a dead holder soon, and lengthen, so a stopped one costs little.
     """
     if spin_for(lock, segment.member) or sleep_for(
-            segment, lock, min(waited + MILLISECOND, <int64_t>NAP)):
+            segment, lock, min(waited + MILLISECOND, <int64_t>NAP),
+            STARVING if waited > MILLISECOND else ASLEEP):
         return run_and_unlock(lock, step, argument)
     return LOCK_BUSY
 

@@ -45,6 +45,7 @@ cdef class Segment:
     cdef int raise_unusable(self) except -1
     cdef bint is_alive(self, uint32_t member) noexcept nogil
     cdef int try_allocate(self, uint64_t offset, uint64_t size) noexcept nogil
+    cdef void prefer_huge_pages(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef int allocate(self, uint64_t offset, uint64_t size) except -1
     cdef object allocation_error(self, int code, uint64_t size)
     cdef void release(self, uint64_t offset, uint64_t size) noexcept nogil

@@ -5,7 +5,19 @@ import os
 from libc.errno cimport EINTR, ENOSPC, errno
 from libc.stdint cimport uintptr_t
 from libc.string cimport memset
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+from posix.mman cimport (
+    MAP_ANONYMOUS,
+    MAP_FAILED,
+    MAP_FIXED,
+    MAP_PRIVATE,
+    MAP_SHARED,
+    PROT_NONE,
+    PROT_READ,
+    PROT_WRITE,
+    madvise,
+    mmap,
+    munmap,
+)
 from posix.types cimport off_t
 from posix.unistd cimport close, pread
 
@@ -32,6 +44,8 @@ cdef extern from "<sys/statvfs.h>" nogil:
 cdef enum:
     LAYOUT = 1
     POPULATE_WRITE = 23     # MADV_POPULATE_WRITE, which older C libraries do not name
+    COLLAPSE = 25           # MADV_COLLAPSE, likewise
+    HUGE_PAGE = 2 << 20
     ALLOCATION_STEP = 8 << 20
 
 cdef uint64_t MAGIC = int.from_bytes(b"\x89shmres\n", "little")
@@ -164,6 +178,7 @@ cdef class Segment:
         if fstatvfs(self.fd, &space) == 0 and space.f_blocks != 0:
             if size > space.f_bavail * space.f_frsize:
                 return ENOSPC
+        self.prefer_huge_pages(offset, size)
         cdef uint64_t done = 0, step
         cdef int code
         while done < size:      # In steps, since a signal undoes the whole of one call.
@@ -172,9 +187,23 @@ cdef class Segment:
                 done += step
             elif errno != EINTR:
                 code = errno
-                self.release(offset, done)
+                self.release(offset, size)
                 return code
         return 0
+
+    cdef void prefer_huge_pages(self, uint64_t offset, uint64_t size) noexcept nogil:
+        """Random access is much faster on huge pages. Linux 6.1 gives them to whoever asks."""
+        cdef uint64_t start = round_up(offset, HUGE_PAGE), end = offset + size
+        cdef char* address = self.try_map(start, end - start) if start + HUGE_PAGE <= end else NULL
+        if address == NULL:
+            return
+        cdef uint64_t done = 0
+        # Collapsing needs one page to start from, and allocates the rest.
+        while (start + done + HUGE_PAGE <= end
+               and fallocate(self.fd, 0, start + done + HUGE_PAGE - PAGE, PAGE) == 0
+               and madvise(address + done, HUGE_PAGE, COLLAPSE) == 0):
+            done += HUGE_PAGE
+        munmap(address, end - start)
 
     cdef int allocate(self, uint64_t offset, uint64_t size) except -1:
         cdef int code
@@ -199,8 +228,21 @@ cdef class Segment:
         fallocate(self.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size)
 
     cdef char* try_map(self, uint64_t offset, uint64_t size) noexcept nogil:
-        cdef void* address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, self.fd, offset)
-        return NULL if address == MAP_FAILED else <char*>address
+        """Map a range, at an address that lines up with the file's huge pages."""
+        size = whole_pages(size)
+        cdef uint64_t slack = HUGE_PAGE if size >= HUGE_PAGE else 0
+        cdef char* area = <char*>mmap(NULL, size + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS,
+                                      -1, 0)
+        if <void*>area == MAP_FAILED:
+            return NULL
+        cdef uint64_t lead = (offset - <uintptr_t>area) % HUGE_PAGE if slack else 0
+        if mmap(area + lead, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, self.fd,
+                offset) == MAP_FAILED:
+            munmap(area, size + slack)
+            return NULL
+        munmap(area, lead)
+        munmap(area + lead + size, slack - lead)
+        return area + lead
 
     cdef Mapping map(self, uint64_t offset, uint64_t size):
         """Map a range that has been allocated."""

@@ -37,7 +37,12 @@ static inline void shm_relax(void) {
 #endif
 }
 
-#define shm_prefetch(address) __builtin_prefetch(address)
+/* The empty asm keeps the compiler from dropping a loop that only prefetches. */
+#define shm_prefetch(address)        \
+    do {                             \
+        __builtin_prefetch(address); \
+        __asm__ volatile("");        \
+    } while (0)
 
 /* Copies past the cache, which saves reading the lines that are about to be overwritten.
    Call shm_finish_streaming before telling anyone that the bytes are there. */

@@ -5,6 +5,7 @@ from libc.string cimport memcpy
 
 from shmres._core.buckets cimport (
     CHUNK,
+    FIND_CHUNK,
     SLOTS,
     Bucket,
     Slot,
@@ -26,6 +27,14 @@ from shmres._core.items cimport append_blob, item, start_blobs
 from shmres._core.system cimport commit32, commit64, prefetch
 from shmres._core.table_state cimport discard, follow, live_heap_bytes, rebuild, repair
 
+
+cdef extern from *:
+    """
+    /* The lookup loops are specialised by inlining them where the kind of key is known. */
+    #undef CYTHON_INLINE
+    #define CYTHON_INLINE inline __attribute__((always_inline))
+    """
+
 cdef enum:
     LEAST_ENTRIES = 128
     SMALL_TABLE = 1 << 16   # bytes that are not worth giving back
@@ -41,10 +50,6 @@ cdef int run_action(void* argument) noexcept nogil:
     return job.action(job.table, job)
 
 
-cdef inline uint64_t chunks_of(Job* job) noexcept nogil:
-    return (job.keys.count + CHUNK - 1) // CHUNK
-
-
 cdef inline int chunk_at(Job* job, uint64_t start) noexcept nogil:
     return min(job.keys.count - start, <uint64_t>CHUNK)
 
@@ -52,14 +57,22 @@ cdef inline int chunk_at(Job* job, uint64_t start) noexcept nogil:
 # Reading.
 
 cdef Outcome look_up(Table* table, Job* job) noexcept nogil:
-    cdef View view = table.view     # Copies, which the compiler knows that no store can change.
+    # Private copies with constants in them, so that the compiler makes a loop for each kind of key.
+    cdef View view = table.view
     cdef Items keys = job.keys[0]
-    cdef Slot* slots[CHUNK]
-    cdef uint64_t start, absent = 0
+    if view.text_keys:
+        view.text_keys = True
+        return look_up_in(view, keys, job)
+    keys.bounds, keys.item_bytes = NULL, 8
+    return look_up_in(view, keys, job)
+
+
+cdef inline Outcome look_up_in(View view, Items keys, Job* job) noexcept nogil:
+    cdef Slot* slots[FIND_CHUNK]
+    cdef uint64_t start = 0, absent = 0
     cdef int length, index
-    for chunk in range(chunks_of(job)):
-        start = chunk * CHUNK
-        length = chunk_at(job, start)
+    while start < keys.count:
+        length = min(keys.count - start, <uint64_t>FIND_CHUNK)
         find_chunk(&view, &keys, start, length, slots)
         for index in range(length):
             absent += slots[index] == NULL
@@ -68,6 +81,7 @@ cdef Outcome look_up(Table* table, Job* job) noexcept nogil:
                 job.found[start + index] = slots[index] != NULL
         if job.values != NULL and not copy_values(&view, slots, length, job, start):
             return OUT_OF_MEMORY
+        start += length
     job.count = absent
     return DONE
 
@@ -75,12 +89,14 @@ cdef Outcome look_up(Table* table, Job* job) noexcept nogil:
 cdef inline bint copy_values(View* view, Slot** slots, int length, Job* job,
                              uint64_t start) noexcept nogil:
     cdef char* rows = job.values.data + start * job.values.item_bytes
-    cdef char* fill = <char*>job.fill.data
+    cdef Slot absent
     cdef Span value
     cdef int index
     if view.inline_bytes == 8:
+        memcpy(&absent.value, job.fill.data, 8)
         for index in range(length):
-            memcpy(rows + 8 * index, <char*>&slots[index].value if slots[index] else fill, 8)
+            source = slots[index] if slots[index] else &absent
+            memcpy(rows + 8 * index, &source.value, 8)
         return True
     for index in range(length):
         if slots[index] != NULL:
@@ -145,22 +161,21 @@ cdef Outcome build(Table* table, Job* job) noexcept nogil:
 cdef Outcome fill(Table* table, Job* job) noexcept nogil:
     cdef View* view = &table.view
     cdef uint64_t[CHUNK] hashes
-    cdef uint64_t heap_bytes = 0, start, at
+    cdef uint64_t heap_bytes = 0, at
     cdef Slot* slot
     for at in range(job.keys.count):
         heap_bytes += entry_cost(view, item(job.keys, at), item(job.values, at))
     if not rebuild(table, job.keys.count, heap_bytes):
         return NO_ROOM
-    for chunk in range(chunks_of(job)):
-        start = chunk * CHUNK
-        hash_ahead(view, job.keys, start, chunk_at(job, start), hashes)
-        for at in range(start, min(start + CHUNK, job.keys.count)):
-            slot = find(view, item(job.keys, at), hashes[at - start])
-            if slot == NULL:
-                add(view, item(job.keys, at), hashes[at - start], item(job.values, at))
-            elif not same(value_of(view, slot), item(job.values, at)):
-                job.done = at
-                return CONFLICT
+    for at in range(job.keys.count):
+        if at % CHUNK == 0:
+            hash_ahead(view, job.keys, at, chunk_at(job, at), hashes)
+        slot = find(view, item(job.keys, at), hashes[at % CHUNK])
+        if slot == NULL:
+            add(view, item(job.keys, at), hashes[at % CHUNK], item(job.values, at))
+        elif not same(value_of(view, slot), item(job.values, at)):
+            job.done = at
+            return CONFLICT
     if view.extent.size < job.keys.count - job.keys.count // 32:    # Repeats left it roomy.
         rebuild(table, view.extent.size, view.extent.heap_used)
     return DONE
