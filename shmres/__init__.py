@@ -20,6 +20,7 @@ from shmres.store.directory import gc, list_resources, reset
 from shmres.store.handle import ResourceHandle
 from shmres.store.resource import Resource, attach
 from shmres.table import LINE_NUMBER, WHOLE_LINE, HashTable, MutableHashTable
+from shmres.variable import Snapshot, Variable
 
 __all__ = [
     "LINE_NUMBER",
@@ -42,6 +43,8 @@ __all__ = [
     "ResourceExhaustedError",
     "ResourceHandle",
     "ShmresError",
+    "Snapshot",
+    "Variable",
     "WorkerError",
     "attach",
     "errors",

@@ -73,3 +73,13 @@ def test_words_become_ids(tmp_path):
     (tmp_path / "text").write_text("To be, or\n\nnot to be\n" + " ".join(map(str, range(2006))))
     text = output(start("words_to_ids.py", tmp_path / "text"))
     assert text == "3 lines, 2,012 tokens, 10 outside the 2,000 words\n"
+
+
+def test_actors_follow_the_learner():
+    payouts = re.findall(r"payout ([\d.]+)", output(start("learner_and_actors.py")))
+    assert float(payouts[0]) < 0.5 < 0.8 < float(payouts[-1])
+
+
+def test_the_embeddings_loss_falls():
+    losses = re.findall(r"loss ([\d.]+)", output(start("train_embeddings.py")))
+    assert float(losses[-1]) < float(losses[0]) / 10

@@ -99,6 +99,11 @@ def test_bad_arguments(load, options):
         load(b"a\n", **options)
 
 
+def test_an_empty_file_is_taken_for_a_failed_export(load):
+    with pytest.raises(InvalidArgumentError, match=r"v\.txt' has no entries"):
+        load(b"\n")
+
+
 def test_a_missing_file(tmp_path):
     with pytest.raises(NotFoundError, match=re.escape(str(tmp_path))):
         HashTable(str, int).initialize_from_text_file(tmp_path / "none")

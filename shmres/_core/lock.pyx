@@ -43,7 +43,8 @@ cdef inline bint spin_for(Lock* lock, uint32_t member) noexcept nogil:
     return False
 
 
-cdef bint sleep_for(Segment segment, Lock* lock, int64_t nanoseconds, uint32_t state) noexcept nogil:
+cdef bint sleep_for(Segment segment, Lock* lock, int64_t nanoseconds,
+                    uint32_t state) noexcept nogil:
     """Sleep once, then try to take the lock."""
     commit32(&lock.sleepers, max(load32(&lock.sleepers), state))
     cdef uint32_t holder = load32(&lock.holder)

@@ -54,6 +54,7 @@ cdef class Segment:
     cdef object mapping_error(self)
 
 cdef uint64_t whole_pages(uint64_t size) noexcept nogil
+cdef uint64_t alignment_for(uint64_t size) noexcept nogil
 cdef void populate(char* address, size_t size) noexcept nogil
 
 

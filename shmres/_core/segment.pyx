@@ -56,6 +56,11 @@ cdef uint64_t whole_pages(uint64_t size) noexcept nogil:
     return round_up(size, PAGE)
 
 
+cdef uint64_t alignment_for(uint64_t size) noexcept nogil:
+    """Where in the file a range should start, so that all of it can have huge pages."""
+    return HUGE_PAGE if size >= HUGE_PAGE else PAGE
+
+
 cdef void populate(char* address, size_t size) noexcept nogil:
     """Fill the page tables of allocated memory in bulk. Before Linux 5.14, faults do it later."""
     cdef size_t into_page = <uintptr_t>address % PAGE

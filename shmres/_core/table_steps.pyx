@@ -203,7 +203,7 @@ cdef Outcome compare(Table* table, Job* job) noexcept nogil:
 # Changing a mutable table.
 
 cdef inline bint has_room(View* view, bint is_new, Span key, Span value) noexcept nogil:
-    return (view.extent.room >= is_new
+    return (view.extent.room >= <uint64_t>is_new
             and view.extent.heap_used + entry_cost(view, key, value) <= view.extent.heap_bytes)
 
 

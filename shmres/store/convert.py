@@ -1,11 +1,14 @@
 """Converting values to a dtype without changing them, beyond the rounding of floats."""
 
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shmres.store.dtypes import EXTRA_FLOATS, numpy_dtype
 
 Array = NDArray[Any]
 
@@ -16,9 +19,21 @@ def convert(value: Any, dtype: np.dtype[Any]) -> Array:
         return np.asarray(value, order="C")
     try:
         with np.errstate(all="ignore"):
-            return np.asarray(_convert(value, dtype), order="C")
+            return np.asarray(_convert(from_tensor(value), dtype), order="C")
     except (TypeError, OverflowError) as error:
         raise ValueError(f"cannot convert to {dtype}: {error}") from None
+
+
+def from_tensor(value: Any) -> Any:
+    """A torch tensor as an array, even if it is bfloat16, on a GPU or has a grad."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        return value
+    name = str(value.dtype).removeprefix("torch.")
+    if not name.startswith(EXTRA_FLOATS):
+        return value.numpy(force=True)
+    bits = value.detach().view(torch.int16 if value.itemsize == 2 else torch.uint8)
+    return bits.numpy(force=True).view(numpy_dtype(name))
 
 
 def _convert(value: Any, dtype: np.dtype[Any]) -> Array:

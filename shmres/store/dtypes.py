@@ -12,7 +12,8 @@ from shmres.errors import InvalidArgumentError
 BLOB_TYPES = ("bytes", "str", "object")
 """Types whose values are Python objects, stored as a run of bytes."""
 
-_EXTRA_FLOATS = ("bfloat16", "float8_")
+EXTRA_FLOATS = ("bfloat16", "float8_")
+"""The beginnings of the names of the dtypes that come from ml_dtypes."""
 
 
 def type_name(label: str, declared: Any) -> str:
@@ -28,7 +29,7 @@ def type_name(label: str, declared: Any) -> str:
         return {"O": "object", "S": "bytes"}.get(dtype.kind, "str")
     if dtype.kind in "mM" and np.datetime_data(dtype)[0] == "generic":
         raise InvalidArgumentError(f'{label}: dtype {dtype} needs a unit, as in "{dtype}[ms]"')
-    if dtype.type.__module__ == "ml_dtypes" and not dtype.name.startswith(_EXTRA_FLOATS):
+    if dtype.type.__module__ == "ml_dtypes" and not dtype.name.startswith(EXTRA_FLOATS):
         raise InvalidArgumentError(f"{label}: {dtype} is not supported; store a uint8 view of it")
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     if dtype.names is not None:
@@ -55,7 +56,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 def _resolve(declared: Any) -> np.dtype[Any]:
     if declared is None:
         raise TypeError("numpy would take it for float64")
-    if isinstance(declared, str) and declared.startswith(_EXTRA_FLOATS):
+    if isinstance(declared, str) and declared.startswith(EXTRA_FLOATS):
         importlib.import_module("ml_dtypes")  # It teaches numpy these names.
     dtype: np.dtype[Any] = np.dtype(declared)
     return dtype

@@ -187,7 +187,9 @@ class Resource:
     ) -> None:
         try:
             details = self._plan(attributes) if details is None else details
-            self._spec = Spec(self._kind, self._new_handle(identity, details), attributes, details)
+            self._spec = Spec(
+                self._kind, self._new_handle(identity, attributes), attributes, details
+            )
             file.segment.begin(self._spec.pack())
             self._join(Attachment(file), file, create=True)
             if persist:
@@ -197,7 +199,7 @@ class Resource:
             file.unlink()
             raise
 
-    def _new_handle(self, identity: Identity, details: Settings) -> ResourceHandle:
+    def _new_handle(self, identity: Identity, attributes: Settings) -> ResourceHandle:
         return ResourceHandle(os.uname().nodename, *identity, self._type_hash, self._type_name)
 
     def _check_agreement(self, attributes: Settings) -> None:

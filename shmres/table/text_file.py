@@ -67,6 +67,8 @@ class TextFile:
             raise NotFoundError(f"{self._label}: file {self._path!r} does not exist") from None
         except (OSError, LookupError, UnicodeError) as error:
             raise self._refusal(f"file {self._path!r}", f"cannot be read: {error}") from None
+        if not self._lines and self._wanted != 0:
+            raise self._refusal(f"file {self._path!r}", "has no entries; was it saved completely?")
         if self._wanted is not None and len(self._lines) < self._wanted:
             raise self._refusal(
                 f"file {self._path!r}",

@@ -1,0 +1,135 @@
+"""What do snapshots, publishing and atomic sparse updates cost? Rates are calls a second."""
+
+import itertools
+import mmap
+import multiprocessing
+import time
+from functools import partial
+
+import numpy as np
+from harness import Comparison, main, rate, with_tuned_malloc
+
+import shmres
+
+MEGABYTE = 10**6
+FORK = multiprocessing.get_context("fork")
+
+
+def calls(function):
+    def step():
+        function()
+        return 1
+
+    return rate(step)
+
+
+def shared_ones(size):
+    array = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    array[:] = 1
+    return array
+
+
+def read(size):
+    """Each result is dropped before the next, so every call takes and releases a pin."""
+    return calls(shmres.Variable(np.ones(size, np.uint8)).read)
+
+
+def locked_copy(size):
+    source, out, lock = shared_ones(size), np.empty(size, np.uint8), FORK.Lock()
+
+    def copy():
+        with lock:
+            np.copyto(out, source)
+
+    return calls(copy)
+
+
+def assign_while_read(size):
+    value = np.ones(size, np.uint8)
+    variable = shmres.Variable(value)
+
+    def keep_reading():
+        while True:
+            _held = variable.read()
+            time.sleep(0.001)
+
+    reader = FORK.Process(target=keep_reading)
+    reader.start()
+    try:
+        return calls(partial(variable.assign, value))
+    finally:
+        reader.kill()
+        reader.join()
+
+
+def plain_copy(size):
+    return calls(partial(np.copyto, shared_ones(size), np.ones(size, np.uint8)))
+
+
+def sparse(contender):
+    """4,096 random rows of 64 floats, in a table of a million."""
+    chance = np.random.default_rng(0)
+    batches = itertools.cycle(list(chance.integers(0, 10**6, (256, 4096))))
+    call = contender(np.ones((10**6, 64), np.float32), chance.random((4096, 64), np.float32))
+    return calls(lambda: call(next(batches)))
+
+
+def scatter_add(table, updates):
+    variable = shmres.Variable(table)
+    return lambda indices: variable.scatter_add(indices, updates)
+
+
+def torch_index_add(table, updates):
+    import torch
+
+    torch.set_num_threads(1)
+    table, updates = torch.from_numpy(table), torch.from_numpy(updates)
+    return lambda indices: table.index_add_(0, torch.from_numpy(indices), updates)
+
+
+def numpy_add_at(table, updates):
+    return lambda indices: np.add.at(table, indices, updates)
+
+
+def gather(table, _):
+    return shmres.Variable(table).gather
+
+
+def numpy_take(table, _):
+    return partial(np.take, table, axis=0)
+
+
+if __name__ == "__main__":
+    size = 100 * MEGABYTE
+    main(
+        [
+            Comparison(
+                "read() of 100 MB",
+                partial(read, size),
+                {
+                    "a locked copy from shared memory": [partial(locked_copy, size)],
+                    "read() of 1 KB": [partial(read, 1000)],
+                    "read() of 1 GB": [partial(read, 10 * size)],
+                },
+            ),
+            Comparison(
+                "assign of 100 MB, with a reader",
+                partial(assign_while_read, size),
+                {"a plain copy into shared memory": [partial(plain_copy, size)]},
+            ),
+            Comparison(
+                "scatter_add, 4,096 rows of 64 floats",
+                partial(sparse, scatter_add),
+                {
+                    "torch index_add_": [partial(sparse, torch_index_add)],
+                    "np.add.at": [partial(sparse, numpy_add_at)],
+                },
+            ),
+            Comparison(
+                "gather, the same rows",
+                partial(sparse, gather),
+                {"np.take": [partial(with_tuned_malloc, partial(sparse, numpy_take))]},
+            ),
+        ],
+        ["torch"],
+    )

@@ -1,0 +1,111 @@
+"""What a variable's `dtype` and `shape` arguments allow its values to be."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from shmres.errors import InvalidArgumentError
+from shmres.store import arguments, dtypes
+from shmres.store.convert import Array, from_tensor
+from shmres.store.spec import Settings
+from shmres.store.value_type import ValueType
+from shmres.variable.layout import Entry, Layout, part_label
+
+
+def declare(label: str, dtype: Any, shape: Any) -> Settings:
+    """Each is None, one for every array, or a dict by key."""
+
+    def each(given: Any, check: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {key: check(part_label(label, key), given[key]) for key in _keys(label, given)}
+        return None if given is None else check(label, given)
+
+    return {"dtype": each(dtype, _array_type), "shape": each(shape, arguments.shape)}
+
+
+def conform(
+    label: str, declared: Settings, layout: Layout | None, value: Any
+) -> tuple[Layout, list[Array]]:
+    """A new value's arrays and layout, which is `layout` itself unless a shape has changed."""
+    if layout is None:
+        types, parts = _first_types(label, declared, value)
+    else:
+        types, parts = dict(zip(layout.keys, layout.types, strict=True)), layout.split(value)
+    arrays = [kind.cast(part) for kind, part in zip(types.values(), parts, strict=True)]
+    if layout is not None and [array.shape for array in arrays] == layout.shapes:
+        return layout, arrays
+    entries: list[Entry] = []
+    for (key, kind), array in zip(types.items(), arrays, strict=True):
+        allowed = declared_for(declared["shape"], key)
+        allowed = kind.shape if allowed is None else allowed
+        if not arguments.fits(array.shape, allowed):
+            raise kind.refusal(
+                f"expected shape {allowed}, got shape {array.shape}; a dimension may change only "
+                f"if shape= declares it None"
+            )
+        entries.append((key, kind.type_name, array.shape))
+    return Layout(label, entries), arrays
+
+
+def check_agreement(declared: Settings, layout: Layout) -> None:
+    """Refuse an attacher whose arguments do not describe the live value."""
+    for argument, given in declared.items():
+        if isinstance(given, Mapping) and not given.keys() <= set(layout.keys):
+            raise InvalidArgumentError(
+                f"{layout.label}: {argument}= has keys {list(given)}, but the live variable has "
+                f"{layout.keys if layout.is_dict else 'one array'}"
+            )
+    for (key, type_name, shape), kind in zip(layout.entries, layout.types, strict=True):
+        dtype, dims = (declared_for(declared[argument], key) for argument in ("dtype", "shape"))
+        if dtype not in (None, type_name) or not arguments.fits(shape, dims):
+            raise kind.refusal(
+                f"the live variable has dtype {type_name} and shape {shape}, not "
+                f"{dtype or type_name} and {shape if dims is None else dims}; give the same "
+                f'arguments, use another name, or pass if_exists="replace"'
+            )
+
+
+def declared_for(given: Any, key: str | None) -> Any:
+    return given.get(key) if isinstance(given, Mapping) else given
+
+
+def _first_types(
+    label: str, declared: Settings, value: Any
+) -> tuple[dict[str | None, ValueType], list[Any]]:
+    keys: list[Any] = _keys(label, value) if isinstance(value, Mapping) else [None]
+    parts = list(value.values()) if isinstance(value, Mapping) else [value]
+    for argument, given in declared.items():
+        if isinstance(given, Mapping) and (unknown := given.keys() - set(keys)):
+            raise InvalidArgumentError(
+                f"{label}: {argument}= has keys that the value lacks: {sorted(unknown)}"
+            )
+    types = {}
+    for key, part in zip(keys, parts, strict=True):
+        place = part_label(label, key)
+        type_name = declared_for(declared["dtype"], key) or _array_type(place, _dtype(place, part))
+        types[key] = ValueType(place, type_name, None)
+    return types, parts
+
+
+def _dtype(label: str, value: Any) -> Any:
+    try:
+        return np.asarray(from_tensor(value)).dtype
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{label}: the value is not an array: {error}") from None
+
+
+def _array_type(label: str, dtype: Any) -> str:
+    type_name = dtypes.type_name(label, dtype)
+    if type_name in dtypes.BLOB_TYPES:
+        raise InvalidArgumentError(
+            f"{label}: a variable holds an array of a fixed-size dtype, or a flat dict of them, "
+            f"not {type_name} values; a MutableHashTable can hold those"
+        )
+    return type_name
+
+
+def _keys(label: str, mapping: Mapping[Any, Any]) -> list[str]:
+    if wrong := [key for key in mapping if not isinstance(key, str)]:
+        raise InvalidArgumentError(f"{label}: a dict's keys must be strings, not {wrong[0]!r}")
+    return list(mapping)

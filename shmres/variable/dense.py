@@ -1,0 +1,155 @@
+"""A variable's calls on its whole value."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from shmres._core.results import empty
+from shmres._core.variable import VariableCore
+from shmres._core.waiting import deadline_after
+from shmres.errors import DeadlineExceededError, FailedPreconditionError
+from shmres.store import arguments
+from shmres.store.convert import Array
+from shmres.store.resource import Resource
+from shmres.variable.declaration import conform
+from shmres.variable.layout import LENGTH_BYTES, Layout
+
+Result = TypeVar("Result")
+_BYTE = np.dtype(np.uint8)
+
+
+class Snapshot(NamedTuple):
+    value: Any
+    version: int
+
+
+class DenseCalls(Resource):
+    _core: VariableCore
+    _last_layout: Layout | None = None
+
+    @property
+    def version(self) -> int:
+        """0 until there is a value, and one more with each write."""
+        return self._core.version()
+
+    def is_initialized(self) -> bool:
+        return self.version > 0
+
+    def read(self, out: Any = None, *, timeout: float | None = None) -> Any:
+        """The value, as read-only arrays that never change, or copied into the arrays of `out`.
+
+        In copy-on-write mode nothing is copied: the result pins its buffer for as long as it, or
+        any view of it, lives.
+        """
+        if out is None:
+            return self.snapshot(timeout=timeout).value
+
+        def fill(layout: Layout, deadline: int) -> object:
+            parts = zip(layout.types, layout.split(out, "out"), layout.shapes, strict=True)
+            arrays = [kind.checked_out(array, shape) for kind, array, shape in parts]
+            if (pin := self._core.pin(deadline)) is None:
+                return self._core.copy_out(layout.hash, layout.offsets, arrays, deadline)
+            if pin.layout != layout.hash:
+                return None
+            for array, view in zip(arrays, layout.views(pin), strict=True):
+                np.copyto(array, view)
+            return pin
+
+        self._attempt(fill, timeout)
+        return out
+
+    def snapshot(self, *, timeout: float | None = None) -> Snapshot:
+        """What `read()` gives, with its version."""
+        if (pin := self._core.pin(deadline_after(timeout, self._label))) is None:
+            return self._attempt(self._copy, timeout)
+        layout = self._last_layout
+        if layout is None or layout.hash != pin.layout:
+            layout = self._last_layout = Layout.parse(self._label, pin)
+        return Snapshot(layout.join(layout.views(pin)), pin.version)
+
+    def wait_newer(self, version: int, *, timeout: float | None = None) -> Snapshot:
+        """Wait for a version above `version`, and return the latest snapshot."""
+        version = arguments.integer(self._label, "version", version)
+        if not self._core.wait_newer(version, deadline_after(timeout, self._label)):
+            raise DeadlineExceededError(
+                f"{self._label}: timed out waiting for version {version + 1}"
+            )
+        return self.snapshot(timeout=timeout)
+
+    def assign(self, value: Any, *, timeout: float | None = None) -> int:
+        """Replace the value, and return the new version."""
+        deadline = deadline_after(timeout, self._label)
+        while (version := self._assign(self._layout(deadline), value, deadline)) is None:
+            pass
+        return version
+
+    def assign_add(self, delta: Any, *, timeout: float | None = None) -> int:
+        """Add a value of exactly the same shape, and return the new version."""
+        return self._combine("add", delta, timeout)
+
+    def assign_sub(self, delta: Any, *, timeout: float | None = None) -> int:
+        """Subtract a value of exactly the same shape, and return the new version."""
+        return self._combine("sub", delta, timeout)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        value = self.read()
+        if isinstance(value, dict):
+            raise TypeError(f"{self._label} holds a dict of arrays; use read()")
+        return np.array(value, dtype, copy=copy)
+
+    def _copy(self, layout: Layout, deadline: int) -> Snapshot | None:
+        buffer = empty((layout.size,), _BYTE)
+        if (version := self._core.copy_out(layout.hash, [0], [buffer], deadline)) is None:
+            return None
+        buffer.flags.writeable = False
+        return Snapshot(layout.join(layout.views(buffer)), version)
+
+    def _assign(self, old: Layout | None, value: Any, deadline: int) -> int | None:
+        layout, arrays = conform(self._label, self._spec.attributes, old, value)
+        return self._write(old, layout, arrays, None, deadline)
+
+    def _combine(self, name: str, delta: Any, timeout: float | None) -> int:
+        def combine(layout: Layout, deadline: int) -> int | None:
+            operations = [None, *layout.operations(name)]
+            parts = zip(layout.types, layout.split(delta), strict=True)
+            arrays = [kind.convert(part, False) for kind, part in parts]
+            return self._write(layout, layout, arrays, operations, deadline)
+
+        return self._attempt(combine, timeout)
+
+    def _write(
+        self, old: Layout | None, new: Layout, arrays: list[Array], operations: Any, deadline: int
+    ) -> int | None:
+        self._last_layout = new
+        offsets, pieces = [0, *new.offsets], [new.header, *arrays]
+        old_hash = old.hash if old else 0
+        return self._core.write(old_hash, new.hash, new.size, offsets, pieces, operations, deadline)
+
+    def _attempt(
+        self, call: Callable[[Layout, int], Result | None], timeout: float | None
+    ) -> Result:
+        """Repeat a call that gives None when another process has just changed the shape."""
+        deadline = deadline_after(timeout, self._label)
+        while layout := self._layout(deadline):
+            if (result := call(layout, deadline)) is not None:
+                return result
+        raise FailedPreconditionError(
+            f"{self._label} has no value yet; assign one, or call wait_newer(0) if another process "
+            f"will"
+        )
+
+    def _layout(self, deadline: int) -> Layout | None:
+        """That of the value now, or None if there is no value."""
+        while live := self._core.layout():
+            if (layout := self._last_layout) and layout.hash == live:
+                return layout
+            if pin := self._core.pin(deadline):
+                self._last_layout = Layout.parse(self._label, pin)
+                continue
+            length = np.zeros(1, "<u8")
+            if self._core.copy_out(live, [0], [length], deadline, is_value=False):
+                header = np.zeros(LENGTH_BYTES + int(length[0]), _BYTE)
+                if self._core.copy_out(live, [0], [header], deadline, is_value=False):
+                    self._last_layout = Layout.parse(self._label, header)
+        return None

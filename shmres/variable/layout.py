@@ -1,0 +1,81 @@
+"""Where a value's arrays lie in a buffer. Every buffer starts with a description of itself."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import msgpack
+import numpy as np
+
+from shmres._core.variable import Operation
+from shmres.errors import InvalidArgumentError
+from shmres.store.convert import Array
+from shmres.store.value_type import ValueType
+
+Entry = tuple[str | None, str, tuple[int, ...]]
+"""An array's key (None if it is the whole value), type name and shape."""
+
+LENGTH_BYTES = 8
+_ALIGNMENT = 64
+
+
+def part_label(label: str, key: str | None) -> str:
+    return label if key is None else f"{label}, array {key!r}"
+
+
+class Layout:
+    def __init__(self, label: str, entries: Sequence[Entry]) -> None:
+        self.label, self.entries = label, tuple(entries)
+        self.keys = [key for key, _, _ in entries]
+        self.shapes = [shape for _, _, shape in entries]
+        self.types = [
+            ValueType(part_label(label, key), name, shape) for key, name, shape in entries
+        ]
+        self.is_dict = self.keys != [None]
+        description = msgpack.packb(self.entries)
+        header = len(description).to_bytes(LENGTH_BYTES, "little") + description
+        self.header = np.frombuffer(header, np.uint8)
+        self.hash = int.from_bytes(hashlib.sha256(description).digest()[:8]) | 1
+        self.offsets, self.size = [], len(header)
+        for kind in self.types:
+            self.offsets.append(math.ceil(self.size / _ALIGNMENT) * _ALIGNMENT)
+            self.size = self.offsets[-1] + (kind.fixed_bytes or 0)
+
+    @classmethod
+    def parse(cls, label: str, buffer: Any) -> Self:
+        """The layout at the start of a buffer."""
+        data = memoryview(buffer)
+        length = int.from_bytes(data[:LENGTH_BYTES], "little")
+        return cls(label, msgpack.unpackb(data[LENGTH_BYTES:][:length], use_list=False))
+
+    def views(self, buffer: Any) -> list[Array]:
+        return [
+            np.ndarray(shape, kind.dtype, buffer, offset)
+            for shape, kind, offset in zip(self.shapes, self.types, self.offsets, strict=True)
+        ]
+
+    def join(self, arrays: list[Array]) -> Any:
+        return dict(zip(self.keys, arrays, strict=True)) if self.is_dict else arrays[0]
+
+    def split(self, value: Any, what: str = "the value") -> list[Any]:
+        """The parts of anything that has this structure, in order."""
+        if isinstance(value, Mapping) != self.is_dict:
+            wanted = "a dict of arrays" if self.is_dict else "one array"
+            problem = f"must be {wanted}, not a {type(value).__name__}"
+        elif not self.is_dict:
+            return [value]
+        elif value.keys() == set(self.keys):
+            return [value[key] for key in self.keys]
+        else:
+            lacking = [key for key in self.keys if key not in value]
+            extra = [key for key in value if key not in self.keys]
+            problem = f"lacks the keys {lacking[:10]} and has the extra keys {extra[:10]}"
+        raise InvalidArgumentError(f"{self.label}: {what} {problem}")
+
+    def operations(self, name: str) -> list[Operation]:
+        operations = [Operation(kind.type_name, name) for kind in self.types]
+        for kind, operation in zip(self.types, operations, strict=True):
+            if not operation:
+                raise kind.refusal(f"{kind.dtype} has no {name!r}; only assign or update it")
+        return operations

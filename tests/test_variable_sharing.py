@@ -1,0 +1,210 @@
+"""Snapshots, buffers and atomicity across processes."""
+
+import itertools
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+from support import DEADLINE, FORK, Child, hang, in_thread, run_script, run_with_small_shm, until
+
+from shmres import ResourceExhaustedError, Variable
+
+MEGABYTE = 1 << 20
+
+
+def buffers(variable):
+    """How many there are, and how many of them are pinned."""
+    found = variable.stats()["buffers"]
+    return len(found), sum(buffer["pinned"] for buffer in found)
+
+
+def publish(variable, value, times):
+    for _ in range(times):
+        variable.assign(value)
+
+
+def test_10_000_snapshots_of_a_busy_dict_each_hold_one_version():
+    def value_of(version):
+        return {f"array {n}": np.full(1 + 7 * n, version) for n in range(50)}
+
+    variable = Variable(value_of(1))
+
+    def write():
+        for version in itertools.count(2):
+            variable.assign(value_of(version))
+
+    def read():
+        versions = []
+        for _ in range(5000):
+            value, version = variable.snapshot()
+            assert (np.concatenate(list(value.values())) == version).all()
+            versions.append(version)
+        assert versions == sorted(versions)
+        return len(set(versions))
+
+    Child(write)
+    until(lambda: variable.version > 1)
+    assert min(reader.result() for reader in [Child(read), Child(read)]) > 10
+
+
+def test_a_stopped_or_killed_holder_delays_no_writer_and_its_buffer_is_freed():
+    variable = Variable(np.zeros(MEGABYTE, "uint8"))
+    holder = Child(lambda: (variable.read(), hang()))
+    until(lambda: buffers(variable) == (1, 1))
+    holder.stop()
+    for number in range(20):
+        variable.assign(np.full(MEGABYTE, number), timeout=0)
+    assert buffers(variable) == (3, 1)
+    holder.kill()
+    variable.assign(np.ones(MEGABYTE), timeout=0)
+    assert buffers(variable) == (2, 0)
+    assert variable.stats()["bytes"] < 2.1 * MEGABYTE
+
+
+def test_a_reader_stopped_anywhere_in_read_delays_no_writer():
+    variable = Variable([0])
+
+    def read():
+        while True:
+            variable.read()
+
+    reader = Child(read)
+    for number in range(200):
+        reader.stop()
+        variable.assign([number], timeout=0)
+        reader.resume()
+
+
+def test_a_view_pins_its_buffer_in_a_forked_child_after_the_parent_lets_go():
+    variable, go = Variable(np.arange(10_000)), FORK.Event()
+    held = [variable.read()[5:]]
+    child = Child(lambda: (go.wait(DEADLINE), held[0].sum())[1])
+    held.clear()
+    publish(variable, np.zeros(10_000), 5)
+    go.set()
+    assert child.result() == sum(range(5, 10_000))
+
+
+@pytest.mark.parametrize("end", [Variable.detach, Variable.destroy])
+def test_a_snapshot_outlives_its_variable(end):
+    variable = Variable(np.arange(10_000), shared_name="v")
+    other, value = Variable(shared_name="v"), variable.read()
+    publish(other, np.zeros(10_000), 3)
+    end(variable)
+    other.detach()
+    assert value.tolist() == list(range(10_000))
+
+
+def test_memory_is_the_pinned_versions_plus_two_and_the_surplus_goes_back():
+    variable, held = Variable(np.zeros(MEGABYTE, "uint8")), []
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for number in range(10):
+        held.append(variable.read())
+        publish(variable, np.full(MEGABYTE, number + 1), 3)
+        assert buffers(variable) == (len(held) + 2, len(held))
+    assert [value[-1] for value in held] == list(range(10))
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    held.clear()
+    variable.assign(np.ones(MEGABYTE))
+    assert variable.stats()["bytes"] < 2.1 * MEGABYTE
+
+
+def test_sparse_training_needs_one_buffer():
+    variable = Variable(np.zeros((100_000, 64), "float32"))
+    variable.assign_add(variable.read())
+    for count in (4096, 100_000, 4096):
+        variable.scatter_add(np.arange(count), 1)
+        assert variable.stats()["bytes"] < 1.1 * 100_000 * 64 * 4
+
+
+def test_too_many_pinned_versions_is_an_error():
+    variable, held = Variable(0), []
+    for number in range(1, 1023):
+        held.append(variable.read())
+        variable.assign(number)
+    with pytest.raises(ResourceExhaustedError, match="1,022 buffers"):
+        variable.assign(-1)
+    assert held == list(range(1022))
+    del held[0]
+    variable.assign(-1)
+
+
+def test_a_full_shm_says_what_is_pinned_and_the_old_value_stands():
+    run_with_small_shm(
+        """
+        import pytest
+        variable = shmres.Variable(np.zeros(6 << 20, "uint8"))
+        held = [variable.read()]
+        variable.assign_add(np.ones(6 << 20, "uint8"))
+        held.append(variable.read())
+        for call in (lambda: variable.assign(held[0]), lambda: variable.scatter_add(0, 1)):
+            with pytest.raises(shmres.ResourceExhaustedError, match="shm-size.*pin 12,5"):
+                call()
+        assert (variable.version, variable.copy_on_read) == (2, False)
+        assert shmres.attach(variable.handle).read().min() == 1
+        del held[0]
+        assert variable.scatter_add(0, 1) == 3
+        """
+    )
+
+
+def test_writing_through_the_read_only_flag_harms_only_the_culprit():
+    variable = Variable([1, 2], shared_name="v")
+    source = """
+        import ctypes, resource
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        value = shmres.attach("v").read()
+        ctypes.memset(value.ctypes.data, 0, 8)
+        """
+    assert run_script(source, check=False).returncode == -signal.SIGSEGV
+    assert variable.read().tolist() == [1, 2]
+
+
+def test_concurrent_adds_lose_no_update():
+    variable = Variable(np.zeros((64, 100), int))
+
+    def add():
+        for _ in range(200):
+            variable.scatter_add(np.arange(64), 1)
+            variable.disable_copy_on_read()
+            variable.assign_add(np.ones((64, 100), int))
+
+    children, thread = [Child(add) for _ in range(3)], in_thread(add)
+    thread.result(DEADLINE)
+    for child in children:
+        child.result()
+    assert (set(variable.read().flat), variable.version) == ({1600}, 1601)
+
+
+@pytest.mark.parametrize("mode", ["dense", "sparse", "both"])
+def test_a_killed_write_happened_wholly_or_not_at_all(mode):
+    """Every write adds 2 to every number, so a value must be twice its version throughout."""
+    twos, each_twice = np.full((500, 64), 2), np.tile(np.arange(500), 2)
+    variable, chance = Variable(twos), random.Random(0)
+
+    def write():
+        while True:
+            _pinned = variable.read() if mode == "both" else None
+            if mode != "sparse":
+                variable.assign_add(twos)
+            if mode != "dense":
+                variable.scatter_add(each_twice, 1)
+            if mode == "both":
+                variable.disable_copy_on_read()
+
+    for _ in range(150):
+        writers = [Child(write), Child(write)]
+        earlier = variable.wait_newer(variable.version, timeout=DEADLINE)
+        time.sleep(chance.random() / 500)  # picks the moment of the kill
+        for writer in writers:
+            writer.kill()
+            assert writer.process.exitcode == -signal.SIGKILL
+        for value, version in (variable.snapshot(timeout=DEADLINE), earlier):
+            assert (value == 2 * version).all()
+    del earlier, value
+    publish(variable, twos, 2)
+    assert buffers(variable) == (2, 0)
+    assert variable.stats()["bytes"] < 5 * twos.nbytes
