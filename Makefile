@@ -8,7 +8,9 @@ CORE := $(wildcard shmres/_core/*.pyx shmres/_core/*.pxd shmres/_core/*.h) setup
 demo: .venv-examples/ready
 	.venv-examples/bin/python examples/train_classifier.py $(if $(DATA),"$(DATA)")
 
+# The PyTorch tests are skipped unless it is installed, as by `make test TORCH=torch==2.13.0`.
 test: .venv-test/ready
+	$(if $(TORCH),.venv-test/bin/python -m pip install --quiet "$(TORCH)")
 	.venv-test/bin/python -m pytest
 
 lint: export PATH := $(CURDIR)/.venv-lint/bin:$(PATH)

@@ -21,6 +21,12 @@ def open_split(folder: Path, split: str):
     )
 
 
+def with_labels(labels, records):
+    """A batch of images, with the labels that have the same numbers in their own file."""
+    found = labels.read_at(labels.files[0], records.start, len(records))
+    return {"image": records.values, "label": found.values[:, 0].astype(np.int64)}
+
+
 def _find(folder: Path, pattern: str) -> Path:
     for path in (*folder.glob(pattern), *folder.glob(pattern + ".gz")):
         if path.is_file():

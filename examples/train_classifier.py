@@ -11,7 +11,7 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
-from mnist_files import CLASSES, PIXELS, open_split, write_synthetic
+from mnist_files import CLASSES, PIXELS, open_split, with_labels, write_synthetic
 from tqdm import tqdm
 
 import shmres
@@ -20,11 +20,10 @@ BATCH = 128
 
 
 def feed(images, labels, queue):
-    """A worker. The shared cursor hands it images, and it looks up their labels by number."""
+    """A worker. The shared cursor hands each image to exactly one of them."""
     with queue.producer():
         for records in images.batches(256):
-            their_labels = labels.read_at(labels.files[0], records.start, len(records))
-            queue.enqueue_many({"image": records.values, "label": their_labels.values[:, 0]})
+            queue.enqueue_many(with_labels(labels, records))
 
 
 def shuffled_batches(images, labels, workers):

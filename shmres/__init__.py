@@ -14,6 +14,7 @@ from shmres.errors import (
     ShmresError,
     WorkerError,
 )
+from shmres.loader import Loader
 from shmres.queue import FIFOQueue, RandomShuffleQueue
 from shmres.reader import FixedLengthRecordReader, Records
 from shmres.store.directory import gc, list_resources, reset
@@ -34,6 +35,7 @@ __all__ = [
     "FixedLengthRecordReader",
     "HashTable",
     "InvalidArgumentError",
+    "Loader",
     "MutableHashTable",
     "NotFoundError",
     "OutOfRangeError",

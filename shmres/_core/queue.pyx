@@ -142,6 +142,10 @@ cdef class QueueCore:
         batch = self.receive(&call, True, plan)
         return batch, call.claimed
 
+    def set_floor(self, int64_t floor):
+        """Use another min_after_dequeue in this process from now on."""
+        self.queue.floor = floor
+
     def wait_drained(self, timeout):
         cdef Call call
         self.begin(&call, &self.shared.watchers, timeout)

@@ -172,6 +172,13 @@ cdef class Segment:
         self.member, self.member_token, self.forks_at_join = member, token, self.forks[0]
         return 0
 
+    def own_member(self):
+        rejoin_after_fork(self)
+        return self.member
+
+    def has_member(self, uint32_t member):
+        return tokens.is_held(self.fd, MEMBER_TOKENS + member)
+
     cdef bint is_alive(self, uint32_t member) noexcept nogil:
         return member == self.member or tokens.is_held(self.fd, MEMBER_TOKENS + member)
 

@@ -11,6 +11,7 @@ import msgpack
 from shmres.errors import InvalidArgumentError, NotFoundError
 from shmres.reader.records import Framing
 from shmres.reader.sources import CompressedSource, RawSource, Source
+from shmres.store.arguments import MAX_BYTES
 from shmres.store.spec import Settings
 
 
@@ -88,6 +89,13 @@ class Files:
 
     def give_back(self, purpose: str, number: int, source: Source) -> None:
         vars(self._open)[purpose] = number, source
+
+    def count_records(self, number: int) -> int:
+        """A compressed file has to be read through for this."""
+        source = self.borrow("count", number)
+        source.prepare(MAX_BYTES, 1)
+        source.warn_of_left_over_bytes()
+        return self.framing.count(source.length or 0)
 
     def fingerprint(self) -> bytes:
         """Changes with the records, as far as names and sizes tell, but not with their folder."""

@@ -1,7 +1,6 @@
 """FixedLengthRecordReader."""
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError,
 from shmres.reader import state as states
 from shmres.reader.files import Files, file_encodings, file_names, survey
 from shmres.reader.records import Bytes, Records
-from shmres.reader.sources import Source
 from shmres.reader.state import Position
 from shmres.store import arguments
 from shmres.store.resource import IfExists, Resource
@@ -105,7 +103,7 @@ class FixedLengthRecordReader(Resource):
             if count < n and source.length is not None:
                 next_file = (number + 1, 0, produced + count, completed + 1)
                 try:
-                    _warn_of_left_over_bytes(source)
+                    source.warn_of_left_over_bytes()
                     position = next_file
                 except RuntimeWarning:  # Warnings are errors: the records first, then the error.
                     if count == 0 and cursor.replace(version, next_file, deadline):
@@ -205,18 +203,3 @@ class FixedLengthRecordReader(Resource):
             for name in attributes["files"]
         )
         return differences if given == live else {"files": (live, given)}
-
-
-def _warn_of_left_over_bytes(source: Source) -> None:
-    length = source.length or 0
-    if left_over := source.framing.left_over(length):
-        problem = (
-            f"ends with {left_over:,} bytes that make no whole record"
-            if left_over > 0
-            else f"has {length:,} bytes, fewer than its header and footer"
-        )
-        warnings.warn(
-            f"{source.label} {problem}; check record_bytes, header_bytes and footer_bytes",
-            RuntimeWarning,
-            stacklevel=3,
-        )

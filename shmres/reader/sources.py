@@ -6,6 +6,7 @@ go on with its parent's descriptors.
 """
 
 import os
+import warnings
 import zlib
 from collections.abc import Callable
 
@@ -51,6 +52,20 @@ class Source:
     def take(self, start: int, count: int) -> Bytes:
         """A new array of records that were just prepared."""
         raise NotImplementedError
+
+    def warn_of_left_over_bytes(self) -> None:
+        length = self.length or 0
+        if left_over := self.framing.left_over(length):
+            problem = (
+                f"ends with {left_over:,} bytes that make no whole record"
+                if left_over > 0
+                else f"has {length:,} bytes, fewer than its header and footer"
+            )
+            warnings.warn(
+                f"{self.label} {problem}; check record_bytes, header_bytes and footer_bytes",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
 
 class RawSource(Source):

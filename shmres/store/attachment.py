@@ -45,7 +45,7 @@ class Attachment:
         self.release()
 
 
-def _release_all() -> None:
+def release_all() -> None:
     # The mappings stay, so daemon threads that are still running come to no harm.
     for attachment in list(_attachments):
         attachment.release()
@@ -59,12 +59,12 @@ def _release_at_exit() -> None:
     def release_after_others() -> None:
         for thread in others:
             thread.join()
-        _release_all()
+        release_all()
 
     if others:
         threading.Thread(target=release_after_others, daemon=False).start()
     else:
-        _release_all()
+        release_all()
 
 
 @functools.cache
@@ -78,4 +78,4 @@ def _install_exit_hooks() -> None:
 
     arm()
     os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,
-    util.register_after_fork(_release_all, arm)  # and multiprocessing clears them in a new child.
+    util.register_after_fork(release_all, arm)  # and multiprocessing clears them in a new child.

@@ -1,6 +1,7 @@
 """Value types: their names in a spec, and the encoding of those that are not arrays."""
 
 import ast
+import functools
 import importlib
 from typing import Any
 
@@ -44,6 +45,7 @@ def type_name(label: str, declared: Any) -> str:
     return name
 
 
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """The dtype of the arrays that hold values of the named type."""
     if name in BLOB_TYPES:

@@ -1,0 +1,176 @@
+"""How fast are shuffled batches of 256 from five files of 10,000 records of 3,073 bytes?"""
+
+import os
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import Comparison, main, rate, with_tuned_malloc
+
+import shmres
+
+FILES, RECORDS, RECORD, BATCH, POOL = 5, 10_000, 3073, 256, 10_000
+
+
+def with_files(function, **settings):
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{number}.bin") for number in range(FILES)]
+        for path in paths:
+            path.write_bytes(os.urandom(RECORDS * RECORD))
+        return function(paths, **settings)
+
+
+def throughput(contender, **settings):
+    """Over whole epochs, with what it costs to start each."""
+
+    def measure(paths):
+        loader = contender(paths, **settings)
+        return rate(lambda: sum(len(labels) for _, labels in loader), seconds=1.5)
+
+    return with_files(measure)
+
+
+def split(rows):
+    return rows[:, 1:], rows[:, 0]
+
+
+class Samples:
+    """One sample for each call, after `work` seconds of CPU time."""
+
+    def __init__(self, paths, work=0.0):
+        self.files = [np.asarray(np.memmap(path, mode="c")).reshape(-1, RECORD) for path in paths]
+        self.work = work
+
+    def __len__(self):
+        return 8 * BATCH if self.work else FILES * RECORDS
+
+    def __getitem__(self, index):
+        if self.work:
+            end = time.thread_time() + self.work
+            while time.thread_time() < end:
+                pass
+        row = self.files[index // RECORDS][index % RECORDS]
+        return row[1:], int(row[0])
+
+
+class Gathered(Samples):
+    """One batch for each call, which is the quickest way to use a memmap."""
+
+    def __getitem__(self, indices):
+        files, rows = np.divmod(np.sort(indices), RECORDS)
+        batch = np.empty((len(rows), RECORD), np.uint8)
+        bounds = files.searchsorted(range(FILES + 1))
+        for file, start, end in zip(self.files, bounds, bounds[1:], strict=False):
+            file.take(rows[start:end], axis=0, out=batch[start:end], mode="clip")
+        return split(batch)
+
+    def __iter__(self):
+        order = np.random.permutation(len(self))
+        return (self[order[start : start + BATCH]] for start in range(0, len(self), BATCH))
+
+
+def shmres_reader(paths):
+    from shmres.torch import DataLoader
+
+    return DataLoader(
+        shmres.FixedLengthRecordReader(paths, RECORD),
+        BATCH,
+        shuffle=True,
+        shuffle_buffer=POOL,
+        records_transform=lambda records: split(records.values),
+        num_workers=2,
+        persistent_workers=True,
+        multiprocessing_context="fork",
+    )
+
+
+def per_sample(paths, library, work=0.0, **options):
+    import torch.utils.data
+
+    import shmres.torch
+
+    make = (shmres.torch if library == "shmres" else torch.utils.data).DataLoader
+    options |= {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    return make(Samples(paths, work), BATCH, shuffle=True, **options)
+
+
+def torch_gathered(paths, prefetch_factor):
+    from torch.utils import data
+
+    dataset = Gathered(paths)
+    return data.DataLoader(
+        dataset,
+        batch_size=None,
+        sampler=data.BatchSampler(data.RandomSampler(dataset), BATCH, False),
+        num_workers=2,
+        persistent_workers=True,
+        prefetch_factor=prefetch_factor,
+        multiprocessing_context="fork",
+    )
+
+
+def tensorflow(paths):
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    import tensorflow as tf
+
+    records = tf.data.FixedLengthRecordDataset(list(map(str, paths)), RECORD, buffer_size=1 << 20)
+    batches = records.shuffle(POOL).batch(BATCH)
+    return batches.map(lambda rows: split(tf.io.decode_raw(rows, tf.uint8))).prefetch(4)
+
+
+def memory_over_epochs(paths):
+    def megabytes(pids):
+        rollups = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
+        return sum(int(text.partition("Pss:")[2].split()[0]) for text in rollups) / 1024
+
+    figures = []
+    for name, loader in [
+        ("reader", shmres_reader(paths)),
+        ("dataset", per_sample(paths, "shmres")),
+    ]:
+        sizes = []
+        for _ in range(100):
+            for _batch in loader:
+                pass
+            sizes.append(megabytes([os.getpid(), *loader.stats()["worker_pids"]]))
+        figures.append(f"{name} {sizes[9]:.0f} MB after 10 epochs, {sizes[-1]:.0f} MB after 100")
+        loader.close()
+    return "; ".join(figures)
+
+
+def peer(contender, **settings):
+    return partial(with_tuned_malloc, partial(throughput, contender), **settings)
+
+
+if __name__ == "__main__":
+    torch_per_sample = [peer(per_sample, library="torch", prefetch_factor=n) for n in (2, 8)]
+    main(
+        [
+            Comparison(
+                "Reader source, pool of 10,000",
+                partial(throughput, shmres_reader),
+                {
+                    "DataLoader, a sample per call": torch_per_sample,
+                    "DataLoader, a batch per call": [
+                        peer(torch_gathered, prefetch_factor=n) for n in (2, 8)
+                    ],
+                    "tf.data": [peer(tensorflow)],
+                    "one process gathering from memmaps": [peer(Gathered)],
+                },
+            ),
+            Comparison(
+                "Map-style dataset, a sample per call",
+                partial(throughput, per_sample, library="shmres"),
+                {"DataLoader": torch_per_sample},
+            ),
+            Comparison(
+                "1 ms of CPU per sample",
+                partial(throughput, per_sample, library="shmres", work=0.001),
+                {"DataLoader": [peer(per_sample, library="torch", work=0.001)]},
+            ),
+        ],
+        ["torch", "tensorflow-cpu"],
+        {"Memory of the trainer and its workers": partial(with_files, memory_over_epochs)},
+    )

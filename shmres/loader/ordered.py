@@ -1,0 +1,78 @@
+"""An epoch in a fixed order: workers make whole batches, and the trainer takes them in turn."""
+
+import collections
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shmres.loader import tree
+from shmres.loader.crew import Crew, Message
+from shmres.loader.recipe import Cook, Recipe, generators_kept
+from shmres.loader.sources import RecordFiles
+
+
+def index_orders(batches: Iterable[Any]) -> Iterator[Message]:
+    for indices in batches:
+        try:
+            numbers = indices if isinstance(indices, np.ndarray) else map(operator.index, indices)
+            yield {"keys": None}, [np.fromiter(numbers, np.int64)]
+        except TypeError:  # A sampler may give keys of any kind.
+            root, leaves = tree.flatten(list(indices))
+            yield {"keys": root}, list(leaves.values())
+
+
+def record_orders(source: RecordFiles, spans: Iterable[range]) -> Iterator[Message]:
+    files = source.pieces(None)
+    for span in spans:
+        yield {"cuts": [(cut.index, cut.size) for cut in source.cuts(files, span)]}, []
+
+
+def stream_orders() -> Iterator[Message]:
+    return itertools.repeat(({}, []))
+
+
+def from_workers(
+    crew: Crew,
+    orders: Iterator[Message],
+    epoch: dict[str, Any],
+    ahead: int,
+    wait: Callable[[], None],
+) -> Iterator[Message]:
+    """Gives each worker `ahead` orders at once. One whose stream has ended gets no more."""
+    turns: collections.deque[int] = collections.deque()
+
+    def order_next(slot: int) -> None:
+        for order, keys in itertools.islice(orders, 1):
+            crew.order(slot, (epoch | order, keys))
+            turns.append(slot)
+
+    def replies() -> Iterator[Message]:
+        while turns:
+            slot = turns.popleft()
+            crew.watch()
+            while (reply := crew.reply(slot)) is None:
+                wait()
+            if reply[0]["count"]:
+                order_next(slot)
+                yield reply
+
+    for slot in [*range(crew.size)] * ahead:
+        order_next(slot)
+    return replies()
+
+
+def from_this_process(
+    recipe: Recipe, orders: Iterator[Message], epoch: dict[str, Any], rank: int, ranks: int
+) -> Iterator[Message]:
+    cook = Cook(recipe, rank, ranks, [0])
+    cook.begin_epoch(epoch["seed"], epoch["epoch"])
+    for order in orders:
+        with generators_kept() if recipe.deterministic else contextlib.nullcontext():
+            reply = cook.batch(*order)
+        if not reply[0]["count"]:
+            return
+        yield reply

@@ -1,0 +1,206 @@
+"""The structure of samples, and turning many of them into one column for each leaf."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from shmres._core.results import empty
+from shmres.errors import InvalidArgumentError
+from shmres.loader import tree
+from shmres.loader.tree import Node, Path
+from shmres.store import dtypes
+from shmres.store.convert import Array, convert, from_tensor
+
+Column = Any
+"""An array with a row for each sample; or a list, for blobs and for arrays yet to be padded."""
+
+_ADVICE = "every sample needs the structure of the first; name fields that vary in pad_fields="
+
+
+class Leaf(NamedTuple):
+    path: Path
+    type_name: str
+    shape: tuple[int | None, ...]
+    pad_field: Any  # as the user named it, if this leaf is padded
+
+    @property
+    def is_array(self) -> bool:
+        return self.type_name not in dtypes.BLOB_TYPES
+
+    @property
+    def is_padded(self) -> bool:
+        return None in self.shape
+
+    def __str__(self) -> str:
+        place = "".join(f"[{key!r}]" for key in self.path)
+        return f"{self.type_name} of shape {self.shape}" + (f" at {place}" if place else "")
+
+
+class Structure(NamedTuple):
+    root: Node | None
+    leaves: tuple[Leaf, ...]
+    origin: str
+    """The name of the sample that it came from."""
+
+    @classmethod
+    def of(cls, sample: Any, origin: str, pad_fields: Sequence[Any]) -> Self:
+        def fields_for(path: Path) -> list[Any]:
+            spellings = [path, ".".join(map(str, path)), *path[:1] * (len(path) == 1)]
+            return [field for field in pad_fields if field in spellings]
+
+        root, values = tree.flatten(sample, lambda path: bool(fields_for(path)))
+        leaves = tuple(_leaf(origin, path, values[path], fields_for(path)) for path in values)
+        if unknown := [f for f in pad_fields if not any(f in fields_for(path) for path in values)]:
+            known = [".".join(map(str, path)) for path in values][:20]
+            raise InvalidArgumentError(
+                f"Loader: pad_fields has {unknown}, but {origin} has {known}"
+            )
+        return cls(root, leaves, origin)
+
+    @classmethod
+    def from_plain(cls, plain: Any) -> Self:
+        root, leaves, origin = plain
+        return cls(tree.node_from_plain(root), tuple(Leaf(*tree.frozen(x)) for x in leaves), origin)
+
+    def check_same(self, other: "Structure") -> None:
+        if ours := set(self.leaves) - set(other.leaves) or set(other.leaves) - set(self.leaves):
+            paths = {leaf.path for leaf in ours}
+            found, wanted = (
+                ", ".join([str(leaf) for leaf in side.leaves if leaf.path in paths][:5])
+                or "nothing"
+                for side in (other, self)
+            )
+            raise InvalidArgumentError(
+                f"Loader: {other.origin} has {found}, but {self.origin} has {wanted}; {_ADVICE}"
+            )
+
+    def columns(self, batch: Any, name_of: Callable[[int], str]) -> list[Column]:
+        """From a list of samples, or from containers of columns."""
+        try:
+            return list(self._columns(batch))
+        except (ValueError, TypeError, LookupError, RuntimeError) as error:
+            problem = error
+        for number, sample in enumerate(rows_of(batch)):
+            try:
+                list(self._columns([sample]))
+            except (ValueError, TypeError, LookupError, RuntimeError) as error:
+                pad_fields = [leaf.pad_field for leaf in self.leaves if leaf.is_padded]
+                self.check_same(Structure.of(sample, name_of(number), pad_fields))
+                raise InvalidArgumentError(
+                    f"Loader: {name_of(number)}: {error}; {_ADVICE}"
+                ) from None
+        raise InvalidArgumentError(f"Loader: the batch from {name_of(0)} on: {problem}; {_ADVICE}")
+
+    def _columns(self, batch: Any) -> Iterator[Column]:
+        for leaf, values in zip(self.leaves, _transposed(self.root, batch), strict=True):
+            yield _column(leaf, values)
+
+
+def rows_of(batch: Any) -> list[Any]:
+    """The samples in a batch. Tuples and dicts hold columns; a list or an array is one."""
+    if not isinstance(batch, tuple | Mapping):
+        return list(batch)
+    node = tree.flatten(batch, is_leaf=bool)[0]
+    assert node is not None
+    columns = [rows_of(part) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
+    return [tree.container(node, list(parts)) for parts in zip(*columns, strict=True)]
+
+
+def first_row(batch: Any) -> Any:
+    if not isinstance(batch, tuple | Mapping):
+        return batch[0]
+    node = tree.flatten(batch, is_leaf=bool)[0]
+    assert node is not None
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    return tree.container(node, [first_row(part) for part in parts])
+
+
+def select(column: Column, chosen: Array) -> Column:
+    if isinstance(column, list):
+        return [value for value, keep in zip(column, chosen, strict=True) if keep]
+    return column[chosen]
+
+
+def concatenate(parts: list[list[Column]]) -> list[Column]:
+    if len(parts) == 1:
+        return parts[0]
+    return [
+        [value for piece in pieces for value in piece]
+        if isinstance(pieces[0], list)
+        else np.concatenate(pieces)
+        for pieces in zip(*parts, strict=True)
+    ]
+
+
+def pad(structure: Structure, columns: list[Column], pad_value: Any) -> list[Column]:
+    """The columns with their padding done, followed by the lengths of each padded one."""
+    padded, lengths = list(columns), []
+    for index, leaf in enumerate(structure.leaves):
+        if leaf.is_padded:
+            rows = columns[index]
+            shapes = np.array([row.shape for row in rows], np.int64)
+            fill = pad_value.get(leaf.pad_field, 0) if isinstance(pad_value, Mapping) else pad_value
+            padded[index] = batch = empty((len(rows), *shapes.max(axis=0).tolist()), rows[0].dtype)
+            try:
+                batch[...] = convert(fill, batch.dtype)
+            except ValueError as error:
+                raise InvalidArgumentError(
+                    f"Loader: pad_value does not suit {leaf}: {error}"
+                ) from None
+            for target, row in zip(batch, rows, strict=True):
+                target[tuple(map(slice, row.shape))] = row
+            lengths.append(shapes[:, 0] if len(leaf.shape) == 1 else shapes)
+    return padded + lengths
+
+
+def _leaf(origin: str, path: Path, value: Any, pad_fields: list[Any]) -> Leaf:
+    if isinstance(value, str | bytes) or value is None:
+        type_name = "object" if value is None else "str" if isinstance(value, str) else "bytes"
+        return Leaf(path, type_name, (), None)
+    array = np.asarray(from_tensor(value))
+    if array.dtype.kind in "OT":
+        raise InvalidArgumentError(
+            f"Loader: {origin} holds a {type(value).__name__} at {list(path)}; samples are arrays, "
+            f"tensors, numbers, str and bytes in tuples, lists and dicts, so convert it first"
+        )
+    type_name = dtypes.type_name(f"Loader: {origin}", array.dtype)
+    if pad_fields and array.ndim:
+        return Leaf(path, type_name, (None,) * array.ndim, pad_fields[0])
+    return Leaf(path, type_name, array.shape, None)
+
+
+def _transposed(node: Node | None, batch: Any) -> Iterator[Any]:
+    if node is None:
+        yield batch
+        return
+    is_samples = isinstance(batch, list)
+    if (set(map(len, batch)) if is_samples else {len(batch)}) != {len(node.keys)}:
+        raise ValueError(f"a {node.kind} does not have {len(node.keys)} items")
+    keys = node.keys if node.kind == "mapping" else range(len(node.keys))
+    for key, child in zip(keys, node.children, strict=True):
+        yield from _transposed(
+            child, [sample[key] for sample in batch] if is_samples else batch[key]
+        )
+
+
+def _column(leaf: Leaf, values: Any) -> Column:
+    if not leaf.is_array:
+        wanted = {"str": str, "bytes": bytes}.get(leaf.type_name, object)
+        if not all(isinstance(value, wanted) for value in values):
+            raise TypeError(f"expected {leaf}")
+        return list(values)
+    dtype = dtypes.numpy_dtype(leaf.type_name)
+    if leaf.is_padded:
+        rows = [convert(value, dtype) for value in values]
+        if any(row.ndim != len(leaf.shape) for row in rows):
+            raise ValueError(f"expected {leaf}")
+        return rows
+    torch = sys.modules.get("torch")
+    if torch and isinstance(values, list) and isinstance(values[0], torch.Tensor):
+        values = torch.stack(values)
+    array = convert(values, dtype)
+    if array.shape[1:] != leaf.shape:
+        raise ValueError(f"expected {leaf}")
+    return array

@@ -1,0 +1,72 @@
+"""Sources for the loader's tests, in a module that spawned workers can import."""
+
+import os
+import random
+import signal
+import time
+
+import numpy as np
+
+from shmres import FixedLengthRecordReader, Loader
+
+
+class Numbers:
+    """Each sample is `make(index)`."""
+
+    def __init__(self, length, make=int):
+        self.length, self.make = length, make
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.make(index)
+
+
+def number_files(folder, length, files=3):
+    """A reader whose records are their own indices."""
+    paths = [folder / f"{number}.bin" for number in range(files)]
+    for path, part in zip(paths, np.array_split(np.arange(length), files), strict=True):
+        if not path.exists():
+            part.tofile(path)
+    return FixedLengthRecordReader(paths, 8)
+
+
+def as_numbers(records):
+    return records.values.view(np.int64)[:, 0]
+
+
+def numbers_loader(route, folder, length, batch_size, loader=Loader, **options):
+    """A loader of the numbers below `length`, by one of the routes that can heal and resume."""
+    if route.startswith("dataset"):
+        return loader(Numbers(length), batch_size, shuffle=route != "dataset", **options)
+    if route == "pool":
+        options |= {"shuffle": True, "shuffle_buffer": 500}
+    return loader(number_files(folder, length), batch_size, records_transform=as_numbers, **options)
+
+
+def flat(batches):
+    return [number for batch in batches for number in batch.tolist()]
+
+
+def strided(worker, workers):
+    return range(worker, 1000, workers)
+
+
+def with_random_numbers(index):
+    return index, random.random(), np.random.random()
+
+
+def slowly(sample):
+    time.sleep(0.0001)  # stands for work, so that a kill finds the worker busy
+    return sample
+
+
+def die_at_77(sample):
+    if sample == 77:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return sample
+
+
+def fail_at_77(sample):
+    return 1 // 0 if sample == 77 else sample

@@ -1,0 +1,126 @@
+"""Workers that die or raise, and trainers that do."""
+
+import contextlib
+import os
+import random
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from loader_sources import die_at_77, fail_at_77, flat, numbers_loader, slowly, strided
+from support import DEADLINE, hang, script, until
+
+import shmres
+from shmres import DeadlineExceededError, Loader, WorkerError
+
+ROUTES = ["dataset shuffled", "reader", "pool"]
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.parametrize("transform", [None, slowly])
+@pytest.mark.parametrize("route", ROUTES)
+def test_twenty_epochs_with_a_kill_in_each_deliver_every_sample_once(route, transform, tmp_path):
+    chance = random.Random(0)
+    loader = numbers_loader(route, tmp_path, 1500, 16, num_workers=2, transform=transform)
+    with loader, pytest.warns(RuntimeWarning, match="was killed.*another takes over"):  # noqa: PT031
+        for _ in range(20):
+            numbers, moment = [], chance.randrange(len(loader) - 1)
+            for step, batch in enumerate(loader):
+                numbers += batch.tolist()
+                if step == moment:
+                    os.kill(victim := chance.choice(loader.stats()["worker_pids"]), signal.SIGKILL)
+            assert sorted(numbers) == list(range(1500))
+            with contextlib.suppress(ChildProcessError):  # The loader may have collected it.
+                os.waitid(os.P_PID, victim, os.WEXITED | os.WNOWAIT)
+        iter(loader)
+        assert loader.stats()["workers_replaced"] == 20
+
+
+@pytest.mark.filterwarnings("ignore:.*another takes over")
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_sample_that_keeps_killing_workers_is_named(route, tmp_path):
+    loader = numbers_loader(route, tmp_path, 1500, 16, num_workers=2, transform=die_at_77)
+    with pytest.raises(WorkerError, match=r"killed.* on (sample|record) 77\b"):
+        list(loader)
+    assert loader.stats()["worker_pids"] == []
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_exception_arrives_with_its_traceback(route, tmp_path):
+    loader = numbers_loader(route, tmp_path, 1500, 16, num_workers=2, transform=fail_at_77)
+    for _ in range(2):
+        with pytest.raises(WorkerError, match=r"(?s) 77\b.*in fail_at_77.*ZeroDivisionError"):
+            list(loader)
+    loader.close()
+    assert len(shmres.list_resources("")) == (route != "dataset shuffled")  # the reader
+
+
+@pytest.mark.parametrize("buffer", [None, 100])
+def test_a_dead_worker_of_an_iterable_is_an_error(buffer):
+    options = {"shuffle": bool(buffer), "shuffle_buffer": buffer, "timeout": 2}
+    with pytest.raises(WorkerError, match="iterable"):
+        list(Loader(strided, 8, num_workers=2, transform=die_at_77, **options))
+
+
+def test_timeout():
+    with pytest.raises(DeadlineExceededError):
+        list(Loader([1], 1, num_workers=1, transform=lambda _: hang(), timeout=0.1))
+
+
+TRAINER = """
+    import json, signal, sys, time
+    reader = shmres.FixedLengthRecordReader(sys.executable, 1)
+    loader = shmres.Loader(reader, 4, num_workers=2, shuffle=True, shuffle_buffer=100)
+    batches = iter(loader)
+    next(batches)
+
+    def save(*_):
+        next(batches)
+        print(loader.state_dict()["delivered"], loader.stats()["workers_replaced"])
+        sys.exit()
+
+    signal.signal(signal.SIGTERM, save)
+    signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    print(*loader.stats()["worker_pids"], flush=True)
+    while True:
+        time.sleep(1)
+    """
+
+
+@pytest.mark.parametrize(
+    ("number", "send"),
+    [
+        (signal.SIGINT, os.killpg),
+        (signal.SIGTERM, os.killpg),
+        (signal.SIGUSR1, os.kill),
+        (signal.SIGKILL, os.kill),
+    ],
+)
+def test_no_worker_and_no_segment_outlives_the_trainer(number, send):
+    before = set(os.listdir("/dev/shm"))
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(script(TRAINER), start_new_session=True, **pipes) as trainer:
+        workers = list(map(int, trainer.stdout.readline().split()))
+        send(trainer.pid, number)
+        output, errors = trainer.communicate(timeout=DEADLINE)
+    until(lambda: not any(map(is_running, workers)))
+    assert len(workers) == 2
+    assert set(os.listdir("/dev/shm")) <= before
+    assert errors.count("Traceback") == (number in (signal.SIGINT, signal.SIGUSR1))
+    assert output == ("[8] 0\n" if number == signal.SIGTERM else "")
+
+
+def test_a_loader_that_is_dropped_stops_its_workers(tmp_path):
+    loader = numbers_loader("dataset", tmp_path, 100, 4, num_workers=2)
+    assert len(flat(loader)) == 100
+    workers = loader.stats()["worker_pids"]
+    del loader
+    assert not any(map(is_running, workers))
+    assert shmres.list_resources("") == []
