@@ -71,7 +71,7 @@ class Gathered(Samples):
         return (self[order[start : start + BATCH]] for start in range(0, len(self), BATCH))
 
 
-def shmres_reader(paths):
+def shmres_reader(paths, workers=2):
     from shmres.torch import DataLoader
 
     return DataLoader(
@@ -80,7 +80,7 @@ def shmres_reader(paths):
         shuffle=True,
         shuffle_buffer=POOL,
         records_transform=lambda records: split(records.values),
-        num_workers=2,
+        num_workers=workers,
         persistent_workers=True,
         multiprocessing_context="fork",
     )

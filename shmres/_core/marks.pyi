@@ -1,6 +1,5 @@
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-def claim(marks: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.bool_]: ...
+def claim(marks: NDArray[Any], positions: NDArray[Any]) -> list[int]: ...

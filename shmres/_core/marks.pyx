@@ -1,18 +1,20 @@
 """Marking samples as delivered, so that of two copies of one, only the first counts."""
 
-import numpy as np
-
+cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t
 
 from shmres._core.system cimport exchange8
 
+cnp.import_array()
 
-def claim(uint8_t[::1] marks, const int64_t[::1] positions):
-    """Set each position's mark atomically, and return which of them were not set before."""
-    fresh = np.empty(positions.shape[0], np.uint8)
-    cdef uint8_t[::1] result = fresh
-    for index in range(positions.shape[0]):
-        if not 0 <= positions[index] < marks.shape[0]:
-            raise IndexError(f"position {positions[index]} is not one of {marks.shape[0]}")
-        result[index] = not exchange8(&marks[positions[index]], True)
-    return fresh.view(bool)
+
+def claim(cnp.ndarray[uint8_t] marks, cnp.ndarray[int64_t] positions):
+    """Set each position's mark atomically, and list where in `positions` it was set before."""
+    cdef list repeats = []
+    cdef Py_ssize_t index, count = len(marks)
+    for index in range(len(positions)):
+        if not 0 <= positions[index] < count:
+            raise IndexError(f"position {positions[index]} is not one of {count}")
+        if exchange8(&marks[positions[index]], True):
+            repeats.append(index)
+    return repeats

@@ -13,6 +13,7 @@ from shmres.store.convert import Array, from_tensor
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 64
+_FROM_ML_DTYPES = 2  # what `isbuiltin` says of a dtype that another package defined
 
 
 def new_channel() -> FIFOQueue:
@@ -56,7 +57,7 @@ def to_tensor(array: Array) -> Any:
     """Without a copy, bfloat16 included."""
     import torch
 
-    if not array.dtype.name.startswith(dtypes.EXTRA_FLOATS):
+    if array.dtype.isbuiltin != _FROM_ML_DTYPES:
         return torch.from_numpy(array)
     bits = array.view(np.int16 if array.itemsize == 2 else np.uint8)
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))

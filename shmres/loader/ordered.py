@@ -72,7 +72,11 @@ def from_this_process(
     cook.begin_epoch(epoch["seed"], epoch["epoch"])
     for order in orders:
         with generators_kept() if recipe.deterministic else contextlib.nullcontext():
-            reply = cook.batch(*order)
-        if not reply[0]["count"]:
+            facts, values = cook.batch(*order)
+        if not facts["count"]:
             return
-        yield reply
+        if "structure" in facts:  # as the copy from a worker would leave them
+            values = [
+                x if isinstance(x, list) else np.require(x, requirements="CW") for x in values
+            ]
+        yield facts, values

@@ -154,7 +154,8 @@ class Drawer:
                 *held,
                 columns[0],
             )  # First, as a signal handler may save at any time.
-            if not (fresh := claim(self._marks, columns[0])).all():
+            if repeats := claim(self._marks, columns[0]):
+                fresh = np.isin(range(len(columns[0])), repeats, invert=True)
                 columns = [select(column, fresh) for column in columns]
                 progress.in_hand = (*held, columns[0])
             self._ranks[self._place, TAKEN] += len(columns[0])

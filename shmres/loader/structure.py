@@ -200,7 +200,10 @@ def _column(leaf: Leaf, values: Any) -> Column:
     torch = sys.modules.get("torch")
     if torch and isinstance(values, list) and isinstance(values[0], torch.Tensor):
         values = torch.stack(values)
-    array = convert(values, dtype)
+    # Rows that are slices of records stay as they are: the next copy gathers them anyway.
+    array = (
+        values if type(values) is np.ndarray and values.dtype == dtype else convert(values, dtype)
+    )
     if array.shape[1:] != leaf.shape:
         raise ValueError(f"expected {leaf}")
     return array
