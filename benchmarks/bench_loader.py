@@ -71,7 +71,7 @@ class Gathered(Samples):
         return (self[order[start : start + BATCH]] for start in range(0, len(self), BATCH))
 
 
-def shmres_reader(paths, workers=2):
+def shmres_reader(paths):
     from shmres.torch import DataLoader
 
     return DataLoader(
@@ -80,7 +80,7 @@ def shmres_reader(paths, workers=2):
         shuffle=True,
         shuffle_buffer=POOL,
         records_transform=lambda records: split(records.values),
-        num_workers=workers,
+        num_workers=2,
         persistent_workers=True,
         multiprocessing_context="fork",
     )

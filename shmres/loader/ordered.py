@@ -76,7 +76,5 @@ def from_this_process(
         if not facts["count"]:
             return
         if "structure" in facts:  # as the copy from a worker would leave them
-            values = [
-                x if isinstance(x, list) else np.require(x, requirements="CW") for x in values
-            ]
+            values = [x if isinstance(x, list) else np.require(x, None, ["C", "W"]) for x in values]
         yield facts, values

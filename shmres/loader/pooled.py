@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from shmres._core.marks import claim
 from shmres.errors import DeadlineExceededError
 from shmres.loader.crew import WATCH_INTERVAL, Crew, Message
