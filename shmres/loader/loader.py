@@ -13,7 +13,7 @@ from shmres.loader.channel import object_array
 from shmres.loader.crew import Message
 from shmres.loader.engine import Engine
 from shmres.loader.epoch import Epoch
-from shmres.loader.plan import Plan
+from shmres.loader.plan import Plan, chosen_remainder, pool_size
 from shmres.loader.progress import Progress
 from shmres.loader.recipe import Recipe
 from shmres.loader.shares import Ranks
@@ -71,6 +71,8 @@ class Loader:
         if records_transform and not isinstance(source, RecordFiles):
             raise InvalidArgumentError("Loader: records_transform is for a reader; use transform=")
         fields = [pad_fields] if isinstance(pad_fields, str | int) else list(pad_fields)
+        if isinstance(source, Dataset) and source.length is None and self._batch_sampler is None:
+            raise InvalidArgumentError("Loader: a map-style dataset needs __len__")
         self._recipe = Recipe(
             source,
             batch_size,
@@ -78,32 +80,32 @@ class Loader:
             deterministic,
             transform,
             records_transform,
-            fields,
-            pad_value,
-            self._collate,
-            self._on_worker_start,
+            pad_fields=fields,
+            pad_value=pad_value,
+            collate=self._collate,
+            on_start=self._on_worker_start,
         )
-        deadline_after(timeout, "Loader")
+        deadline_after(timeout, "Loader")  # refuses a bad one
         ranks = self._ranks
         if num_workers is None:
             num_workers = max(1, len(os.sched_getaffinity(0)) // len(ranks.local))
         if multiprocessing_context is None or isinstance(multiprocessing_context, str):
             multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
         self._plan = Plan(
-            source.length,
-            isinstance(source, Stream),
-            batch_size,
-            drop_last,
-            bool(shuffle),
-            self._pool_size(shuffle, shuffle_buffer),
-            arguments.integer("Loader", "num_workers", num_workers, 0, 1024),
-            multiprocessing_context,
-            ranks,
-            self._chosen_remainder(shuffle),
-            self._batch_sampler,
-            self._orders_ahead,
-            self._persistent_workers,
-            timeout,
+            length=source.length,
+            is_stream=isinstance(source, Stream),
+            batch_size=batch_size,
+            drop_last=drop_last,
+            shuffle=bool(shuffle),
+            pool_size=pool_size(self._recipe, ranks, shuffle, shuffle_buffer),
+            workers=arguments.integer("Loader", "num_workers", num_workers, 0, 1024),
+            context=multiprocessing_context,
+            ranks=ranks,
+            remainder=chosen_remainder(source, ranks, shuffle, self._remainder),
+            batch_sampler=self._batch_sampler,
+            orders_ahead=self._orders_ahead,
+            persistent_workers=self._persistent_workers,
+            timeout=timeout,
         )
         seed = uuid.uuid4().int >> 65 if seed is None else arguments.integer("Loader", "seed", seed)
         self._seed, self._place = self._agree(seed)
@@ -213,47 +215,7 @@ class Loader:
     def _result(self, column: Column) -> Any:
         return object_array(column) if isinstance(column, list) else column
 
-    # Arguments.
-
-    def _pool_size(self, shuffle: bool, shuffle_buffer: int | None) -> int:
-        source, deterministic = self._source, self._recipe.deterministic
-        if deterministic and (
-            isinstance(source, Stream)
-            or (isinstance(source, RecordFiles) and source.is_compressed and shuffle)
-        ):
-            raise InvalidArgumentError(
-                "Loader: deterministic=True needs a source that can be indexed, which an iterable "
-                "cannot, nor a compressed file that is shuffled"
-            )
-        if shuffle_buffer is not None and not shuffle:
-            raise InvalidArgumentError("Loader: shuffle_buffer does nothing without shuffle=True")
-        if not shuffle or deterministic or isinstance(source, Dataset):
-            return 0
-        if shuffle_buffer is None:
-            raise InvalidArgumentError(
-                "Loader: shuffling a reader or an iterable needs shuffle_buffer=, the number of "
-                "samples to hold in shared memory, such as 10_000"
-            )
-        if self._recipe.collate:
-            raise InvalidArgumentError(
-                "Loader: collate_fn cannot run in a worker when batches are drawn from a shuffle "
-                "pool; use transform= and pad_fields="
-            )
-        size = arguments.integer("Loader", "shuffle_buffer", shuffle_buffer, 1, 2**31 - 1)
-        return max(size, 4 * len(self._ranks.local) * self._recipe.batch_size)
-
-    def _chosen_remainder(self, shuffle: bool) -> str:
-        has_length = self._source.length is not None
-        if not (has_length or isinstance(self._source, Stream) or self._batch_sampler is not None):
-            raise InvalidArgumentError("Loader: a map-style dataset needs __len__")
-        remainder = self._remainder or ("repeat" if shuffle and has_length else "uneven")
-        choices = ["repeat", "drop", "uneven"] if has_length else ["uneven"]
-        if remainder not in choices:
-            reason = "" if has_length else ", since the source has no length"
-            raise InvalidArgumentError(
-                f"Loader: remainder must be one of {choices}{reason}, not {remainder!r}"
-            )
-        return remainder if len(self._ranks) > 1 else "uneven"
+    # Agreeing with the other ranks, and with a saved state.
 
     def _agree(self, seed: int) -> tuple[int, tuple[str, str]]:
         """The first rank's seed, and a name for this node's resources that no other job has."""

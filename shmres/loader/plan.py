@@ -4,7 +4,11 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from shmres.errors import InvalidArgumentError
+from shmres.loader.recipe import Recipe
 from shmres.loader.shares import Ranks
+from shmres.loader.sources import Dataset, RecordFiles, Source, Stream
+from shmres.store import arguments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,3 +53,43 @@ class Plan:
         left, size = self.ranks.share(self.length, self.remainder)[delivered:], self.batch_size
         end = len(left) - len(left) % size if self.drop_last else len(left)
         return (left[start : start + size] for start in range(0, end, size))
+
+
+def pool_size(recipe: Recipe, ranks: Ranks, shuffle: bool, shuffle_buffer: int | None) -> int:
+    source, deterministic = recipe.source, recipe.deterministic
+    if deterministic and (
+        isinstance(source, Stream)
+        or (isinstance(source, RecordFiles) and source.is_compressed and shuffle)
+    ):
+        raise InvalidArgumentError(
+            "Loader: deterministic=True needs a source that can be indexed, which an iterable "
+            "cannot, nor a compressed file that is shuffled"
+        )
+    if shuffle_buffer is not None and not shuffle:
+        raise InvalidArgumentError("Loader: shuffle_buffer does nothing without shuffle=True")
+    if not shuffle or deterministic or isinstance(source, Dataset):
+        return 0
+    if shuffle_buffer is None:
+        raise InvalidArgumentError(
+            "Loader: shuffling a reader or an iterable needs shuffle_buffer=, the number of "
+            "samples to hold in shared memory, such as 10_000"
+        )
+    if recipe.collate:
+        raise InvalidArgumentError(
+            "Loader: collate_fn cannot run in a worker when batches are drawn from a shuffle "
+            "pool; use transform= and pad_fields="
+        )
+    size = arguments.integer("Loader", "shuffle_buffer", shuffle_buffer, 1, 2**31 - 1)
+    return max(size, 4 * len(ranks.local) * recipe.batch_size)
+
+
+def chosen_remainder(source: Source, ranks: Ranks, shuffle: bool, remainder: str | None) -> str:
+    has_length = source.length is not None
+    remainder = remainder or ("repeat" if shuffle and has_length else "uneven")
+    choices = ["repeat", "drop", "uneven"] if has_length else ["uneven"]
+    if remainder not in choices:
+        reason = "" if has_length else ", since the source has no length"
+        raise InvalidArgumentError(
+            f"Loader: remainder must be one of {choices}{reason}, not {remainder!r}"
+        )
+    return remainder if len(ranks) > 1 else "uneven"

@@ -13,7 +13,15 @@ import numpy as np
 from shmres.errors import InvalidArgumentError
 from shmres.loader import tree
 from shmres.loader.sources import Dataset, RecordFiles, Source, Stream
-from shmres.loader.structure import Column, Structure, concatenate, first_row, pad, rows_of
+from shmres.loader.structure import (
+    Column,
+    Structure,
+    concatenate,
+    first_row,
+    pad,
+    row_counts,
+    rows_of,
+)
 
 IDLE = -1
 """In place of the index of the sample in hand."""
@@ -150,7 +158,7 @@ class Cook:
         if records_transform is None:
             return records.values
         batch = records_transform(records)
-        if wrong := [rows for rows in _row_counts(batch) if rows != size]:
+        if wrong := [rows for rows in row_counts(batch) if rows != size]:
             raise InvalidArgumentError(
                 f"Loader: records_transform gave {wrong[0]} rows for {size} records, from "
                 f"{source.name(index)} on; return columns, in tuples or dicts, with a row for each"
@@ -168,10 +176,3 @@ class Cook:
         if len(samples) < most:
             self._stream = iter(())  # Some iterators start over when they are asked again.
         return samples, lambda place: f"sample {first + place} of worker {self.worker}"
-
-
-def _row_counts(batch: Any) -> list[int]:
-    if isinstance(batch, tuple | dict):
-        parts = batch.values() if isinstance(batch, dict) else batch
-        return [count for part in parts for count in _row_counts(part)]
-    return [len(batch) if hasattr(batch, "__len__") else 0]

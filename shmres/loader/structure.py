@@ -1,7 +1,7 @@
 """The structure of samples, and turning many of them into one column for each leaf."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -50,7 +50,7 @@ class Structure(NamedTuple):
             spellings = [path, ".".join(map(str, path)), *path[:1] * (len(path) == 1)]
             return [field for field in pad_fields if field in spellings]
 
-        root, values = tree.flatten(sample, lambda path: bool(fields_for(path)))
+        root, values = tree.flatten(sample, lambda path, _: bool(fields_for(path)))
         leaves = tuple(_leaf(origin, path, values[path], fields_for(path)) for path in values)
         if unknown := [f for f in pad_fields if not any(f in fields_for(path) for path in values)]:
             known = [".".join(map(str, path)) for path in values][:20]
@@ -100,21 +100,22 @@ class Structure(NamedTuple):
 
 def rows_of(batch: Any) -> list[Any]:
     """The samples in a batch. Tuples and dicts hold columns; a list or an array is one."""
-    if not isinstance(batch, tuple | Mapping):
-        return list(batch)
-    node = tree.flatten(batch, is_leaf=bool)[0]
-    assert node is not None
-    columns = [rows_of(part) for part in (batch.values() if isinstance(batch, Mapping) else batch)]
-    return [tree.container(node, list(parts)) for parts in zip(*columns, strict=True)]
+    root, columns = _columns_in(batch)
+    return [tree.build(root, iter(row)) for row in zip(*columns, strict=True)]
 
 
 def first_row(batch: Any) -> Any:
-    if not isinstance(batch, tuple | Mapping):
-        return batch[0]
-    node = tree.flatten(batch, is_leaf=bool)[0]
-    assert node is not None
-    parts = batch.values() if isinstance(batch, Mapping) else batch
-    return tree.container(node, [first_row(part) for part in parts])
+    root, columns = _columns_in(batch)
+    return tree.build(root, (column[0] for column in columns))
+
+
+def row_counts(batch: Any) -> list[int]:
+    return [len(column) if isinstance(column, Sized) else 0 for column in _columns_in(batch)[1]]
+
+
+def _columns_in(batch: Any) -> tuple[Node | None, list[Any]]:
+    root, columns = tree.flatten(batch, lambda _, value: isinstance(value, list))
+    return root, list(columns.values())
 
 
 def select(column: Column, chosen: Array) -> Column:

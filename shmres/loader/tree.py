@@ -19,10 +19,10 @@ class Node(NamedTuple):
 
 
 def flatten(
-    value: Any, is_leaf: Callable[[Path], bool] = lambda _: False, path: Path = ()
+    value: Any, is_leaf: Callable[[Path, Any], bool] = lambda *_: False, path: Path = ()
 ) -> tuple[Node | None, dict[Path, Any]]:
     """The containers of a value, and its leaves in order."""
-    if not isinstance(value, Mapping | tuple | list) or is_leaf(path):
+    if not isinstance(value, Mapping | tuple | list) or is_leaf(path, value):
         return None, {path: value}
     if isinstance(value, Mapping):
         kind, keys, parts = "mapping", tuple(value), list(value.values())
