@@ -140,6 +140,29 @@ def test_a_sample_of_another_shape_is_named(workers, batch_size):
         list(Loader(source, batch_size, num_workers=workers))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_integers_among_floats(workers):
+    labels = [0, 0.5, 1, 2, 3, 3.5]
+    batches = list(Loader(labels, 2, num_workers=workers))
+    assert (flat(batches), {batch.dtype.name for batch in batches}) == (labels, {"float64"})
+    with pytest.raises(InvalidArgumentError, match=r"3\.5.*same type"):
+        list(Loader(labels[2:], 2, num_workers=workers))
+
+
+def test_stop_iteration_in_a_transform_is_not_the_end():
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(Loader(strided, 2, num_workers=0, transform=lambda _: next(iter([]))))
+
+
+def test_set_epoch_leaves_the_epoch_under_way_alone():
+    loader = Loader(Numbers(9), 2, num_workers=0)
+    batches = iter(loader)
+    loader.set_epoch(7)
+    next(batches)
+    assert loader.state_dict().items() >= {"epoch": 0, "delivered": [2]}.items()
+    assert (len(flat(loader)), loader.epoch) == (9, 8)
+
+
 def test_both_transforms_and_the_cursor_stays(tmp_path):
     reader = number_files(tmp_path, 10)
     loader = Loader(

@@ -117,6 +117,20 @@ def test_no_worker_and_no_segment_outlives_the_trainer(number, send):
     assert output == ("[8] 0\n" if number == signal.SIGTERM else "")
 
 
+def test_a_worker_that_holds_the_gil_does_not_outlive_its_trainer():
+    source = """
+        import ctypes, os
+        def hold_the_gil(_):
+            print(os.getpid(), flush=True)
+            ctypes.PyDLL(None).sleep(1000)
+        list(shmres.Loader([1], 1, num_workers=1, transform=hold_the_gil))
+        """
+    with subprocess.Popen(script(source), stdout=subprocess.PIPE) as trainer:
+        worker = int(trainer.stdout.readline())
+        trainer.kill()
+    until(lambda: not is_running(worker))
+
+
 def test_a_loader_that_is_dropped_stops_its_workers(tmp_path):
     loader = numbers_loader("dataset", tmp_path, 100, 4, num_workers=2)
     assert len(flat(loader)) == 100

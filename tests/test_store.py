@@ -242,16 +242,21 @@ def test_a_forked_child_keeps_the_resource_alive_and_removes_it_last():
 
 
 def test_a_child_stays_attached_until_its_threads_have_ended():
-    go = FORK.Event()
+    main_has_ended, go = FORK.Event(), FORK.Event()
+
+    def outlive_main(queue):
+        threading.main_thread().join()
+        main_has_ended.set()
+        go.wait(DEADLINE)
+        queue.enqueue(1)
 
     def leave_a_thread():
         queue = make()
-        threading.Thread(target=lambda: (go.wait(DEADLINE), queue.enqueue(1))).start()
+        threading.Thread(target=outlive_main, args=(queue,)).start()
         queue.enqueue(0)
 
     child = Child(leave_a_thread)
-    assert child._outcome.poll(DEADLINE)
-    until(lambda: len(os.listdir(f"/proc/{child.pid}/task")) >= 3)  # the one that waits to release
+    assert main_has_ended.wait(DEADLINE)
     queue = shmres.attach("q")
     go.set()
     assert queue.dequeue_many(2).tolist() == [0, 1]

@@ -161,9 +161,24 @@ def test_out(filled):
         table.lookup([1, 2, 3], out=out)
 
 
+def test_out_may_be_the_keys_or_the_default():
+    table, keys = HashTable(int, int, num_oov_buckets=1000), np.array([5, 6, 7])
+    table.initialize([5], [0])
+    expected = table.lookup(keys).tolist()
+    assert table.lookup(keys, out=keys).tolist() == expected
+    assert table.lookup([1, 5, 1], keys, out=keys).tolist() == [0, 0, expected[2]]
+
+
 @pytest.mark.parametrize(
     ("keys", "values"),
-    [(["a", 1], [1, 2]), (["a", ["b"]], [1, 2]), ([b"\xff"], [1]), (["a"], [1, 2]), (["a"], [0.5])],
+    [
+        (["a", 1], [1, 2]),
+        (["a", ["b"]], [1, 2]),
+        ([b"\xff"], [1]),
+        (["a"], [1, 2]),
+        (["a"], [0.5]),
+        ({"a", "b"}, [1, 2]),
+    ],
 )
 def test_wrong_entries_are_refused(filled, keys, values):
     with pytest.raises(InvalidArgumentError, match="Table 't'"):

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from loader_sources import Numbers, flat, numbers_loader
+from loader_sources import Numbers, die_at_77, flat, numbers_loader
 from support import Child
 
 import shmres
@@ -41,7 +41,7 @@ def assert_like_torch(dataset, **options):
     theirs = torch.utils.data.DataLoader(dataset, **options)
     with DataLoader(dataset, **options) as ours:
         assert_same(list(ours), list(theirs))
-        assert not hasattr(dataset, "__len__") or len(ours) == len(theirs)
+        assert isinstance(dataset, torch.utils.data.IterableDataset) or len(ours) == len(theirs)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -57,6 +57,7 @@ def test_the_same_batches_as_torch(kind, workers):
         {"batch_size": None},
         {"batch_size": 2, "sampler": [5, 1, 1]},
         {"batch_sampler": [[1], [4, 2, 0]]},
+        {"batch_sampler": [[1], [], [], [], [], [2]], "collate_fn": list},
         {
             "batch_size": 3,
             "collate_fn": lambda xs: {"n": len(xs), "x": torch.ones(int(xs[0][1])), "raw": xs},
@@ -105,8 +106,25 @@ def test_workers_end_with_each_epoch_unless_persistent():
     source = Numbers(2)
     loader = DataLoader(source, num_workers=1)
     assert flat(loader) == [0, 1]
-    source.make = lambda n: -n
-    assert flat(loader) == [0, -1]
+    next(iter(loader))
+    source.make, source.length = (lambda n: -n), 3
+    assert flat(loader) == [0, -1, -2]
+
+
+def test_a_chain_without_a_length():
+    assert_like_torch(Sharded() + Sharded(), batch_size=4, num_workers=1)
+
+
+def test_a_class_of_your_own_from_collate_fn_needs_no_workers():
+    assert next(iter(DataLoader([1], collate_fn=set))) == {1}
+    with pytest.raises(shmres.InvalidArgumentError, match=r"collate_fn.*set"):
+        list(DataLoader([1], collate_fn=set, num_workers=1))
+
+
+@pytest.mark.filterwarnings("ignore:.*another takes over")
+def test_a_batch_that_keeps_killing_workers_ends_the_epoch():
+    with pytest.raises(shmres.WorkerError, match="same batch"):
+        list(DataLoader([77], collate_fn=lambda xs: die_at_77(xs[0]), num_workers=1))
 
 
 @pytest.mark.parametrize(

@@ -255,6 +255,8 @@ def test_an_unlocked_view_is_the_live_array_and_holds_it_in_place():
     for call in (variable.disable_copy_on_read, lambda: variable.assign([1])):
         with pytest.raises(FailedPreconditionError, match="unlocked_view"):
             call()
+    variable.scatter_update([1, 0], view)
+    assert view.tolist() == [7, 12]
     del view
     variable.assign([1])
     variable.disable_copy_on_read()

@@ -176,9 +176,6 @@ cdef class Segment:
         rejoin_after_fork(self)
         return self.member
 
-    def has_member(self, uint32_t member):
-        return tokens.is_held(self.fd, MEMBER_TOKENS + member)
-
     cdef bint is_alive(self, uint32_t member) noexcept nogil:
         return member == self.member or tokens.is_held(self.fd, MEMBER_TOKENS + member)
 

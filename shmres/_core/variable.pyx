@@ -118,6 +118,9 @@ cdef class VariableCore:
         check_usable(self.segment)
         return bool(load64(&self.shared.head) & COPY_ON_READ)
 
+    def may_be_viewed(self):
+        return bool(load32(&self.shared.viewed))
+
     def layout(self):
         """The hash of the value's layout, or 0 if there is no value."""
         check_usable(self.segment)

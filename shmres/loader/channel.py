@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmres._core.results import empty
+from shmres.errors import InvalidArgumentError
 from shmres.queue import FIFOQueue
 from shmres.store import dtypes
 from shmres.store.convert import Array, from_tensor
@@ -39,7 +40,13 @@ def send(channel: FIFOQueue, facts: dict[str, Any], values: list[Any]) -> None:
     body = empty((size,), _BYTE)
     for description, array in placed:
         _view(body, *description[1:])[...] = array
-    channel.enqueue({"header": (facts, described), "body": body})
+    try:
+        channel.enqueue({"header": (facts, described), "body": body})
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(
+            f"Loader: nothing is pickled between processes, so collate_fn and samplers must give "
+            f"tensors, arrays and plain values in tuples, lists and dicts ({error})"
+        ) from None
 
 
 def receive(channel: FIFOQueue, timeout: float | None) -> tuple[dict[str, Any], list[Any]]:

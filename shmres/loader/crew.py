@@ -23,6 +23,7 @@ Message = tuple[dict[str, Any], list[Any]]
 
 WATCH_INTERVAL = 0.02
 _FATAL_KILLS = 3  # on one sample in one epoch
+_FATAL_KILLS_ON_A_BATCH = 10  # wherever in it; more, as kills from outside may add up here
 _PATIENCE = 2.0  # seconds for a worker to put down unwanted work, before it is killed
 
 
@@ -32,6 +33,7 @@ class _Member:
     process: Any
     owed: collections.deque[Message]
     """The orders not yet answered. Each gets one reply, in order."""
+    answered: int = 0
 
     def end(self) -> None:
         if not isinstance(self.process, threading.Thread):
@@ -45,14 +47,20 @@ class Crew:
     """With no `context`, its one worker is a thread."""
 
     def __init__(
-        self, recipe: Recipe, pool: Pool | None, ranks: Ranks, size: int, context: Any
+        self,
+        recipe: Recipe,
+        pool: Pool | None,
+        ranks: Ranks,
+        size: int,
+        context: Any,
+        persistent: bool,
     ) -> None:
         self._recipe, self._pool, self._ranks, self._context = recipe, pool, ranks, context
-        self.size = size
+        self.size, self._persistent = size, persistent
         self._board_variable = Variable(np.zeros(1 + size, np.int64))
         self._board = self._board_variable.unlocked_view()
         self._members: list[_Member] = []
-        self._kills: collections.Counter[tuple[int, int]] = collections.Counter()
+        self._kills: collections.Counter[tuple[int, ...]] = collections.Counter()
         self._next_watch = 0.0
         self.replaced = 0
 
@@ -66,7 +74,10 @@ class Crew:
 
     def begin(self, run: int) -> None:
         """Have every worker running, with nothing to do."""
-        self.recall()
+        if self._persistent:
+            self.recall()
+        else:
+            self.stop()
         self._kills.clear()
         self.watch(now=True)
         while len(self._members) < self.size:
@@ -132,6 +143,7 @@ class Crew:
         except DeadlineExceededError:
             return None
         member.owed.popleft()
+        member.answered += 1
         return message
 
     def _replace(self, slot: int, dead: _Member) -> None:
@@ -145,10 +157,19 @@ class Crew:
         self._kills[slot, index] += index != IDLE
         if self._kills[slot, index] >= _FATAL_KILLS:
             raise WorkerError(f"{death}, as did the {_FATAL_KILLS - 1} workers before it")
+        if dead.owed:
+            work = slot, dead.answered, self._pool.next_cut(dead.worker.place) if self._pool else 0
+            self._kills[work] += 1
+            if self._kills[work] >= _FATAL_KILLS_ON_A_BATCH:
+                raise WorkerError(
+                    f"{death}, and {_FATAL_KILLS_ON_A_BATCH} have now died on the same batch; look "
+                    f"at collate_fn, and at whether a batch fits in memory"
+                )
         warnings.warn(f"{death}; another takes over its work", RuntimeWarning, stacklevel=1)
         dead.end()
         self.replaced += 1
         self._members[slot] = self._start(slot)
+        self._members[slot].answered = dead.answered
         for order, keys in dead.owed:  # New salt, or its random numbers would come round again.
             self.order(slot, (order | {"salt": [*order["salt"], self.replaced]}, keys))
 

@@ -34,7 +34,8 @@ class Engine:
             pool = Pool(container, name, len(local), len(local) * workers, plan.marked_positions)
             self.drawer = Drawer(pool, recipe, ranks.rank - local.start, plan.pool_size)
         if plan.workers or pool:
-            self.crew = Crew(recipe, pool, ranks, workers, plan.context if plan.workers else None)
+            context = plan.context if plan.workers else None
+            self.crew = Crew(recipe, pool, ranks, workers, context, plan.persistent_workers)
 
     def begin(self, seed: int, progress: Progress) -> Iterator[Message]:
         self.run, self.asked_at = self.run + 1, time.monotonic()

@@ -17,7 +17,7 @@ from shmres.loader.plan import Plan, chosen_remainder, pool_size
 from shmres.loader.progress import Progress
 from shmres.loader.recipe import Recipe
 from shmres.loader.shares import Ranks
-from shmres.loader.sources import Dataset, RecordFiles, Source, Stream
+from shmres.loader.sources import Dataset, RecordFiles, Source, Stream, length_of
 from shmres.loader.structure import Column, Structure
 from shmres.reader import FixedLengthRecordReader
 from shmres.store import arguments
@@ -92,8 +92,7 @@ class Loader:
         if multiprocessing_context is None or isinstance(multiprocessing_context, str):
             multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
         self._plan = Plan(
-            length=source.length,
-            is_stream=isinstance(source, Stream),
+            source=source,
             batch_size=batch_size,
             drop_last=drop_last,
             shuffle=bool(shuffle),
@@ -112,6 +111,7 @@ class Loader:
         self._return_lengths = return_lengths
         self._first_structure: Structure | None = None
         self._progress, self._is_begun = Progress(0), False
+        self._chosen_epoch: int | None = None
         self._engine: Engine | None = None
         self._is_closed = False
 
@@ -126,8 +126,11 @@ class Loader:
             # At exit this must come before multiprocessing waits for workers that ignore SIGTERM.
             self._close_engine = util.Finalize(self, self._engine.close, exitpriority=10)
         if self._is_begun:
-            self._progress = Progress(self._progress.epoch + 1)
-        self._is_begun = True
+            following = self._progress.epoch + 1
+            self._progress = Progress(
+                following if self._chosen_epoch is None else self._chosen_epoch
+            )
+        self._is_begun, self._chosen_epoch = True, None
         steps = len(self) if self._plan.evens_out_a_stream else None
         return Epoch(self._engine, self._seed, self._progress, steps, self._deliver)
 
@@ -145,7 +148,9 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that `iter()` starts. A state just loaded for that epoch is kept."""
         epoch = arguments.integer("Loader", "epoch", epoch, 0, 2**32 - 1)
-        if self._is_begun or epoch != self._progress.epoch:
+        if self._is_begun and not self._progress.finished:
+            self._chosen_epoch = epoch  # Its iterator may go on, and the state must follow it.
+        elif self._is_begun or epoch != self._progress.epoch:
             self._progress, self._is_begun = Progress(epoch), False
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,10 +160,7 @@ class Loader:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next `iter()` give the rest of the saved epoch, with any number of workers."""
-        mark_count = len(self._plan.marked_positions)
-        self._progress, self._seed = Progress.from_state(
-            state, self._ranks, self._identity(), mark_count
-        )
+        self._progress, self._seed = Progress.from_state(state, self._plan, self._identity())
         self._is_begun = False
 
     def stats(self) -> dict[str, Any]:
@@ -200,10 +202,8 @@ class Loader:
         if not isinstance(structure, Structure):
             structure = Structure.from_plain(structure)
         self._first_structure = first = self._first_structure or structure
-        if structure.leaves != first.leaves:
-            first.check_same(structure)
         count = len(structure.leaves)
-        batch = self._assemble(structure, values[:count])
+        batch = self._assemble(first, first.conform(structure, values[:count]))
         if not self._return_lengths:
             return batch
         fields = [leaf.pad_field for leaf in structure.leaves if leaf.is_padded]
@@ -261,7 +261,7 @@ def _as_source(source: Any) -> Source:
     if hasattr(source, "__getitem__"):
         return Dataset(source)
     if callable(source):
-        return Stream(source, len(source) if hasattr(source, "__len__") else None)
+        return Stream(source, length_of(source))
     raise InvalidArgumentError(
         f"Loader: the source must be a map-style dataset, a FixedLengthRecordReader or a function "
         f"(worker, num_workers) -> iterable, not a {type(source).__name__}"

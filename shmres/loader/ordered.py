@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,11 +16,11 @@ from shmres.loader.sources import RecordFiles
 
 def index_orders(batches: Iterable[Any]) -> Iterator[Message]:
     for indices in batches:
-        try:
-            numbers = indices if isinstance(indices, np.ndarray) else map(operator.index, indices)
-            yield {"keys": None}, [np.fromiter(numbers, np.int64)]
-        except TypeError:  # A sampler may give keys of any kind.
-            root, leaves = tree.flatten(list(indices))
+        keys = indices if isinstance(indices, np.ndarray) and indices.ndim == 1 else list(indices)
+        if keys is indices or all(type(key) is int for key in keys):
+            yield {"keys": None}, [np.asarray(keys)]
+        else:  # A sampler may give keys of any kind.
+            root, leaves = tree.flatten(keys)
             yield {"keys": root}, list(leaves.values())
 
 
@@ -56,7 +55,7 @@ def from_workers(
             crew.watch()
             while (reply := crew.reply(slot)) is None:
                 wait()
-            if reply[0]["count"]:
+            if "count" in reply[0]:
                 order_next(slot)
                 yield reply
 
@@ -68,12 +67,12 @@ def from_workers(
 def from_this_process(
     recipe: Recipe, orders: Iterator[Message], epoch: dict[str, Any], rank: int, ranks: int
 ) -> Iterator[Message]:
-    cook = Cook(recipe, rank, ranks, [0])
+    cook = Cook(recipe, rank, ranks, [0], is_remote=False)
     cook.begin_epoch(epoch["seed"], epoch["epoch"])
     for order in orders:
         with generators_kept() if recipe.deterministic else contextlib.nullcontext():
             facts, values = cook.batch(*order)
-        if not facts["count"]:
+        if "count" not in facts:
             return
         if "structure" in facts:  # as the copy from a worker would leave them
             values = [x if isinstance(x, list) else np.require(x, None, ["C", "W"]) for x in values]

@@ -13,8 +13,7 @@ from shmres.store import arguments
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    length: int | None
-    is_stream: bool
+    source: Source
     batch_size: int
     drop_last: bool
     shuffle: bool
@@ -28,6 +27,15 @@ class Plan:
     orders_ahead: int
     persistent_workers: bool
     timeout: float | None
+
+    @property
+    def length(self) -> int | None:
+        """Asked anew each time, since a dataset may change between epochs."""
+        return self.source.length
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.source, Stream)
 
     @property
     def evens_out_a_stream(self) -> bool:

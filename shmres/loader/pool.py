@@ -51,6 +51,9 @@ class Pool:
     def known_structure(self) -> Structure | None:
         return Structure.from_plain(self.structure[0]) if self.structure.is_initialized() else None
 
+    def next_cut(self, place: int) -> int:
+        return int(self.ledger.gather(self.ranks + place)[NEXT_CUT])
+
     def open_queue(self, structure: Structure, capacity: int) -> RandomShuffleQueue:
         """Only trainers create it, so that it cannot end with a worker."""
         return RandomShuffleQueue(
@@ -112,9 +115,9 @@ class Feeder:
         table.initialize_once(lambda: ([0], [own]))
         cook.structure = agreed = self._pool.known_structure()
         assert own and agreed
-        agreed.check_same(own)
+        columns = agreed.conform(own, columns)
         self._queue = attach(self._pool.queue_name, container=self._pool.container, timeout=None)
-        return [columns[own.leaves.index(leaf)] for leaf in agreed.leaves]
+        return columns
 
     def _put(self, columns: list[Column], is_wanted: Callable[[], bool]) -> bool:
         assert self._queue is not None

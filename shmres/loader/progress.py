@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from shmres.errors import DataLossError, InvalidArgumentError
+from shmres.loader.plan import Plan
 from shmres.loader.shares import Ranks
 from shmres.store.convert import Array
 
@@ -46,16 +47,17 @@ class Progress:
         }
 
     @classmethod
-    def from_state(
-        cls, state: Any, ranks: Ranks, identity: dict[str, Any], mark_count: int
-    ) -> tuple[Self, int]:
+    def from_state(cls, state: Any, plan: Plan, identity: dict[str, Any]) -> tuple[Self, int]:
         """The progress and the seed."""
+        ranks, mark_count = plan.ranks, len(plan.marked_positions)
         try:
             _check_identity(state, identity)
             numbers = [state["seed"], state["epoch"], *state["delivered"]]
             if not all(type(number) is int and 0 <= number < 2**64 for number in numbers):
                 raise ValueError(f"{numbers} are not all counts")
             progress = cls(state["epoch"], state["delivered"][ranks.rank])
+            if progress.delivered > len(ranks.share(plan.length or 0, plan.remainder)):
+                raise ValueError("it counts more samples than an epoch has")
             if packed := state["marks"][ranks.local.start]:
                 bits = zlib.decompressobj().decompress(
                     base64.b64decode(packed), mark_count // 8 + 2

@@ -71,8 +71,11 @@ def generators_kept() -> Iterator[None]:
 class Cook:
     """Follows a recipe, as one of `workers`, noting in `in_hand[0]` which sample it is on."""
 
-    def __init__(self, recipe: Recipe, worker: int, workers: int, in_hand: Any) -> None:
+    def __init__(
+        self, recipe: Recipe, worker: int, workers: int, in_hand: Any, is_remote: bool
+    ) -> None:
         self.recipe, self.worker, self.workers, self._in_hand = recipe, worker, workers, in_hand
+        self._is_remote = is_remote
         self.structure: Structure | None = None
         self.begin_epoch(0, 0)
 
@@ -82,7 +85,7 @@ class Cook:
         self._streamed = 0
 
     def batch(self, order: dict[str, Any], keys: list[Any]) -> tuple[dict[str, Any], list[Any]]:
-        """One batch, as a message. Its count is 0 at the end of a stream."""
+        """One batch, as a message. It is empty at the end of a stream."""
         recipe = self.recipe
         if "cuts" in order:
             parts = [self._records(index, size) for index, size in order["cuts"]]
@@ -95,12 +98,13 @@ class Cook:
             parts = [self._streamed_samples(recipe.batch_size)]
             count = len(parts[0][0])
             if count == 0 or (recipe.drop_last and count < recipe.batch_size):
-                return {"count": 0}, []
+                return {}, []
         if recipe.collate:
-            root, leaves = tree.flatten(
-                recipe.collate([row for part, _ in parts for row in rows_of(part)])
-            )
+            batch = recipe.collate([row for part, _ in parts for row in rows_of(part)])
+            root, leaves = tree.flatten(batch, is_leaf=lambda *_: not self._is_remote)
             return {"count": count, "tree": root}, list(leaves.values())
+        if count == 0:
+            raise InvalidArgumentError("Loader: the batch_sampler gave an empty batch; skip those")
         columns = concatenate([self._columns(*part) for part in parts])
         assert self.structure
         return {"count": count, "structure": self.structure}, pad(
@@ -118,7 +122,8 @@ class Cook:
     def _columns(self, batch: Any, name_of: Callable[[int], str]) -> list[Column]:
         if self.structure is None:
             self.structure = Structure.of(first_row(batch), name_of(0), self.recipe.pad_fields)
-        return self.structure.columns(batch, name_of)
+        self.structure, columns = self.structure.columns(batch, name_of)
+        return columns
 
     # Each of these gives a batch, and a function that names its samples by their place in it.
 
@@ -169,10 +174,9 @@ class Cook:
         source, transform = self.recipe.source, self.recipe.transform
         assert isinstance(source, Stream)
         if self._stream is None:
-            self._stream = iter(source.open(self.worker, self.workers))
-            self._stream = map(transform, self._stream) if transform else self._stream
+            # Not map(), which would take a StopIteration from the transform for the end.
+            opened = source.open(self.worker, self.workers)
+            self._stream = (transform(sample) if transform else sample for sample in opened)
         samples, first = list(itertools.islice(self._stream, most)), self._streamed
         self._streamed += len(samples)
-        if len(samples) < most:
-            self._stream = iter(())  # Some iterators start over when they are asked again.
         return samples, lambda place: f"sample {first + place} of worker {self.worker}"

@@ -11,6 +11,13 @@ from shmres.reader import FixedLengthRecordReader, Records
 from shmres.store.convert import Array
 
 
+def length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):  # Wrappers have a __len__ even if their parts do not.
+        return None
+
+
 @dataclasses.dataclass
 class Dataset:
     """Map-style: anything with `__getitem__`, and a length unless a sampler gives the indices."""
@@ -19,7 +26,7 @@ class Dataset:
 
     @property
     def length(self) -> int | None:
-        return len(self.dataset) if hasattr(self.dataset, "__len__") else None
+        return length_of(self.dataset)
 
     def fingerprint(self) -> str:
         return f"a dataset of {self.length:,} samples"

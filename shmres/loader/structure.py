@@ -1,5 +1,6 @@
 """The structure of samples, and turning many of them into one column for each leaf."""
 
+import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple, Self
@@ -16,7 +17,7 @@ from shmres.store.convert import Array, convert, from_tensor
 Column = Any
 """An array with a row for each sample; or a list, for blobs and for arrays yet to be padded."""
 
-_ADVICE = "every sample needs the structure of the first; name fields that vary in pad_fields="
+_MISFITS = (ValueError, TypeError, LookupError, RuntimeError)
 
 
 class Leaf(NamedTuple):
@@ -64,34 +65,64 @@ class Structure(NamedTuple):
         root, leaves, origin = plain
         return cls(tree.node_from_plain(root), tuple(Leaf(*tree.frozen(x)) for x in leaves), origin)
 
-    def check_same(self, other: "Structure") -> None:
-        if ours := set(self.leaves) - set(other.leaves) or set(other.leaves) - set(self.leaves):
-            paths = {leaf.path for leaf in ours}
+    def conform(self, other: "Structure", columns: list[Column]) -> list[Column]:
+        """Another worker's columns, in this order and with these dtypes."""
+        if other.leaves == self.leaves:
+            return columns
+        self._check_shapes(other)
+        by_path = {leaf.path: column for leaf, column in zip(other.leaves, columns, strict=True)}
+        try:
+            return [_retyped(leaf, by_path[leaf.path]) for leaf in self.leaves]
+        except ValueError as error:
+            raise self._wrong_type(f"a sample from {other.origin} on", error) from None
+
+    def columns(
+        self, batch: Any, name_of: Callable[[int], str]
+    ) -> tuple["Structure", list[Column]]:
+        """From a list of samples, or from containers of columns.
+
+        The structure that comes back is this one, unless it takes a wider dtype to hold them all.
+        """
+        with contextlib.suppress(*_MISFITS):
+            return self, list(self._columns(batch))
+        wider, pad_fields = self, [leaf.pad_field for leaf in self.leaves if leaf.is_padded]
+        for number, sample in enumerate(rows_of(batch)):
+            other = Structure.of(sample, name_of(number), pad_fields)
+            self._check_shapes(other)
+            wider = wider._widened_for(other)
+        try:
+            return wider, list(wider._columns(batch))
+        except _MISFITS as error:
+            raise self._wrong_type(f"a sample from {name_of(0)} on", error) from None
+
+    def _check_shapes(self, other: "Structure") -> None:
+        ours, theirs = (
+            {(x.path, x.shape, x.is_array) for x in one.leaves} for one in (self, other)
+        )
+        if paths := {path for path, _, _ in ours ^ theirs}:
             found, wanted = (
-                ", ".join([str(leaf) for leaf in side.leaves if leaf.path in paths][:5])
-                or "nothing"
-                for side in (other, self)
+                ", ".join([str(x) for x in one.leaves if x.path in paths][:5]) or "nothing there"
+                for one in (other, self)
             )
             raise InvalidArgumentError(
-                f"Loader: {other.origin} has {found}, but {self.origin} has {wanted}; {_ADVICE}"
+                f"Loader: {other.origin} has {found}, but {self.origin} has {wanted}; every sample "
+                f"needs the structure of the first, so name fields that vary in pad_fields="
             )
 
-    def columns(self, batch: Any, name_of: Callable[[int], str]) -> list[Column]:
-        """From a list of samples, or from containers of columns."""
-        try:
-            return list(self._columns(batch))
-        except (ValueError, TypeError, LookupError, RuntimeError) as error:
-            problem = error
-        for number, sample in enumerate(rows_of(batch)):
-            try:
-                list(self._columns([sample]))
-            except (ValueError, TypeError, LookupError, RuntimeError) as error:
-                pad_fields = [leaf.pad_field for leaf in self.leaves if leaf.is_padded]
-                self.check_same(Structure.of(sample, name_of(number), pad_fields))
-                raise InvalidArgumentError(
-                    f"Loader: {name_of(number)}: {error}; {_ADVICE}"
-                ) from None
-        raise InvalidArgumentError(f"Loader: the batch from {name_of(0)} on: {problem}; {_ADVICE}")
+    def _widened_for(self, other: "Structure") -> "Structure":
+        """As when the first label was 0, and a later one is 0.5."""
+        theirs, leaves = {leaf.path: leaf for leaf in other.leaves}, list(self.leaves)
+        for index, leaf in enumerate(leaves):
+            pair = [dtypes.numpy_dtype(one.type_name) for one in (leaf, theirs[leaf.path])]
+            if all(dtype.kind in "biufc" for dtype in pair):
+                leaves[index] = leaf._replace(type_name=np.result_type(*pair).name)
+        return self._replace(leaves=tuple(leaves))
+
+    def _wrong_type(self, culprit: str, error: Exception) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"Loader: {culprit} does not fit the types of {self.origin}: {error}; give each field "
+            f"the same type in every sample"
+        )
 
     def _columns(self, batch: Any) -> Iterator[Column]:
         for leaf, values in zip(self.leaves, _transposed(self.root, batch), strict=True):
@@ -170,6 +201,12 @@ def _leaf(origin: str, path: Path, value: Any, pad_fields: list[Any]) -> Leaf:
     if pad_fields and array.ndim:
         return Leaf(path, type_name, (None,) * array.ndim, pad_fields[0])
     return Leaf(path, type_name, array.shape, None)
+
+
+def _retyped(leaf: Leaf, column: Column) -> Column:
+    if leaf.is_array and isinstance(column, np.ndarray):
+        return convert(column, dtypes.numpy_dtype(leaf.type_name))
+    return column
 
 
 def _transposed(node: Node | None, batch: Any) -> Iterator[Any]:

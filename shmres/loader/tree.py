@@ -55,7 +55,8 @@ def container(node: Node, parts: list[Any]) -> Any:
         cls := _known_class(node.class_name, (dict, Mapping))
     ):
         with contextlib.suppress(TypeError):  # Some, like defaultdict, need more than their items.
-            return cls(items)
+            if list(mapping := cls(items)) == list(items):
+                return mapping
     return items
 
 

@@ -6,11 +6,11 @@ import os
 import signal
 import sys
 import threading
-import time
 import traceback
 import warnings
 from typing import Any
 
+from shmres._core.loader import outlive
 from shmres.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -63,7 +63,7 @@ class Worker:
     def _serve(self, is_process: bool) -> None:
         board = self.board.unlocked_view().data
         in_hand = board[1 + self.slot :]
-        cook = Cook(self.recipe, self.number, self.count, in_hand)
+        cook = Cook(self.recipe, self.number, self.count, in_hand, is_remote=True)
         feeder = self.pool and Feeder(self.pool, self.place, cook)
         on_start, run = self.recipe.on_start if is_process else None, None
         while True:
@@ -89,8 +89,7 @@ class Worker:
                 in_hand[0] = IDLE
 
     def _leave_with_the_trainer(self) -> None:
-        while self.board._file.segment.has_member(self.trainer):
-            time.sleep(0.2)
+        outlive(self.board._file.segment, self.trainer)
         try:
             release_all()
         finally:

@@ -42,6 +42,8 @@ class Table(Resource):
         key. Without that it gets its out-of-vocabulary bucket, or else the table's
         `default_value`, or else raises `KeyError`.
         """
+        if out is not None:  # They are still needed after `out` has been written.
+            keys, default = (_apart_from(out, given) for given in (keys, default))
         flat, shape = self._keys.flatten(keys)
         batch, values = self._keys.pack(flat), self._values
         result = self._result(shape, out)
@@ -173,3 +175,9 @@ class Table(Resource):
         self._buckets = self._spec.attributes.get("num_oov_buckets", 0)
         seed = self._spec.details["seed"]
         self._core = TableCore(segment, self._keys, self._values, self._mutable, seed, create)
+
+
+def _apart_from(out: Any, given: Any) -> Any:
+    return (
+        given.copy() if isinstance(given, np.ndarray) and np.may_share_memory(given, out) else given
+    )

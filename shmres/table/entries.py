@@ -77,6 +77,12 @@ class EntryType(ValueType):
         if self.is_ragged:
             raise self.refusal(f"value_shape must be fixed, not {shape}; for lists use object")
 
+    def for_keys(self, keys: Any, values: Any, key_shape: Dims) -> Any:
+        """Like `flatten`, after checking that both have an order to be paired in."""
+        if isinstance(keys, set | frozenset) or (key_shape and isinstance(values, set | frozenset)):
+            raise self.refusal("a set has no order to pair keys and values in; sort it")
+        return self.flatten(values, key_shape)
+
     def flatten(self, values: Any, key_shape: Dims) -> Any:
         """A flat list or an array with one value for each key."""
         count = math.prod(key_shape)

@@ -48,7 +48,7 @@ class MutableHashTable(Table):
         """Add or overwrite entries. The last of repeated keys wins. Bad input changes nothing."""
         flat, shape = self._keys.flatten(keys)
         key_batch = self._keys.pack(flat, to_store=True)
-        self._insert(key_batch, self._values.flatten(values, shape), timeout)
+        self._insert(key_batch, self._values.for_keys(keys, values, shape), timeout)
 
     def remove(self, keys: Any, *, timeout: float | None = None) -> None:
         """Remove those of the keys that are present."""

@@ -134,7 +134,7 @@ class HashTable(Table):
     ) -> None:
         flat, shape = self._keys.flatten(keys)
         key_batch = self._keys.pack(flat, to_store=True)
-        value_batch = self._values.pack(self._values.flatten(values, shape))
+        value_batch = self._values.pack(self._values.for_keys(keys, values, shape))
         if self.is_initialized():
             if not self._core.holds_exactly(key_batch, value_batch):
                 raise FailedPreconditionError(

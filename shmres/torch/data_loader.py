@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +14,7 @@ from shmres.loader import tree
 from shmres.loader.channel import to_tensor
 from shmres.loader.crew import Message
 from shmres.loader.loader import Loader
-from shmres.loader.sources import Stream
+from shmres.loader.sources import Stream, length_of
 from shmres.loader.structure import Column, Structure
 from shmres.store import arguments
 from shmres.torch.ranks import job_ranks, world_size
@@ -90,8 +90,7 @@ class DataLoader(Loader):
         if seed is None:  # So that torch.manual_seed() repeats a run, as it does for torch's.
             seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
         if is_iterable:
-            length = len(dataset) if isinstance(dataset, Sized) else None
-            dataset = Stream(functools.partial(_whole, dataset), length)
+            dataset = Stream(functools.partial(_whole, dataset), length_of(dataset))
         super().__init__(
             dataset,
             1 if batch_size is None else batch_size,

@@ -92,6 +92,8 @@ class SparseCalls(DenseCalls):
             kind, rows, row_shape = _select(layout, indices)
             operation = layout.operations(name)[0] if name else None
             values = kind.cast(updates)
+            if self._core.may_be_viewed():  # They may be rows of that view, about to change.
+                values = values.copy()
             if name == "div" and (values == 0).any():
                 raise kind.refusal("scatter_div's updates hold a zero")
             if one_for_all := values.ndim == 0:
