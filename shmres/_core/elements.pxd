@@ -8,7 +8,6 @@ from shmres._core.cells cimport Cells, Stream, read, stream_at, write
 
 cdef enum:
     MAX_COMPONENTS = 1024
-    LONG_COPY = 32768   # from this many bytes on, a copy is worth letting other threads run
 
 cdef enum Form:
     FIXED, RAGGED, BYTES, TEXT, OBJECT

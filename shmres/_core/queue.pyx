@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core cimport queue_steps as steps, tokens
 from shmres._core.cells cimport MAX_CELLS, populate_cells, unmap_cells
-from shmres._core.elements cimport LONG_COPY, MAX_COMPONENTS, Column, Layout, element_bytes
+from shmres._core.elements cimport MAX_COMPONENTS, Column, Layout, element_bytes
 from shmres._core.lock cimport Lock, run_locked, run_locked_soon
 from shmres._core.packing cimport describe
 from shmres._core.queue_call cimport (
@@ -28,7 +28,7 @@ from shmres._core.segment cimport (
     rejoin_after_fork,
     whole_pages,
 )
-from shmres._core.system cimport load32, load64, now, replace32, wake_all
+from shmres._core.system cimport LONG_COPY, load32, load64, now, replace32, wake_all
 from shmres._core.tickets cimport FAILED, FINISHED, Line, line_length
 from shmres._core.unpacking cimport (
     finish_fixed_element,

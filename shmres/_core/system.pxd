@@ -22,5 +22,9 @@ cdef extern from "system.h" nogil:
     void wake_all "shm_wake_all"(uint32_t* word)
 
 
+cdef enum:
+    LONG_COPY = 32768   # from this many bytes on, a copy is worth letting other threads run
+
+
 cdef inline uint64_t round_up(uint64_t value, uint64_t multiple) noexcept nogil:
     return (value + multiple - 1) // multiple * multiple

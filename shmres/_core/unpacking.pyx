@@ -9,8 +9,9 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from shmres._core.cells cimport SIBLING, Stream, entry, prefetch_chain, read, stream_at
-from shmres._core.elements cimport BYTES, FIXED, LONG_COPY, RAGGED, Component
+from shmres._core.elements cimport BYTES, FIXED, RAGGED, Component
 from shmres._core.results cimport new_result
+from shmres._core.system cimport LONG_COPY
 
 
 cdef extern from "numpy/arrayobject.h":

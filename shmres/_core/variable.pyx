@@ -19,6 +19,7 @@ from shmres._core cimport tokens, variable_steps as steps
 from shmres._core.lock cimport run_locked
 from shmres._core.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.system cimport (
+    LONG_COPY,
     commit32,
     exchange32,
     increment32,
@@ -52,9 +53,6 @@ cdef extern from "kernels.h":
     Kernel find_kernel "shm_find_kernel"(const char* dtype, int operation)
 
 cnp.import_array()
-
-cdef enum:
-    LONG_WORK = 32768   # from this many bytes on, a call is worth letting other threads run
 
 OPERATIONS = ("add", "sub", "mul", "div", "min", "max")
 
@@ -229,7 +227,7 @@ cdef class VariableCore:
 
     def disable_copy_on_read(self, layout, deadline):
         cdef Job job = self.new_job(layout, NULL, 0)
-        return self.run(&job, steps.disable_copy_on_read, deadline, LONG_WORK)
+        return self.run(&job, steps.disable_copy_on_read, deadline, LONG_COPY)
 
     def open_view(self, layout, deadline):
         """Returns a writable Pin in place of the version."""
@@ -237,7 +235,7 @@ cdef class VariableCore:
         pin.token = tokens.take(self.segment.fd, KIND_TOKENS + VIEW_TOKEN, shared=True,
                                 inherited=True)
         cdef Job job = self.new_job(layout, NULL, 0)
-        if self.run(&job, steps.open_view, deadline, LONG_WORK) is None:
+        if self.run(&job, steps.open_view, deadline, LONG_COPY) is None:
             return None
         cdef Buffer* buffer = &self.shared.buffers[buffer_of(job.head)]
         pin.mapping, pin.writable = self.segment.map(buffer.offset, buffer.size), True
@@ -264,7 +262,7 @@ cdef class VariableCore:
         cdef int outcome
         for is_retry in (False, True):
             outcome = run_locked(self.segment, &self.shared.lock, steps.run_action, job, deadline,
-                                 work >= LONG_WORK)
+                                 work >= LONG_COPY)
             if outcome != Outcome.NO_ROOM:
                 break
             if is_retry or not self.segment.sweep():

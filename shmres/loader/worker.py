@@ -65,28 +65,32 @@ class Worker:
         in_hand = board[1 + self.slot :]
         cook = Cook(self.recipe, self.number, self.count, in_hand, is_remote=True)
         feeder = self.pool and Feeder(self.pool, self.place, cook)
-        on_start, run = self.recipe.on_start if is_process else None, None
+        run = None
+
+        def is_wanted() -> bool:
+            return board[0] == run
+
         while True:
             order, keys = channel.receive(self.orders, None)
             try:
                 if order["run"] != run:
-                    run = order["run"]
+                    is_first, run = run is None, order["run"]
                     cook.begin_epoch(order["seed"], order["epoch"])
-                    if is_process:
-                        seed = seed_generators(
-                            order["seed"], order["epoch"], *order["salt"], self.number
-                        )
-                    if on_start:
-                        on_start(self.number, self.count, seed)
-                        on_start = None
+                    if is_process:  # A thread shares the trainer's generators.
+                        self._seed_and_start(order, is_first)
                 in_hand[0] = IDLE
                 if feeder:
-                    feeder.feed(order, lambda run=run: board[0] == run)  # type: ignore[misc]
-                wanted = not feeder and board[0] == run
-                channel.send(self.replies, *(cook.batch(order, keys) if wanted else ({}, [])))
+                    feeder.feed(order, is_wanted)
+                reply = cook.batch(order, keys) if not feeder and is_wanted() else ({}, [])
+                channel.send(self.replies, *reply)
             except Exception as error:
                 channel.send(self.replies, _report(error, in_hand[0]), [])
                 in_hand[0] = IDLE
+
+    def _seed_and_start(self, order: dict[str, Any], is_first: bool) -> None:
+        seed = seed_generators(order["seed"], order["epoch"], *order["salt"], self.number)
+        if is_first and self.recipe.on_start:
+            self.recipe.on_start(self.number, self.count, seed)
 
     def _leave_with_the_trainer(self) -> None:
         outlive(self.board._file.segment, self.trainer)
