@@ -1,7 +1,11 @@
 """Compiles the core. Everything else about the package is in pyproject.toml."""
 
 import os
+import sys
 from pathlib import Path
+
+if sys.platform != "linux":
+    sys.exit("shmres runs only on Linux, so install it there, in a Linux container or under WSL 2.")
 
 import numpy
 from Cython.Build import cythonize

@@ -1,5 +1,8 @@
 """Stateful resources in named shared memory, for processes that may be killed at any moment."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from shmres import errors
 from shmres.errors import (
     AlreadyExistsError,
@@ -14,14 +17,18 @@ from shmres.errors import (
     ShmresError,
     WorkerError,
 )
-from shmres.loader import Loader
-from shmres.queue import FIFOQueue, RandomShuffleQueue
-from shmres.reader import FixedLengthRecordReader, Records
-from shmres.store.directory import gc, list_resources, reset
-from shmres.store.handle import ResourceHandle
-from shmres.store.resource import Resource, attach
-from shmres.table import LINE_NUMBER, WHOLE_LINE, HashTable, MutableHashTable
-from shmres.variable import Snapshot, Variable
+
+if TYPE_CHECKING:
+    from shmres.checkpoint import restore, save
+    from shmres.kinds import attach
+    from shmres.loader import Loader
+    from shmres.queue import FIFOQueue, RandomShuffleQueue
+    from shmres.reader import FixedLengthRecordReader, Records
+    from shmres.store.directory import gc, list_resources, reset
+    from shmres.store.handle import ResourceHandle
+    from shmres.store.resource import Resource
+    from shmres.table import LINE_NUMBER, WHOLE_LINE, HashTable, MutableHashTable
+    from shmres.variable import Snapshot, Variable
 
 __all__ = [
     "LINE_NUMBER",
@@ -53,4 +60,33 @@ __all__ = [
     "gc",
     "list_resources",
     "reset",
+    "restore",
+    "save",
 ]
+
+# Each is imported at its first use, since every spawned worker pays for what is imported here.
+_NAMES = {
+    "checkpoint": ("restore", "save"),
+    "kinds": ("attach",),
+    "loader": ("Loader",),
+    "queue": ("FIFOQueue", "RandomShuffleQueue"),
+    "reader": ("FixedLengthRecordReader", "Records"),
+    "store.directory": ("gc", "list_resources", "reset"),
+    "store.handle": ("ResourceHandle",),
+    "store.resource": ("Resource",),
+    "table": ("LINE_NUMBER", "WHOLE_LINE", "HashTable", "MutableHashTable"),
+    "variable": ("Snapshot", "Variable"),
+}
+
+if not TYPE_CHECKING:  # which would take any misspelt name for a lazy one
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"shmres.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'shmres' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -89,6 +89,26 @@ def hang():
     threading.Event().wait()
 
 
+def stopped_with_the_lock(queue):
+    """A child that was stopped while it held the queue's lock."""
+
+    def churn():
+        while True:
+            queue._core.check()  # a long step, with this many cells
+
+    child = Child(churn)
+    while True:
+        child.stop()
+        try:
+            queue.enqueue(1, timeout=0)
+        except shmres.DeadlineExceededError as error:
+            assert "stopped inside a call" in str(error)  # noqa: PT017
+            return child
+        queue.dequeue()
+        child.resume()
+        time.sleep(0.002)  # lets it move on
+
+
 def script(source):
     """The command for a separately started program."""
     return [sys.executable, "-c", "import shmres, numpy as np\n" + textwrap.dedent(source)]

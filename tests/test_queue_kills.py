@@ -9,9 +9,9 @@ import time
 
 import numpy as np
 import pytest
-from support import DEADLINE, Child, hang, in_thread, until, until_stat
+from support import DEADLINE, Child, hang, in_thread, stopped_with_the_lock, until, until_stat
 
-from shmres import DeadlineExceededError, FIFOQueue, OutOfRangeError, RandomShuffleQueue
+from shmres import FIFOQueue, OutOfRangeError, RandomShuffleQueue
 
 KILLS = 250
 BATCH = 5
@@ -95,26 +95,6 @@ def test_random_kills_tear_double_and_leak_nothing(shuffled, width):
         assert deliveries[: acknowledged + BATCH].max() <= 1, "delivered twice"
         lost += acknowledged - np.count_nonzero(deliveries[:acknowledged])
     assert lost <= consumers_killed * BATCH
-
-
-def stopped_with_the_lock(queue):
-    """A child that was stopped while it held the queue's lock."""
-
-    def churn():
-        while True:
-            queue._core.check()  # a long step, with this many cells
-
-    child = Child(churn)
-    while True:
-        child.stop()
-        try:
-            queue.enqueue(1, timeout=0)
-        except DeadlineExceededError as error:
-            assert "stopped inside a call" in str(error)  # noqa: PT017
-            return child
-        queue.dequeue()
-        child.resume()
-        time.sleep(0.002)  # lets it move on
 
 
 @pytest.mark.parametrize("release", [Child.resume, Child.kill])

@@ -16,6 +16,7 @@ cdef extern from "hashing.h" nogil:
     bint equal_bytes "shm_equal"(const char* a, const char* b, uint64_t size)
     uint32_t match "shm_match"(const uint8_t* tags, uint8_t tag)
     int lowest_bit "__builtin_ctz"(uint32_t mask)
+    int bit_count "__builtin_popcount"(uint32_t mask)
 
 cdef enum:
     SLOTS = 15

@@ -8,6 +8,7 @@ from shmres._core.cells cimport Cells, Stream, read, stream_at, write
 
 cdef enum:
     MAX_COMPONENTS = 1024
+    MAX_RANK = 64           # numpy's
 
 cdef enum Form:
     FIXED, RAGGED, BYTES, TEXT, OBJECT
@@ -32,9 +33,9 @@ cdef class Component:
     cdef cnp.dtype dtype
     cdef bint is_small_number       # a scalar that fits a Column's own room
     cdef object scalar_type
-    cdef int rank                   # -1 if any will do
-    cdef cnp.npy_intp[64] dims      # -1 varies
-    cdef uint64_t size              # in bytes, if FIXED
+    cdef int rank                   # as stored; -1 if any will do
+    cdef cnp.npy_intp[MAX_RANK] dims    # -1 varies
+    cdef uint64_t size              # in bytes: of the value if FIXED, else of one of its items
 
     cdef bint matches(self, value, int batch_dims) noexcept
 
@@ -42,6 +43,7 @@ cdef class Component:
 cdef class Layout:
     cdef object schema
     cdef tuple components
+    cdef void* pointers[MAX_COMPONENTS]     # the same, for use without the GIL
     cdef tuple names
     cdef int count
     cdef bint chained

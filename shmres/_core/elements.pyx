@@ -25,8 +25,11 @@ cdef class Component:
             self.dims[axis] = -1 if spec.shape[axis] is None else spec.shape[axis]
         if spec.fixed_bytes is not None:
             self.form, self.size = FIXED, spec.fixed_bytes
+        elif spec.is_ragged:
+            self.form, self.size = RAGGED, spec.dtype.itemsize
         else:
-            self.form = {"bytes": BYTES, "str": TEXT, "object": OBJECT}.get(spec.type_name, RAGGED)
+            self.form = {"bytes": BYTES, "str": TEXT, "object": OBJECT}[spec.type_name]
+            self.size, self.rank, self.dims[0] = 1, 1, -1
 
     cdef bint matches(self, value, int batch_dims) noexcept:
         """Whether `value` is an array of this dtype and shape, each of its rows contiguous."""
@@ -59,6 +62,8 @@ cdef class Layout:
         self.components = tuple([Component(spec) for spec in schema.components])
         self.names = schema.names
         self.count = len(self.components)
+        for index in range(self.count):
+            self.pointers[index] = <void*>self.components[index]
         self.chained = not schema.is_fixed
         self.fixed_bytes = schema.fixed_bytes
 

@@ -115,6 +115,8 @@ cdef int run_locked(Segment segment, Lock* lock, Step step, void* argument, int6
 cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument,
                          bint slow=False) except -1:
     """For clean-up, which must not hang or be interrupted: gives LOCK_BUSY after one nap."""
+    if segment.onlooker:
+        return LOCK_BUSY
     rejoin_after_fork(segment)
     if not slow and spin_for(lock, segment.member):
         return run_and_unlock(lock, step, argument)

@@ -18,7 +18,23 @@ from shmres._core.queue_call cimport (
     ticket_of,
 )
 from shmres._core.queue_errors cimport explain
-from shmres._core.queue_state cimport FAILURE_BYTES, Queue, Shared, is_closed
+from shmres._core.queue_state cimport (
+    FAILURE_BYTES,
+    Queue,
+    Shared,
+    cells_for_bytes,
+    free_count,
+    is_closed,
+    read_outlet,
+)
+from shmres._core.queue_transfer cimport (
+    Save,
+    Summary,
+    load_element,
+    load_summary,
+    next_size,
+    save_elements,
+)
 from shmres._core.segment cimport (
     KIND_TOKENS,
     NOBODY,
@@ -30,6 +46,7 @@ from shmres._core.segment cimport (
 )
 from shmres._core.system cimport LONG_COPY, load32, load64, now, replace32, wake_all
 from shmres._core.tickets cimport FAILED, FINISHED, Line, line_length
+from shmres._core.transfer cimport Sink, Source
 from shmres._core.unpacking cimport (
     finish_fixed_element,
     new_fixed_element,
@@ -78,11 +95,8 @@ cdef class QueueCore:
         queue.cells.offset = segment.body + whole_pages(sizeof(Shared))
         queue.cells.cell_bytes, queue.cells.limit = geometry["cell_bytes"], geometry["cell_limit"]
         queue.cells.shift = (geometry["first_cells"] - 1).bit_length()
-        cdef Call call
         if create:
-            self.begin(&call, &self.shared.enqueuers, None)
-            call.cells_needed = geometry["first_cells"]
-            self.grow(&call)
+            self.reserve(geometry["first_cells"])
 
     def __dealloc__(self):
         unmap_cells(&self.queue.cells)
@@ -177,6 +191,45 @@ cdef class QueueCore:
         finally:
             self.abandon(&call)
 
+    # Checkpoints.
+
+    def save(self, Sink sink, timeout):
+        cdef Save save
+        cdef Call* call = &save.call
+        self.begin(call, &self.shared.dequeuers, timeout)
+        save.sink, save.fixed_bytes = <void*>sink, self.layout.fixed_bytes
+        save.components, save.component_count = self.layout.pointers, self.layout.count
+        cdef int outcome = Outcome.NEEDS_BOTH
+        while outcome == Outcome.NEEDS_BOTH:
+            self.complete(call, steps.catch_up)
+            call.action = save_elements
+            outcome = run_locked(self.segment, own_lock(call), run_on_one_side, call, call.deadline,
+                                 slow=True)
+            wake_sleepers(call)
+        return save.summary
+
+    def load(self, Source source, Summary summary):
+        load_summary(&self.queue, &summary)
+        cdef uint64_t size, cells
+        self.reserve(summary.size)
+        for _ in range(summary.size):
+            size = next_size(self.layout, source)
+            cells = cells_for_bytes(&self.queue, size)
+            if cells > free_count(&self.queue):
+                self.reserve(cells)
+            load_element(&self.queue, self.layout, source, size)
+
+    cdef int reserve(self, uint64_t cells) except -1:
+        """Have this many free cells, in a queue that nobody else can reach yet."""
+        cdef Call call
+        self.begin(&call, &self.shared.enqueuers, None)
+        call.cells_needed = cells
+        self.grow(&call)
+        read_outlet(&self.queue)
+        if free_count(&self.queue) < cells:
+            raise ValueError("the elements are above the queue's limit")
+        return 0
+
     # Looking, which never waits long for the lock.
 
     def size(self):
@@ -201,7 +254,7 @@ cdef class QueueCore:
         cdef Shared* shared = self.shared
         self.begin(&call, &self.shared.watchers, None)
         call.patience = Patience.LAST_TRY
-        self.wind_up(&call, steps.give_up)  # Nothing to give up, but the dead are found on the way.
+        self.wind_up(&call, steps.catch_up)
         enqueued, dequeued = self.totals()
         cdef int64_t cells_used = shared.cell_count - (shared.outlet.freed - shared.inlet.taken)
         return {

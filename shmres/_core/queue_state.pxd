@@ -57,7 +57,8 @@ cdef struct Shared:
     int64_t patrol_due          # when the tickets' members are worth probing again
     uint32_t failure_pid        # of the first producer that failed
     uint32_t failure_length     # of its traceback; 0 if it died
-    uint64_t[10] spare
+    uint64_t restored_at        # `dequeued` in the checkpoint that the queue came from, if any
+    uint64_t[9] spare
     char[FAILURE_BYTES] failure
 
     Line enqueuers              # under the inlet's lock
@@ -104,6 +105,10 @@ cdef inline int64_t room(Queue* queue) noexcept nogil:
 cdef inline uint64_t free_count(Queue* queue) noexcept nogil:
     """Free cells, as far as the inlet has seen."""
     return queue.shared.inlet.freed_seen - queue.shared.inlet.taken
+
+
+cdef inline uint64_t cells_for_bytes(Queue* queue, uint64_t size) noexcept nogil:
+    return (size - 1) // queue.cells.cell_bytes + 1 if queue.chained else 1
 
 
 cdef inline int64_t pool_size(Queue* queue) noexcept nogil:

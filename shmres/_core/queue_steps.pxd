@@ -21,4 +21,5 @@ cdef Outcome close(Queue* queue, Call* call) noexcept nogil
 cdef Outcome close_and_cancel(Queue* queue, Call* call) noexcept nogil
 cdef Outcome enter_producer(Queue* queue, Call* call) noexcept nogil
 cdef Outcome exit_producer(Queue* queue, Call* call) noexcept nogil
+cdef Outcome catch_up(Queue* queue, Call* call) noexcept nogil
 cdef Outcome check(Queue* queue, Call* call) noexcept nogil

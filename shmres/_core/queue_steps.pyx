@@ -22,6 +22,7 @@ from shmres._core.queue_state cimport (
     Shared,
     admit,
     adopt_cells,
+    cells_for_bytes,
     end_producer,
     floor_now,
     free_cells,
@@ -95,7 +96,7 @@ cdef Outcome give_up(Queue* queue, Call* call) noexcept nogil:
 cdef inline uint64_t cells_for(Queue* queue, Call* call, int64_t row) noexcept nogil:
     if not queue.chained:
         return 1
-    return (element_bytes(call.columns, call.column_count, row) - 1) // queue.cells.cell_bytes + 1
+    return cells_for_bytes(queue, element_bytes(call.columns, call.column_count, row))
 
 
 cdef inline int64_t count_fitting(Queue* queue, Call* call) noexcept nogil:
@@ -192,7 +193,8 @@ cdef Outcome wait_for_consumers(Queue* queue, Call* call, uint32_t cells_needed)
 
 cdef bint is_deserted(Queue* queue) noexcept nogil:
     # Without declared producers, consumers are free to come and go.
-    return ((queue.producers or queue.shared.producers.head) and queue.shared.outlet.dequeued
+    return ((queue.producers or queue.shared.producers.head)
+            and queue.shared.outlet.dequeued != queue.shared.restored_at
             and not is_held((<Segment>queue.segment).fd, KIND_TOKENS + CONSUMER_TOKEN))
 
 
@@ -303,6 +305,11 @@ cdef Outcome exit_producer(Queue* queue, Call* call) noexcept nogil:
     end_producer(queue, call.ticket, FAILED if call.text_length else FINISHED, call.text,
                  call.text_length)
     call.ticket = 0
+    return Outcome.DONE
+
+
+cdef Outcome catch_up(Queue* queue, Call* call) noexcept nogil:
+    """Nothing but what comes before every step under both locks: mapping, patrol and repair."""
     return Outcome.DONE
 
 

@@ -32,6 +32,7 @@ cdef class Segment:
     cdef readonly int fd
     cdef public str label
     cdef public bint detached
+    cdef public bint onlooker   # takes no token and no lock, so that nobody can be held up by it
     cdef object sweep
     cdef Header* header
     cdef Mapping header_mapping

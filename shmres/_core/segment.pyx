@@ -107,6 +107,9 @@ cdef class Segment:
             return False
         return header.persistent or tokens.is_held(self.fd, LIFE_TOKEN)
 
+    def is_gate_held(self):
+        return tokens.is_held(self.fd, GATE_TOKEN)
+
     def is_persistent(self):
         return bool(read_header(self.fd).persistent)
 
@@ -165,7 +168,8 @@ cdef class Segment:
         """Take a member id. A forked child does so at first use: it has no claims yet."""
         cdef Token token = None
         cdef uint32_t member = 0
-        while token is None:    # Only after four billion joins can an id be taken or reserved.
+        # Only after four billion joins can an id be taken or reserved.
+        while token is None and not self.onlooker:
             member = increment32(&self.header.last_member)
             if member != 0 and member != NOBODY:
                 token = tokens.take(self.fd, MEMBER_TOKENS + member, shared=False, inherited=False)

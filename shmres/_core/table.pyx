@@ -9,13 +9,15 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from shmres._core cimport table_steps as steps, tokens
-from shmres._core.buckets cimport Slot, find, hash_of, value_of
+from shmres._core.buckets cimport Extent, Slot, find, hash_of, value_of
 from shmres._core.items cimport Batch, Items, Span, ascii_span, free_blobs, item, start_blobs
 from shmres._core.lock cimport run_locked, run_locked_soon
 from shmres._core.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.system cimport load32, load64
-from shmres._core.table_state cimport Shared, Table, follow, rebuild, unmap
+from shmres._core.table_state cimport Shared, Table, discard, follow, move_to, rebuild, unmap
 from shmres._core.table_steps cimport Action, Job, Outcome
+from shmres._core.table_transfer cimport Save, check_extent, load_extent, save_extent
+from shmres._core.transfer cimport Sink, Source
 from shmres._core.waiting cimport deadline_after
 
 from shmres import errors
@@ -190,6 +192,32 @@ cdef class TableCore:
         cdef Job job = self.new_job(&keys.items, &values.items)
         job.found, job.id_limit = <uint8_t*>cnp.PyArray_DATA(added), limit
         return ids if self.run(&job, steps.assign_ids, timeout) == steps.DONE else None
+
+    # Checkpoints.
+
+    def save(self, Sink sink, timeout):
+        cdef Save save
+        save.job, save.sink = self.new_job(NULL, NULL), <void*>sink
+        save.job.slow = True
+        self.run(&save.job, save_extent, timeout)
+        cdef dict extent = save.extent
+        del extent["offset"], extent["spare"]
+        return extent | {"next_id": save.job.next_id}
+
+    def load(self, Source source, dict summary):
+        """Into a new table, which nobody else can reach yet."""
+        cdef Extent extent = summary | {"offset": 0, "spare": 0}
+        check_extent(&extent, source)
+        discard(&self.table)
+        cdef bint has_room
+        with nogil:
+            has_room = move_to(&self.table, extent)
+        if not has_room:
+            raise self.explain(steps.NO_ROOM)
+        value_bytes = self.value_type.fixed_bytes
+        load_extent(&self.table, source, -1 if value_bytes is None else value_bytes)
+        self.table.shared.next_id = summary["next_id"]
+        self.table.shared.initialized = not self.mutable
 
     # Driving a call.
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint32_t, uint64_t
 
-from shmres._core.buckets cimport Extent, View
+from shmres._core.buckets cimport SLOTS, Extent, View
 from shmres._core.lock cimport Lock
 
 
@@ -29,5 +29,10 @@ cdef bint follow(Table* table) noexcept nogil
 cdef void unmap(Table* table) noexcept nogil
 cdef uint64_t live_heap_bytes(View* view) noexcept nogil
 cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil
+cdef bint move_to(Table* table, Extent wanted) noexcept nogil
 cdef void discard(Table* table) noexcept nogil
 cdef void repair(Table* table) noexcept nogil
+
+
+cdef inline uint64_t entries_for(uint64_t bucket_count) noexcept nogil:
+    return bucket_count * SLOTS * 3 // 4

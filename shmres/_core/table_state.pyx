@@ -24,10 +24,6 @@ from shmres._core.system cimport commit32, commit64, load64, prefetch
 cdef uint64_t END_OF_FILE = <uint64_t>1 << 60
 
 
-cdef inline uint64_t entries_for(uint64_t bucket_count) noexcept nogil:
-    return bucket_count * SLOTS * 3 // 4
-
-
 cdef inline uint64_t extent_bytes(Extent* extent) noexcept nogil:
     return whole_pages(extent.bucket_count * sizeof(Bucket) + extent.heap_bytes)
 
@@ -78,18 +74,25 @@ cdef uint64_t live_heap_bytes(View* view) noexcept nogil:
 
 cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil:
     """Move what is in view to a new extent, of the given room in all. False if there is none."""
+    cdef uint64_t generation = table.shared.generation
+    cdef uint64_t bucket_count = entries * 4 // (3 * SLOTS) + 1
+    # A new seed, or inserting keys in the order of an earlier export would pile them up.
+    cdef uint64_t seed = hash_word(generation + 1, table.shared.extents[generation % 2].seed)
+    return move_to(table, Extent(0, bucket_count, heap_bytes, seed, 0, 0,
+                                 entries_for(bucket_count), 0))
+
+
+cdef bint move_to(Table* table, Extent wanted) noexcept nogil:
+    """Find a place for an extent, and make it the table, with what is in view."""
     cdef Shared* shared = table.shared
     cdef uint64_t generation = shared.generation + 1
     cdef Extent* old = &shared.extents[shared.generation % 2]
     cdef Extent* new = &shared.extents[generation % 2]
-    cdef uint64_t bucket_count = entries * 4 // (3 * SLOTS) + 1
-    # A new seed, or inserting keys in the order of an earlier export would pile them up.
-    new[0] = Extent(table.start, bucket_count, heap_bytes, hash_word(generation, old.seed), 0, 0,
-                    entries_for(bucket_count), 0)
-    table.bytes_needed = extent_bytes(new)
+    new[0] = wanted
+    new.offset, table.bytes_needed = table.start, extent_bytes(new)
     if table.view.bucket_count and table.start + table.bytes_needed > old.offset:
         new.offset = old.offset + extent_bytes(old)
-    if heap_bytes >> (64 - LENGTH_BITS):
+    if new.heap_bytes >> (64 - LENGTH_BITS):
         table.error = EFBIG
         return False
     table.error = (<Segment>table.segment).try_allocate(new.offset, table.bytes_needed)

@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from shmres._core.cells cimport SIBLING, Stream, entry, prefetch_chain, read, stream_at
-from shmres._core.elements cimport BYTES, FIXED, RAGGED, Component
+from shmres._core.elements cimport BYTES, FIXED, MAX_RANK, RAGGED, Component
 from shmres._core.results cimport new_result
 from shmres._core.system cimport LONG_COPY
 
@@ -62,7 +62,7 @@ cdef object unpack_element(Layout layout, Cells* cells, uint32_t cell):
 
 
 cdef object read_value(Component component, Cells* cells, Stream* stream):
-    cdef cnp.npy_intp[64] dims
+    cdef cnp.npy_intp[MAX_RANK] dims
     cdef int rank
     if component.form == FIXED:
         return scalar_if_rank_0(
@@ -141,7 +141,7 @@ cdef object unpack_batch(Layout layout, Cells* cells, uint32_t first, Py_ssize_t
 
 cdef cnp.ndarray read_fixed(Component component, Cells* cells, Stream* streams, Py_ssize_t count,
                             cnp.ndarray out):
-    cdef cnp.npy_intp[64] dims
+    cdef cnp.npy_intp[MAX_RANK] dims
     if out is None:
         dims[0] = count
         memcpy(&dims[1], component.dims, component.rank * sizeof(cnp.npy_intp))

@@ -12,7 +12,7 @@ from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.errno cimport ENOMEM
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 from posix.mman cimport PROT_READ, mprotect
 
 from shmres._core cimport tokens, variable_steps as steps
@@ -29,10 +29,12 @@ from shmres._core.system cimport (
     sleep_while,
     wake_all,
 )
+from shmres._core.transfer cimport Sink, Source
 from shmres._core.variable_state cimport (
     BUFFERS,
     COPY_ON_READ,
     PIN_TOKENS,
+    VERSION_SHIFT,
     VIEW_TOKEN,
     Buffer,
     Shared,
@@ -40,6 +42,7 @@ from shmres._core.variable_state cimport (
     buffer_of,
     current,
     is_pinned,
+    take_spare,
     unmap_all,
     version_of,
 )
@@ -240,6 +243,35 @@ cdef class VariableCore:
         cdef Buffer* buffer = &self.shared.buffers[buffer_of(job.head)]
         pin.mapping, pin.writable = self.segment.map(buffer.offset, buffer.size), True
         return pin
+
+    # Checkpoints.
+
+    def save(self, Sink sink, layout, list ranges, deadline):
+        """Write each (offset, size) of the value, under the lock."""
+        memory = PyBytes_FromStringAndSize(NULL, len(ranges) * sizeof(Piece))
+        cdef Job job = self.new_job(layout, <Piece*>PyBytes_AS_STRING(memory), len(ranges))
+        for index in range(len(ranges)):
+            job.pieces[index].offset, job.pieces[index].size = ranges[index]
+        job.sink = <void*>sink
+        return self.run(&job, steps.save, deadline, LONG_COPY)
+
+    def load(self, Source source, layout, uint64_t version, bint copy_on_read):
+        """Into a new variable, which nobody else can reach yet."""
+        cdef uint64_t size = layout.size, offset
+        cdef int number
+        with nogil:
+            number = take_spare(&self.variable, size)
+        if not number:
+            raise self.segment.allocation_error(self.variable.error, size)
+        cdef char* address = self.variable.maps[number].address
+        memcpy(address, cnp.PyArray_DATA(layout.header), len(layout.header))
+        for offset, length in layout.ranges:
+            source.get(address + offset, length)
+        cdef Buffer* buffer = &self.shared.buffers[number]
+        buffer.size, buffer.layout, buffer.stamp = size, layout.hash, 0 if copy_on_read else version
+        self.shared.head = version << VERSION_SHIFT | COPY_ON_READ * copy_on_read | number
+
+    # Driving a call.
 
     cdef inline Job new_job(self, uint64_t layout, Piece* pieces, int count) noexcept:
         cdef Job job

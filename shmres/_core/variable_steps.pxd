@@ -31,12 +31,14 @@ cdef struct Job:
     int64_t* indices
     uint64_t index_count
     uint64_t stride         # between the rows of `data`; 0 repeats one
+    void* sink              # of a checkpoint
     uint64_t head           # as the job left it
 
 cdef int run_action(void* job) noexcept nogil
 cdef Outcome look(Variable* variable, Job* job) noexcept nogil
 cdef Outcome copy_out(Variable* variable, Job* job) noexcept nogil
 cdef Outcome copy_whole(Variable* variable, Job* job) noexcept nogil
+cdef Outcome save(Variable* variable, Job* job) noexcept nogil
 cdef Outcome write(Variable* variable, Job* job) noexcept nogil
 cdef Outcome gather(Variable* variable, Job* job) noexcept nogil
 cdef Outcome scatter(Variable* variable, Job* job) noexcept nogil

@@ -3,6 +3,7 @@
 from libc.string cimport memcpy, memmove
 
 from shmres._core.system cimport commit64, prefetch
+from shmres._core.transfer cimport Sink
 from shmres._core.variable_state cimport (
     COPY_ON_READ,
     LOG,
@@ -66,6 +67,12 @@ cdef Outcome copy_out(Variable* variable, Job* job) noexcept nogil:
 cdef Outcome copy_whole(Variable* variable, Job* job) noexcept nogil:
     variable.shared.copies += 1
     return copy_out(variable, job)
+
+
+cdef Outcome save(Variable* variable, Job* job) noexcept nogil:
+    for index in range(job.piece_count):
+        (<Sink>job.sink).put(value_of(variable) + job.pieces[index].offset, job.pieces[index].size)
+    return DONE
 
 
 cdef inline void apply(Kernel kernel, char* out, char* old, char* data,

@@ -8,10 +8,11 @@ from typing import Any
 
 from shmres._core.queue import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
 from shmres._core.segment import Segment
+from shmres._core.transfer import Sink, Source
 from shmres.errors import InvalidArgumentError, OutOfRangeError
 from shmres.queue.batch_plan import BatchPlan
 from shmres.queue.geometry import plan_cells
-from shmres.queue.schema import Schema
+from shmres.queue.schema import Schema, declare
 from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
@@ -162,9 +163,12 @@ class Queue(Resource):
             return None
         return BatchPlan(self._schema, count, out, pad, pad_value, return_lengths)
 
-    def _limits(
+    def _declare(
         self,
         capacity: int | None,
+        dtypes: Any,
+        shapes: Any,
+        names: Any,
         producers: int | None,
         on_worker_error: str,
         max_bytes: int | None,
@@ -183,7 +187,7 @@ class Queue(Resource):
             producers = arguments.integer(label, "producers", producers, 1, CELL_LIMIT)
         if max_bytes is not None:
             max_bytes = arguments.integer(label, "max_bytes", max_bytes, 1, arguments.MAX_BYTES)
-        return {
+        return declare(label, dtypes, shapes, names) | {
             "capacity": capacity,
             "producers": producers,
             "on_worker_error": on_worker_error,
@@ -197,6 +201,25 @@ class Queue(Resource):
         attributes = self._spec.attributes
         self._schema = Schema(self._label, attributes)
         self._core = QueueCore(segment, self._schema, attributes, self._spec.details, create)
+
+    def _save(self, sink: Sink, timeout: float | None) -> Settings:
+        return self._core.save(sink, timeout)
+
+    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
+        names = (
+            "capacity",
+            "dtypes",
+            "shapes",
+            "names",
+            "producers",
+            "on_worker_error",
+            "max_bytes",
+        )
+        checked = self._declare(*(attributes[name] for name in names))
+        return checked, Queue._plan(self, checked)
+
+    def _load(self, source: Source, state: Settings) -> None:
+        self._core.load(source, state)
 
     def _farewell(self) -> Callable[[], None]:
         core, label = self._core, self._label

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from shmres._core.queue import CELL_LIMIT
+from shmres._core.transfer import Sink
 from shmres.queue.base import Queue
-from shmres.queue.schema import declare
 from shmres.store import arguments
 from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
@@ -48,8 +48,9 @@ class FIFOQueue(Queue):
         timeout: float | None = None,
     ) -> None:
         identity = self._identify(container, shared_name)
-        attributes = self._limits(capacity, producers, on_worker_error, max_bytes)
-        attributes |= declare(self._label, dtypes, shapes, names)
+        attributes = self._declare(
+            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes
+        )
         self._open(identity, attributes, persist, if_exists, timeout)
 
 
@@ -85,22 +86,29 @@ class RandomShuffleQueue(Queue):
         timeout: float | None = None,
     ) -> None:
         identity = self._identify(container, shared_name)
-        attributes = self._limits(capacity, producers, on_worker_error, max_bytes)
-        attributes |= declare(self._label, dtypes, shapes, names)
-        attributes["min_after_dequeue"] = arguments.integer(
-            self._label,
-            "min_after_dequeue, being less than the capacity,",
-            min_after_dequeue,
-            most=(attributes["capacity"] or CELL_LIMIT) - 1,
+        attributes = self._declare(
+            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes
         )
-        attributes["seed"] = None if seed is None else self._seed("seed", seed)
-        attributes["seed2"] = self._seed("seed2", seed2)
+        attributes |= self._declare_shuffle(attributes["capacity"], min_after_dequeue, seed, seed2)
         self._open(identity, attributes, persist, if_exists, timeout)
 
     @property
     def min_after_dequeue(self) -> int:
         floor: int = self._spec.attributes["min_after_dequeue"]
         return floor
+
+    def _declare_shuffle(
+        self, capacity: int | None, min_after_dequeue: int, seed: int | None, seed2: int
+    ) -> Settings:
+        name, most = (
+            "min_after_dequeue, being less than the capacity,",
+            (capacity or CELL_LIMIT) - 1,
+        )
+        return {
+            "min_after_dequeue": arguments.integer(self._label, name, min_after_dequeue, most=most),
+            "seed": None if seed is None else self._seed("seed", seed),
+            "seed2": self._seed("seed2", seed2),
+        }
 
     def _seed(self, name: str, value: int) -> int:
         return arguments.integer(self._label, name, value, -(2**63), 2**64 - 1) % 2**64
@@ -109,6 +117,15 @@ class RandomShuffleQueue(Queue):
         seed = attributes["seed"]
         seeds = (int.from_bytes(os.urandom(8)) if seed is None else seed, attributes["seed2"])
         return super()._plan(attributes) | {"seeds": seeds}
+
+    def _save(self, sink: Sink, timeout: float | None) -> Settings:
+        return super()._save(sink, timeout) | {"seeds": self._spec.details["seeds"]}
+
+    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
+        checked, details = super()._recall(attributes, state)
+        names = ("capacity", "min_after_dequeue", "seed", "seed2")
+        checked |= self._declare_shuffle(*(attributes[name] for name in names))
+        return checked, details | {"seeds": state["seeds"]}
 
     def _differences(self, attributes: Settings) -> Settings:
         ignored = ("seed", "seed2") if attributes["seed"] is None else ()

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgpack
 
-from shmres.errors import InvalidArgumentError, NotFoundError
+from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from shmres.reader.records import Framing
 from shmres.reader.sources import CompressedSource, RawSource, Source
 from shmres.store.arguments import MAX_BYTES
@@ -42,6 +42,21 @@ def survey(label: str, names: tuple[str, ...]) -> Settings:
     """Check the files, and note where they are for attachers in other directories."""
     sizes = tuple(_size(label, os.path.join(os.getcwd(), name)) for name in names)
     return {"paths": tuple(os.path.realpath(name) for name in names), "sizes": sizes}
+
+
+def find_again(
+    label: str, names: tuple[str, ...], paths: tuple[str, ...], sizes: tuple[int, ...]
+) -> Settings:
+    """Survey the files of a saved reader: where they were, or else where their names lead now."""
+    places = zip(names, paths, strict=True)
+    details = survey(label, tuple(path if os.path.exists(path) else name for name, path in places))
+    for path, size, found in zip(details["paths"], sizes, details["sizes"], strict=True):
+        if found != size:
+            raise FailedPreconditionError(
+                f"{label}: file {path!r} had {size:,} bytes when the reader was saved, and has "
+                f"{found:,} now; put the old file back"
+            )
+    return details
 
 
 def _size(label: str, path: str) -> int:

@@ -8,10 +8,11 @@ import numpy as np
 
 from shmres._core.cursor import Cursor
 from shmres._core.segment import Segment
+from shmres._core.transfer import Sink, Source
 from shmres._core.waiting import deadline_after
 from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError, OutOfRangeError
 from shmres.reader import state as states
-from shmres.reader.files import Files, file_encodings, file_names, survey
+from shmres.reader.files import Files, file_encodings, file_names, find_again, survey
 from shmres.reader.records import Bytes, Records
 from shmres.reader.state import Position
 from shmres.store import arguments
@@ -55,16 +56,8 @@ class FixedLengthRecordReader(Resource):
         timeout: float | None = None,
     ) -> None:
         identity = self._identify(container, shared_name)
-        label, most = self._label, arguments.MAX_BYTES
-        record_bytes = arguments.integer(label, "record_bytes", record_bytes, 1, most)
-        attributes: Settings = {
-            "record_bytes": record_bytes,
-            "header_bytes": arguments.integer(label, "header_bytes", header_bytes, 0, most),
-            "footer_bytes": arguments.integer(label, "footer_bytes", footer_bytes, 0, most),
-            "hop_bytes": arguments.integer(label, "hop_bytes", hop_bytes, 0, most) or record_bytes,
-            "files": file_names(label, files),
-        }
-        attributes["encoding"] = file_encodings(label, attributes["files"], encoding)
+        attributes = self._declare(files, record_bytes, header_bytes, footer_bytes, hop_bytes)
+        attributes["encoding"] = file_encodings(self._label, attributes["files"], encoding)
         self._open(identity, attributes, persist, if_exists, timeout)
 
     @property
@@ -185,12 +178,41 @@ class FixedLengthRecordReader(Resource):
         values = np.empty((0, self._files.framing.record), np.uint8)
         return Records(values, self.files[number], start)
 
+    def _declare(
+        self, files: Any, record_bytes: int, header_bytes: int, footer_bytes: int, hop_bytes: int
+    ) -> Settings:
+        label, most = self._label, arguments.MAX_BYTES
+        record_bytes = arguments.integer(label, "record_bytes", record_bytes, 1, most)
+        return {
+            "record_bytes": record_bytes,
+            "header_bytes": arguments.integer(label, "header_bytes", header_bytes, 0, most),
+            "footer_bytes": arguments.integer(label, "footer_bytes", footer_bytes, 0, most),
+            "hop_bytes": arguments.integer(label, "hop_bytes", hop_bytes, 0, most) or record_bytes,
+            "files": file_names(label, files),
+        }
+
     def _plan(self, attributes: Settings) -> Settings:
         return survey(self._label, attributes["files"])
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         self._files = Files(self._label, self._spec.attributes, self._spec.details)
         self._core = Cursor(segment, create)
+
+    def _save(self, sink: Sink, timeout: float | None) -> Settings:
+        return self._spec.details | {"position": self._position()}
+
+    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
+        names = ("files", "record_bytes", "header_bytes", "footer_bytes", "hop_bytes")
+        checked = self._declare(*(attributes[name] for name in names))
+        files = checked["files"]
+        checked["encoding"] = tuple(
+            file_encodings(self._label, (file,), encoding)[0]
+            for file, encoding in zip(files, attributes["encoding"], strict=True)
+        )
+        return checked, find_again(self._label, files, state["paths"], state["sizes"])
+
+    def _load(self, source: Source, state: Settings) -> None:
+        self._move_to(Position(*state["position"]), None)
 
     def _differences(self, attributes: Settings) -> Settings:
         """Files agree if they are the same files, or the same names that lead nowhere from here."""

@@ -50,14 +50,14 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     """The dtype of the arrays that hold values of the named type."""
     if name in BLOB_TYPES:
         return np.dtype(object)
-    if name.startswith("["):
-        return np.lib.format.descr_to_dtype(ast.literal_eval(name))
     return _resolve(name)
 
 
 def _resolve(declared: Any) -> np.dtype[Any]:
     if declared is None:
         raise TypeError("numpy would take it for float64")
+    if isinstance(declared, str) and declared.startswith("["):
+        return np.lib.format.descr_to_dtype(ast.literal_eval(declared))
     if isinstance(declared, str) and declared.startswith(EXTRA_FLOATS):
         importlib.import_module("ml_dtypes")  # It teaches numpy these names.
     dtype: np.dtype[Any] = np.dtype(declared)

@@ -60,6 +60,7 @@ class ResourceHandle:
             entries = tuple(_checked_entry(*entry) for entry in self.dtypes_and_shapes)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"not a valid ResourceHandle: {error}") from None
+        object.__setattr__(self, "hash_code", int(self.hash_code))
         object.__setattr__(self, "dtypes_and_shapes", entries)
 
     def serialize(self) -> bytes:
@@ -118,6 +119,7 @@ def _checked_entry(dtype: int, shape: tuple[int, ...] | None) -> DtypeAndShape:
             raise ValueError(f"shape {shape} has a size that is neither -1 nor a count")
         if -1 not in shape and math.prod(shape) >= 2**63:
             raise ValueError(f"shape {shape} has more elements than int64 can count")
+        shape = tuple(map(int, shape))
     return DtypeAndShape(DataType(dtype), shape)
 
 

@@ -1,11 +1,12 @@
 """The base class of all resources: create-or-attach, lifetime and pickling."""
 
-import functools
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 from shmres._core.segment import Segment
+from shmres._core.transfer import Sink, Source
 from shmres._core.waiting import deadline_after
 from shmres.errors import (
     AlreadyExistsError,
@@ -16,13 +17,12 @@ from shmres.errors import (
 from shmres.store.attachment import Attachment
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
-from shmres.store.segment_file import SegmentFile, polling, sweep
+from shmres.store.segment_file import SegmentFile, claim, polling
 from shmres.store.spec import Settings, Spec
 
 IfExists = Literal["attach", "error", "replace"]
 
 _classes: dict[str, type["Resource"]] = {}
-_sweep_once = functools.cache(sweep)
 
 
 class Resource:
@@ -128,6 +128,24 @@ class Resource:
         live = self._spec.attributes
         return {key: (live[key], given) for key, given in attributes.items() if live[key] != given}
 
+    def _save(self, sink: Sink, timeout: float | None) -> Settings:
+        """Write the contents as of one moment, and return the rest of the state."""
+        raise NotImplementedError
+
+    def _saved_bytes(self) -> int:
+        """About how much `_save` will write."""
+        stats = self.stats()
+        size: int = stats.get("bytes_used", stats["bytes"])
+        return size
+
+    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
+        """The attributes and details to restore with, checked as a constructor's would be."""
+        raise NotImplementedError
+
+    def _load(self, source: Source, state: Settings) -> None:
+        """Fill a new resource with what `_save` gave."""
+        raise NotImplementedError
+
     # Opening.
 
     def _identify(self, container: str, shared_name: str) -> Identity:
@@ -153,51 +171,45 @@ class Resource:
         deadline = deadline_after(timeout, self._label)
         # Planned early, so that bad arguments do not cost the resource that was to be replaced.
         details = self._plan(attributes) if if_exists == "replace" else None
-        _sweep_once()
-        while True:
-            file = SegmentFile(identity.file_name, self._label, create=True)
-            with file.gate(deadline):
-                if not file.is_linked():
-                    continue
-                if file.is_empty():
-                    return self._create(file, identity, attributes, details, persist)
-                if not file.segment.is_live() or if_exists == "replace":
-                    file.destroy()
-                    continue
-                if if_exists == "error":
-                    raise AlreadyExistsError(
-                        f'{self._label} already exists; use another name, or if_exists="attach" '
-                        f'or "replace"'
-                    )
-                self._spec = _read_spec(file)
-                self._check_agreement(attributes)
-                attachment = Attachment(file)
-            self._join(attachment, file, create=False)
-            if persist:
-                file.segment.make_persistent()
-            return None
+        with claim(identity.file_name, self._label, deadline, if_exists == "replace") as file:
+            if file.is_empty():
+                details = self._plan(attributes) if details is None else details
+                with self._creating(file, identity, attributes, details, persist):
+                    return
+            if if_exists == "error":
+                raise AlreadyExistsError(
+                    f'{self._label} already exists; use another name, or if_exists="attach" or '
+                    f'"replace"'
+                )
+            self._spec = _read_spec(file)
+            self._check_agreement(attributes)
+            attachment = Attachment(file)
+        self._join(attachment, file, create=False)
+        if persist:
+            file.segment.make_persistent()
 
-    def _create(
+    @contextlib.contextmanager
+    def _creating(
         self,
         file: SegmentFile,
         identity: Identity,
         attributes: Settings,
-        details: Settings | None,
+        details: Settings,
         persist: bool,
-    ) -> None:
+    ) -> Iterator[None]:
+        """Lay out a claimed, empty file. Nobody else can reach it until the block has ended."""
+        self._spec = Spec(self._kind, self._new_handle(identity, attributes), attributes, details)
+        file.segment.begin(self._spec.pack())
+        self._join(Attachment(file), file, create=True)
         try:
-            details = self._plan(attributes) if details is None else details
-            self._spec = Spec(
-                self._kind, self._new_handle(identity, attributes), attributes, details
-            )
-            file.segment.begin(self._spec.pack())
-            self._join(Attachment(file), file, create=True)
-            if persist:
-                file.segment.make_persistent()
-            file.segment.finish()
+            yield
         except BaseException:
             file.unlink()
+            self.detach()
             raise
+        if persist:
+            file.segment.make_persistent()
+        file.segment.finish()
 
     def _new_handle(self, identity: Identity, attributes: Settings) -> ResourceHandle:
         return ResourceHandle(os.uname().nodename, *identity, self._type_hash, self._type_name)
@@ -309,14 +321,31 @@ def _attach_to_live(
             f"{label} is not the kind of resource that the handle is for "
             f"({handle.maybe_type_name}); attach by name to take it as it is"
         )
-    if spec.kind not in _classes:
-        raise FailedPreconditionError(f"{label} was made by a newer shmres; upgrade shmres")
-    if cls is None or cls._kind != spec.kind:
-        cls = _classes[spec.kind]
-    resource = cls.__new__(cls)
-    resource._spec, resource._label = spec, label
+    resource = blank(spec.kind, label, cls)
+    resource._spec = spec
     resource._join(attachment, file, create=False)
     return resource
+
+
+def blank(kind: str, label: str, cls: type[Resource] | None = None) -> Resource:
+    """An object of a kind, of the subclass `cls` if that suits, yet to be bound to a segment."""
+    if kind not in _classes:
+        raise FailedPreconditionError(f"{label} was made by a newer shmres; upgrade shmres")
+    if cls is None or cls._kind != kind:
+        cls = _classes[kind]
+    resource = cls.__new__(cls)
+    resource._label = label
+    return resource
+
+
+def look_at(file: SegmentFile) -> dict[str, Any]:
+    """The stats of a segment that was opened for this, without joining it or taking any lock."""
+    file.segment.onlooker = True
+    spec = _read_spec(file)
+    resource = blank(spec.kind, file.segment.label)
+    resource._spec, resource._file = spec, file
+    resource._bind(file.segment, create=False)
+    return resource.stats()
 
 
 def _read_spec(file: SegmentFile) -> Spec:

@@ -5,6 +5,7 @@ own gate, so a file that is still linked once we have the gate is the one that t
 """
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -89,6 +90,28 @@ class SegmentFile:
         return False
 
 
+@contextlib.contextmanager
+def claim(name: str, label: str, deadline: int, replace: bool = False) -> Iterator[SegmentFile]:
+    """A name's file, under its gate: a live one, or an empty one that a failure removes again."""
+    _sweep_once()
+    while True:
+        file = SegmentFile(name, label, create=True)
+        with file.gate(deadline):
+            if not file.is_linked():
+                continue
+            is_new = file.is_empty()
+            if not is_new and (replace or not file.segment.is_live()):
+                file.destroy()
+                continue
+            try:
+                yield file
+            except BaseException:
+                if is_new:
+                    file.unlink()
+                raise
+            return
+
+
 def polling(deadline: int) -> Iterator[None]:
     """Yield at once, then after ever longer sleeps, for the last time at the deadline."""
     pause = 0.0002
@@ -114,3 +137,6 @@ def all_files() -> Iterator[SegmentFile]:
 def sweep() -> int:
     """Remove the segments that only dead processes held, and return how many there were."""
     return sum(file.remove_if_stale(grace=0) for file in all_files())
+
+
+_sweep_once = functools.cache(sweep)

@@ -9,6 +9,7 @@ import numpy as np
 from shmres._core.results import empty
 from shmres._core.segment import Segment
 from shmres._core.table import TableCore
+from shmres._core.transfer import Sink, Source
 from shmres.errors import InvalidArgumentError
 from shmres.store import arguments, dtypes
 from shmres.store.convert import Array
@@ -175,6 +176,21 @@ class Table(Resource):
         self._buckets = self._spec.attributes.get("num_oov_buckets", 0)
         seed = self._spec.details["seed"]
         self._core = TableCore(segment, self._keys, self._values, self._mutable, seed, create)
+
+    def _save(self, sink: Sink, timeout: float | None) -> Settings:
+        return self._core.save(sink, timeout) if self._core.is_initialized() else {}
+
+    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
+        names = ("key_dtype", "value_dtype", "default_value", "value_shape")
+        key_dtype, value_dtype, default, shape = (attributes[name] for name in names)
+        checked = self._declare(key_dtype, value_dtype, None, shape)
+        if default is not None and self._values.fixed_bytes not in (None, len(default)):
+            raise ValueError("the default value has the wrong size")
+        return checked | {"default_value": default}, self._plan(checked)
+
+    def _load(self, source: Source, state: Settings) -> None:
+        if state:
+            self._core.load(source, state)
 
 
 def _apart_from(out: Any, given: Any) -> Any:

@@ -13,6 +13,7 @@ from shmres.errors import DeadlineExceededError, FailedPreconditionError
 from shmres.store import arguments
 from shmres.store.resource import IfExists
 from shmres.store.segment_file import polling
+from shmres.store.spec import Settings
 from shmres.table.base import Table
 from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
 
@@ -52,10 +53,8 @@ class HashTable(Table):
         shared_name = self._table_name(shared_name, name, use_node_name_sharing)
         identity = self._identify(container, shared_name)
         attributes = self._declare(key_dtype, value_dtype, default_value, value_shape)
-        buckets = arguments.integer(self._label, "num_oov_buckets", num_oov_buckets)
-        if buckets and not self._values.holds_ids:
-            raise self._values.refusal("num_oov_buckets gives ids, so they must be single integers")
-        self._open(identity, attributes | {"num_oov_buckets": buckets}, persist, if_exists, timeout)
+        attributes |= self._declare_buckets(num_oov_buckets)
+        self._open(identity, attributes, persist, if_exists, timeout)
 
     def initialize(self, keys: Any, values: Any, *, timeout: float | None = None) -> None:
         """Fill the table. If this fails, or the process is killed, it stays uninitialized.
@@ -111,6 +110,16 @@ class HashTable(Table):
             raise DeadlineExceededError(
                 f"{self._label}: timed out waiting for it to be initialized"
             )
+
+    def _declare_buckets(self, num_oov_buckets: int) -> Settings:
+        buckets = arguments.integer(self._label, "num_oov_buckets", num_oov_buckets)
+        if buckets and not self._values.holds_ids:
+            raise self._values.refusal("num_oov_buckets gives ids, so they must be single integers")
+        return {"num_oov_buckets": buckets}
+
+    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
+        checked, details = super()._recall(attributes, state)
+        return checked | self._declare_buckets(attributes["num_oov_buckets"]), details
 
     @contextlib.contextmanager
     def _builder_turn(self, timeout: float | None) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """What a variable's `dtype` and `shape` arguments allow its values to be."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,21 @@ def conform(
             )
         entries.append((key, kind.type_name, array.shape))
     return Layout(label, entries), arrays
+
+
+def recall(label: str, entries: Sequence[Entry]) -> Layout:
+    """The layout of a saved value, checked as a declaration would be."""
+    checked: list[Entry] = [
+        (
+            key,
+            _array_type(label, type_name),
+            tuple(arguments.integer(label, "a size", n) for n in shape),
+        )
+        for key, type_name, shape in entries
+    ]
+    if (keys := [key for key, _, _ in checked]) != [None]:
+        _keys(label, dict.fromkeys(keys))
+    return Layout(label, checked)
 
 
 def check_agreement(declared: Settings, layout: Layout) -> None:

@@ -41,6 +41,10 @@ class Layout:
         for kind in self.types:
             self.offsets.append(math.ceil(self.size / _ALIGNMENT) * _ALIGNMENT)
             self.size = self.offsets[-1] + (kind.fixed_bytes or 0)
+        self.ranges = [
+            (offset, kind.fixed_bytes or 0)
+            for offset, kind in zip(self.offsets, self.types, strict=True)
+        ]
 
     @classmethod
     def parse(cls, label: str, buffer: Any) -> Self:

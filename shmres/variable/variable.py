@@ -3,15 +3,22 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from shmres._core.segment import Segment
+from shmres._core.transfer import Sink, Source
 from shmres._core.variable import VariableCore
 from shmres._core.waiting import deadline_after
+from shmres.store import arguments
 from shmres.store.handle import DataType, ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
 from shmres.variable import declaration
+from shmres.variable.layout import Layout
 from shmres.variable.sparse import SparseCalls
+
+_LAST_VERSION = 2**52
 
 
 class Variable(SparseCalls):
@@ -105,3 +112,28 @@ class Variable(SparseCalls):
             declaration.check_agreement(self._declared, live)
             if value is not None:
                 declaration.conform(self._label, self._spec.attributes, live, value)
+
+    def _save(self, sink: Sink, timeout: float | None) -> Settings:
+        def save(layout: Layout, deadline: int) -> Settings | None:
+            if (pin := self._core.pin(deadline)) is None:
+                version = self._core.save(sink, layout.hash, layout.ranges, deadline)
+            elif pin.layout == layout.hash:
+                version = pin.version
+                for array in layout.views(pin):
+                    sink.write(array.reshape(-1).view(np.uint8))
+            else:
+                version = None
+            state = {"version": version, "copy_on_read": pin is None, "arrays": layout.entries}
+            return state if version else None
+
+        return self._attempt(save, timeout) if self.is_initialized() else {}
+
+    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
+        if state:
+            self._last_layout = declaration.recall(self._label, state["arrays"])
+        return declaration.declare(self._label, attributes["dtype"], attributes["shape"]), {}
+
+    def _load(self, source: Source, state: Settings) -> None:
+        if state:
+            version = arguments.integer(self._label, "version", state["version"], 1, _LAST_VERSION)
+            self._core.load(source, self._last_layout, version, state["copy_on_read"])

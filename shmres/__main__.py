@@ -1,0 +1,3 @@
+from shmres.cli import main
+
+main(prog_name="shmres")

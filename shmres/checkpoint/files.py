@@ -1,0 +1,90 @@
+"""Checkpoints as files: replacing one atomically, and what the file system's errors mean."""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from shmres.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    ShmresError,
+)
+
+FilePath = str | os.PathLike[str]
+
+_REMEDIES = {
+    errno.ENOENT: (NotFoundError, "check the path"),
+    errno.ENOTDIR: (NotFoundError, "check the path"),
+    errno.ENOSPC: (ResourceExhaustedError, "make room on that disk, or use another"),
+    errno.EDQUOT: (ResourceExhaustedError, "make room on that disk, or use another"),
+    errno.EFBIG: (ResourceExhaustedError, "check `ulimit -f`, or use another disk"),
+}
+
+
+def locate(path: FilePath) -> tuple[Path, str]:
+    """The file behind any links, and how messages refer to it."""
+    try:
+        name = os.fsdecode(path)
+        target = Path(os.path.realpath(name))
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"a checkpoint's path cannot be {path!r}") from None
+    label = f"checkpoint {name!r}"
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise InvalidArgumentError(f"{label} is a folder or a device; give the path of a file")
+    return target, label
+
+
+@contextlib.contextmanager
+def explained(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except ShmresError:  # A timeout is an OSError too.
+        raise
+    except OSError as error:
+        if error.errno is None:
+            raise
+        kind, remedy = _REMEDIES.get(error.errno, (FailedPreconditionError, "use another path"))
+        raise kind(f"{failure}: {error.strerror}; {remedy}") from error
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `target` once the block has ended and it is on disk."""
+    prefix = f".{target.name[:50]}.shmres-"
+    for leftover in target.parent.glob(glob.escape(prefix) + "*.partial"):
+        _remove_if_abandoned(leftover)
+    partial = target.with_name(f"{prefix}{uuid.uuid4().hex[:12]}.partial")
+    try:
+        with open(partial, "x+b") as file:
+            with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            # Commit. Killed before: the old file stands, and the next save removes ours.
+            partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def _remove_if_abandoned(partial: Path) -> None:
+    with contextlib.suppress(OSError), open(partial, "r+b") as file:
+        if partial.stat().st_size:  # An empty one may be about to be locked.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()

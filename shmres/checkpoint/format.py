@@ -1,0 +1,84 @@
+"""A checkpoint's framing: a header, each resource's data, then the manifest. All is checksummed."""
+
+import os
+import struct
+from typing import Any, BinaryIO, NamedTuple
+
+import msgpack
+from xxhash import xxh3_64_intdigest as checksum
+
+from shmres.errors import DataLossError, InvalidArgumentError
+from shmres.store.spec import Settings
+
+_FORMAT = 1
+_MAGIC = b"\x89shmckp\n"
+# The same in every format, so that any release can tell a newer file from a damaged one.
+_FIELDS = struct.Struct("<8s4Q")  # magic, format, and the manifest's offset, length and checksum
+HEADER_BYTES = _FIELDS.size + 8
+
+
+class Entry(NamedTuple):
+    """One resource in the manifest."""
+
+    key: str
+    kind: str
+    container: str
+    shared_name: str
+    attributes: Settings
+    state: Settings
+    offset: int
+    length: int
+    checksum: int
+
+
+def write_manifest(file: BinaryIO, entries: list[Entry]) -> None:
+    """Complete a file that holds room for the header, and then the entries' data."""
+    resources = [entry._asdict() for entry in entries]
+    manifest = msgpack.packb({"resources": resources}, unicode_errors="surrogatepass")
+    offset = file.seek(0, os.SEEK_END)
+    file.write(manifest)
+    fields = _FIELDS.pack(_MAGIC, _FORMAT, offset, len(manifest), checksum(manifest))
+    file.seek(0)
+    file.write(fields + _seal(fields))
+
+
+def read_manifest(file: BinaryIO, label: str) -> list[Entry]:
+    header = file.read(HEADER_BYTES)
+    fields, seal = header[: _FIELDS.size], header[_FIELDS.size :]
+    if not _MAGIC.startswith(fields[: len(_MAGIC)]):
+        raise DataLossError(f"{label} is damaged, or was not written by shmres.save")
+    if seal != _seal(fields):
+        raise damaged(label, "its header is cut short or changed")
+    _, version, offset, length, expected = _FIELDS.unpack(fields)
+    if version != _FORMAT:
+        raise InvalidArgumentError(
+            f"{label} has format {version}, and this release of shmres reads format {_FORMAT}; "
+            f"upgrade shmres"
+        )
+    if (size := file.seek(0, os.SEEK_END)) != offset + length:
+        raise damaged(label, f"it has {size:,} bytes, and was written with {offset + length:,}")
+    file.seek(offset)
+    if checksum(manifest := file.read(length)) != expected:
+        raise damaged(label, "its manifest fails the checksum")
+    try:
+        plain = msgpack.unpackb(manifest, use_list=False, unicode_errors="surrogatepass")
+        return [_checked(resource, offset) for resource in plain["resources"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(label, f"its manifest is malformed ({error!r})") from None
+
+
+def damaged(label: str, how: str) -> DataLossError:
+    return DataLossError(f"{label} is damaged: {how}; nothing was restored, so use an earlier one")
+
+
+def _seal(fields: bytes) -> bytes:
+    return checksum(fields).to_bytes(8, "little")
+
+
+def _checked(resource: Any, end: int) -> Entry:
+    entry = Entry(**resource)
+    if [type(field) for field in entry] != [str, str, str, str, dict, dict, int, int, int]:
+        raise TypeError("a field has the wrong type")
+    if not HEADER_BYTES <= entry.offset <= entry.offset + entry.length <= end:
+        raise ValueError("data lies outside the file")
+    return entry

@@ -1,0 +1,113 @@
+"""Creating resources from a checkpoint: all of them, or none."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import xxhash
+
+from shmres._core.transfer import Meter, Source
+from shmres._core.waiting import deadline_after
+from shmres.checkpoint.files import FilePath, explained, locate
+from shmres.checkpoint.format import Entry, damaged, read_manifest
+from shmres.errors import AlreadyExistsError, InvalidArgumentError, ShmresError
+from shmres.kinds import blank
+from shmres.store.identity import Identity, resolve_container
+from shmres.store.resource import Resource
+from shmres.store.segment_file import SegmentFile, claim, sweep
+
+
+def restore(
+    path: FilePath,
+    *,
+    container: str | None = None,
+    persist: bool = False,
+    timeout: float | None = None,
+) -> dict[str, Any]:
+    """Create the resources that `save` wrote, and return them under the keys it was given.
+
+    They get their old names, in `container` or else in their old ones. If any of those is live, or
+    anything else fails, none is created. `persist` and `timeout` are as for a constructor.
+    """
+    return restore_metered(path, container, persist, timeout, Meter())
+
+
+def restore_metered(
+    path: FilePath, container: str | None, persist: bool, timeout: float | None, meter: Meter
+) -> dict[str, Any]:
+    target, label = locate(path)
+    deadline = deadline_after(timeout, label)
+    restored = {}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(explained(f"{label} cannot be read"))
+        stream = stack.enter_context(open(target, "rb"))
+        places = _places(label, read_manifest(stream, label), container)
+        meter.total = sum(entry.length for entry in places.values())
+        sweep()  # What the run before left behind may be as large as what is coming.
+        # In one order for everyone, so that two restores cannot wait for each other.
+        files = {
+            identity: stack.enter_context(_vacant(identity, places[identity].kind, deadline))
+            for identity in sorted(places)
+        }
+        for identity, entry in places.items():
+            restored[entry.key] = resource = blank(entry.kind, identity.label(entry.kind))
+            with _damage_reported(label, entry):
+                attributes, details = resource._recall(entry.attributes, entry.state)
+                file = files[identity]
+                stack.enter_context(
+                    resource._creating(file, identity, attributes, details, persist)
+                )
+                _load(resource, entry, stream, meter)
+        # Commit, one by one. Killed before the last: only persistent ones that are whole remain.
+    return restored
+
+
+def _places(label: str, entries: list[Entry], container: str | None) -> dict[Identity, Entry]:
+    chosen = None if container is None else resolve_container(container)
+    places: dict[Identity, Entry] = {}
+    for entry in entries:
+        identity = Identity.existing(chosen or entry.container, entry.shared_name)
+        if identity in places:
+            raise InvalidArgumentError(
+                f"{label} has two resources named {identity.name!r}, which cannot both be in "
+                f"container {identity.container!r}; restore it without container="
+            )
+        places[identity] = entry
+    return places
+
+
+@contextlib.contextmanager
+def _vacant(identity: Identity, kind: str, deadline: int) -> Iterator[SegmentFile]:
+    with claim(identity.file_name, identity.label(kind), deadline) as file:
+        if not file.is_empty():
+            raise AlreadyExistsError(
+                f"{identity.label('a resource')} is live, so nothing was restored; destroy it "
+                f"first, or restore into another container"
+            )
+        yield file
+
+
+@contextlib.contextmanager
+def _damage_reported(label: str, entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except ShmresError:
+        raise
+    except (LookupError, OverflowError, TypeError, ValueError) as error:
+        raise damaged(label, f"in {entry.key!r}, {error}") from None
+
+
+def _load(resource: Resource, entry: Entry, stream: BinaryIO, meter: Meter) -> None:
+    hasher = xxhash.xxh3_64()
+
+    def read_into(view: memoryview) -> None:
+        if stream.readinto(view) != len(view):  # type: ignore[attr-defined]
+            raise ValueError("the file was cut short while it was being read")
+        hasher.update(view)
+        meter.done += len(view)
+
+    stream.seek(entry.offset)
+    source = Source(read_into, entry.length)
+    resource._load(source, entry.state)
+    if source.left or hasher.intdigest() != entry.checksum:
+        raise ValueError("the data fails its checksum")

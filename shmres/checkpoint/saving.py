@@ -1,0 +1,94 @@
+"""Writing resources to a checkpoint."""
+
+import collections
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xxhash
+
+from shmres._core.transfer import Meter, Sink, start_writeback
+from shmres._core.waiting import deadline_after
+from shmres.checkpoint.files import FilePath, explained, locate, replacing
+from shmres.checkpoint.format import HEADER_BYTES, Entry, write_manifest
+from shmres.errors import InvalidArgumentError
+from shmres.store.resource import Resource
+
+Resources = Mapping[str, Resource] | Iterable[Resource]
+
+_CHUNK = 256 << 10
+_WRITEBACK = 16 << 20
+
+
+def save(path: FilePath, resources: Resources, *, timeout: float | None = None) -> None:
+    """Write resources to a file, for `restore`: a dict of them, or a list to key by `shared_name`.
+
+    Others may go on using them. Each is saved as of one moment, one after another in the order
+    given. `timeout` is the seconds to wait for each while another process is busy or stopped in it.
+
+    If this fails, or the process is killed, any earlier file at `path` stays whole.
+    """
+    save_metered(path, resources, timeout, Meter())
+
+
+def save_metered(path: FilePath, resources: Resources, timeout: float | None, meter: Meter) -> None:
+    """The meter counts each byte twice: into the page cache, and on its way to the disk."""
+    target, label = locate(path)
+    keyed = _keyed(label, resources)
+    deadline_after(timeout, label)
+    meter.total = 2 * sum(resource._saved_bytes() for resource in keyed.values())
+    with explained(f"{label} was not written"), replacing(target) as file:
+        fd = file.fileno()
+        sink = Sink(fd, meter)
+        sink.write(bytes(HEADER_BYTES))
+        entries = [_write(key, resource, sink, timeout) for key, resource in keyed.items()]
+        # The rest is slow, so it is left until no resource is held still or waiting its turn.
+        meter.total = 2 * sink.flush()
+        write_manifest(file, [e._replace(checksum=_read_back(fd, e, meter)) for e in entries])
+
+
+def _write(key: str, resource: Resource, sink: Sink, timeout: float | None) -> Entry:
+    start = sink.flush()
+    state = resource._save(sink, timeout)
+    names = resource._kind, resource.container, resource.shared_name
+    return Entry(key, *names, resource._spec.attributes, state, start, sink.flush() - start, 0)
+
+
+def _read_back(fd: int, entry: Entry, meter: Meter) -> int:
+    """The checksum of an entry's data, worked out while the disk is busy with it."""
+    hasher, buffer = xxhash.xxh3_64(), memoryview(bytearray(_CHUNK))
+    end = entry.offset + entry.length
+    for offset in range(entry.offset, end, _CHUNK):
+        if (offset - entry.offset) % _WRITEBACK == 0:
+            start_writeback(fd, offset, _WRITEBACK)
+        size = os.preadv(fd, [buffer[: end - offset]], offset)
+        hasher.update(buffer[:size])
+        meter.done += size
+    return hasher.intdigest()
+
+
+def _keyed(label: str, resources: Any) -> dict[str, Resource]:
+    if isinstance(resources, Resource) or not isinstance(resources, Iterable):
+        raise InvalidArgumentError(
+            f"{label}: resources must be a dict or a list of them, not {resources!r}"
+        )
+    if isinstance(resources, Mapping):
+        pairs = list(resources.items())
+    else:
+        pairs = [(getattr(one, "shared_name", ""), one) for one in resources]
+    for key, resource in pairs:
+        if not isinstance(key, str):
+            raise InvalidArgumentError(f"{label}: each key must be a string, not {key!r}")
+        if not isinstance(resource, Resource):
+            raise InvalidArgumentError(
+                f"{label} can hold queues, tables, variables and readers, not a "
+                f"{type(resource).__name__}; put an array in a Variable, and save a loader's "
+                f"state_dict() with your model"
+            )
+    for what, names, remedy in [
+        ("resource", [resource._label for _, resource in pairs], "give it once"),
+        ("key", [repr(key) for key, _ in pairs], "give a dict, with a key for each"),
+    ]:
+        if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+            raise InvalidArgumentError(f"{label}: the {what} {repeated[0]} comes twice; {remedy}")
+    return dict(pairs)

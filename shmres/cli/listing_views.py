@@ -1,0 +1,71 @@
+"""Listings as `ls` and `inspect` show them."""
+
+import dataclasses
+from pathlib import Path
+
+from rich.filesize import decimal
+from rich.table import Table
+from rich.text import Text
+
+from shmres.cli.inventory import Listing
+from shmres.cli.output import counted, figures, new_table, pairs, plain, words
+
+_COLOURS = {"live": "green", "stale": "yellow", "creating": "cyan"}
+
+
+def listings_table(listings: list[Listing]) -> Table:
+    table = new_table(
+        words("Container"),
+        words("Name"),
+        words("Kind"),
+        figures("Bytes"),
+        figures("Fill"),
+        figures("Procs"),
+        words("State"),
+    )
+    for listing in listings:
+        table.add_row(
+            plain(listing.container or "?"),
+            plain(listing.name or Path(listing.path).name),
+            plain(listing.kind or "?"),
+            decimal(listing.bytes),
+            fill(listing),
+            processes(listing),
+            _state(listing),
+        )
+    return table
+
+
+def details_table(listing: Listing) -> Table:
+    fields = dataclasses.asdict(listing)
+    nested = fields.pop("attributes") | fields.pop("stats")
+    if not listing.problem:
+        del fields["problem"]
+    return pairs((fields | nested).items())
+
+
+def fill(listing: Listing) -> str:
+    stats = listing.stats
+    if "capacity" in stats:
+        return f"{stats['size']:,}" + (f"/{stats['capacity']:,}" if stats["capacity"] else "")
+    if "initialized" in stats:
+        return counted(stats["size"], "key") if stats["initialized"] else "empty"
+    if "version" in stats:
+        return f"version {stats['version']:,}" if stats["version"] else "empty"
+    if "files" in stats:
+        return f"{stats['files_completed']:,}/{counted(stats['files'], 'file')}"
+    return ""
+
+
+def processes(listing: Listing) -> str:
+    is_held_from_elsewhere = listing.state == "live" and not (listing.pids or listing.persist)
+    return "?" if is_held_from_elsewhere else str(len(listing.pids))
+
+
+def _state(listing: Listing) -> Text:
+    text = Text(listing.state, _COLOURS[listing.state])
+    if listing.persist:
+        text.append(", kept")
+    if listing.problem:
+        text.append(", unreadable", "red")
+    return text

@@ -1,0 +1,92 @@
+"""Printing. Whatever came from users goes through `plain`, so that it can only be shown."""
+
+import json
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+from rich import box, progress
+from rich.console import Console, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from shmres._core.transfer import Meter
+
+_UNLIMITED_WIDTH = 100_000
+
+
+def plain(text: object, style: str = "") -> Text:
+    """With no markup, and with control characters written as Python would escape them."""
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text)), style)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A pipe gets whole lines, however long."""
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, width=None if is_terminal else _UNLIMITED_WIDTH, highlight=False)
+
+
+def show(renderable: RenderableType) -> None:
+    console().print(renderable)
+
+
+def show_json(data: Any) -> None:
+    click.echo(json.dumps(data))
+
+
+def new_table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False
+    )
+
+
+def words(header: str) -> Column:
+    return Column(header, overflow="fold")
+
+
+def figures(header: str) -> Column:
+    return Column(header, justify="right", no_wrap=True)
+
+
+def pairs(rows: Iterable[tuple[str, object]]) -> Table:
+    table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+    for key, value in rows:
+        table.add_row(plain(key), plain(value))
+    return table
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Meter]:
+    """Follows a meter from another thread, since the work may hold a lock or lack the GIL."""
+    meter, finished, screen = Meter(), threading.Event(), console(stderr=True)
+    bar = progress.Progress(
+        description,
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=screen,
+        auto_refresh=False,
+        disable=not screen.is_terminal,
+    )
+    task = bar.add_task(description, total=None)
+
+    def follow() -> None:
+        while not finished.wait(0.1):
+            bar.update(task, completed=meter.done, total=meter.total or None, refresh=True)
+
+    follower = threading.Thread(target=follow)
+    with bar:
+        follower.start()
+        try:
+            yield meter
+        finally:
+            finished.set()
+            follower.join()
+        bar.update(task, completed=1, total=1)

@@ -1,0 +1,34 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from support import run_script
+
+import shmres
+
+
+def test_another_operating_system_is_refused_in_one_sentence():
+    source = "import runpy, sys; sys.platform = 'darwin'; runpy.run_path('setup.py')"
+    root = Path(__file__).parent.parent
+    result = subprocess.run(
+        [sys.executable, "-c", source], cwd=root, capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert result.stderr.startswith("shmres runs only on Linux")
+    assert result.stderr.count("\n") == result.stderr.count(".") == 1
+
+
+def test_importing_loads_only_what_is_used():
+    run_script("""
+        import sys
+        assert not {"msgpack", "shmres._core", "shmres.store"} & set(sys.modules)
+        shmres.FIFOQueue(1, int)
+        assert not {"click", "rich", "torch", "shmres.loader", "shmres.table"} & set(sys.modules)
+    """)
+
+
+def test_every_public_name_resolves_and_any_kind_attaches_in_a_fresh_process():
+    assert all(hasattr(shmres, name) for name in shmres.__all__)
+    assert not hasattr(shmres, "Queue")
+    with shmres.Variable(3, shared_name="v"):
+        assert run_script("print(shmres.attach('v').read())").stdout == "3\n"

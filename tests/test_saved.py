@@ -1,0 +1,74 @@
+"""What earlier releases stored still opens, whole. The files in saved/ must never be remade."""
+
+import os
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import segment_path
+
+import shmres
+
+SAVED = Path(__file__).parent / "saved"
+
+
+def from_checkpoint(container):
+    return shmres.restore(SAVED / "checkpoint_1.ckpt", container=container)
+
+
+def from_segments(container):
+    if os.sysconf("SC_PAGE_SIZE") != 4096:
+        pytest.skip("a segment's layout depends on the page size")
+    with tarfile.open(SAVED / "segments_1.tar.xz") as archive:
+        for member in archive:
+            segment_path(member.name).write_bytes(archive.extractfile(member).read())
+        return {name: shmres.attach(name) for name in archive.getnames()}
+
+
+@pytest.fixture(params=[from_checkpoint, from_segments])
+def saved(request, container, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("records.bin").write_bytes(b"aabbccdd")
+    resources = request.param(container)
+    yield resources
+    for resource in resources.values():
+        resource.destroy()
+
+
+def test_queues(saved):
+    batch = saved["shuffle"].dequeue_many(5)
+    assert batch["y"].tolist() == batch["x"][:, 2].tolist() == [8, 3, 1, 5, 0]
+    fifo = saved["fifo"]
+    assert (fifo.is_closed(), fifo.size()) == (True, 3)
+    for n in (1, 2, 3):
+        text, array, value = fifo.dequeue()
+        assert (text, array.tolist(), value) == ("é" * n, list(range(n * 200)), {n: [None]})
+
+
+def test_tables(saved):
+    words = [f"word{n}" for n in range(50)]
+    assert saved["vocabulary"].lookup([*words, "other"]).tolist() == [*range(50), 56]
+    assert saved["vectors"].lookup([5, 6]).tolist() == [[1, 2, 3], [0, 0, 1]]
+    assert saved["ids"].get_or_assign_ids([20, 30, 10]).tolist() == [1, 0, 3]
+
+
+def test_variables(saved):
+    weights, version = saved["weights"].snapshot()
+    assert (weights["w"].tolist(), weights["step"], version) == ([[2, 0], [0, 2]], 6, 2)
+    assert saved["embeddings"].copy_on_read
+    assert saved["embeddings"].read().tolist() == [[0, 0], [8, 8], [0, 0]]
+
+
+def test_reader(saved):
+    assert (saved["reader"].files, saved["reader"].num_records_produced()) == (("records.bin",), 1)
+
+
+def test_a_handle_finds_its_resource_in_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("records.bin").write_bytes(b"aabbccdd")
+    handle = shmres.ResourceHandle.parse((SAVED / "handle_1.msgpack").read_bytes())
+    assert (handle.device, handle.container, handle.name) == ("example", "saved", "weights")
+    restored = from_checkpoint(tmp_path.name)
+    assert restored["weights"].handle.dtypes_and_shapes == handle.dtypes_and_shapes
+    assert restored["weights"].handle.hash_code == handle.hash_code
+    assert restored["reader"].read()[1].tobytes() == b"bb"
