@@ -1,8 +1,9 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
+KILLS ?= 10000
 CORE := $(wildcard shmres/_core/*.pyx shmres/_core/*.pxd shmres/_core/*.h) setup.py pyproject.toml
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test prove soak sanitize lint dist matrix bench clean
 .SECONDARY:
 
 demo: .venv-examples/ready
@@ -13,6 +14,16 @@ test: .venv-test/ready
 	$(if $(TORCH),.venv-test/bin/python -m pip install --quiet "$(TORCH)")
 	.venv-test/bin/python -m pytest
 
+# The slow tests: kills inside repair, repairs broken on purpose, and sizes past 4 GiB.
+prove: .venv-test/ready
+	.venv-test/bin/python -m pytest -m slow
+
+soak: .venv-test/ready
+	.venv-test/bin/python tests/soak.py --kills $(KILLS) $(if $(SEED),--seed $(SEED))
+
+sanitize:
+	.ci/sanitize $(PYTHON)
+
 lint: export PATH := $(CURDIR)/.venv-lint/bin:$(PATH)
 lint: .venv-lint/ready
 	ruff check .
@@ -20,8 +31,14 @@ lint: .venv-lint/ready
 	cython-lint shmres/_core/*.pyx shmres/_core/*.pxd
 	mypy --strict
 
+dist:
+	.ci/dist $(PYTHON)
+
+matrix:
+	.ci/matrix
+
 bench: .venv-bench/ready
-	set -e; for script in benchmarks/bench_*.py; do .venv-bench/bin/python $$script; done
+	.venv-bench/bin/python benchmarks/run_all.py
 
 # The stem names an extra in pyproject.toml.
 .venv-%/ready: $(CORE)

@@ -122,13 +122,19 @@ def run_script(source, *, prefix=(), check=True, **options):
     return result
 
 
+def unshared(*arguments):
+    """The prefix that runs a command in namespaces of its own."""
+    if subprocess.run(["unshare", *arguments, "true"], capture_output=True).returncode:
+        pytest.skip("this system does not allow private namespaces")
+    return ["unshare", *arguments]
+
+
 def run_with_small_shm(source, megabytes=16):
     """Run a program that sees a /dev/shm of its own."""
-    unshare = ["unshare", "--map-root-user", "--mount"]
-    mount = f"mount -t tmpfs -o size={megabytes}m tmpfs /dev/shm"
-    if subprocess.run([*unshare, "sh", "-c", mount], capture_output=True).returncode:
-        pytest.skip("this system does not allow a private mount of /dev/shm")
-    return run_script(source, prefix=[*unshare, "sh", "-c", mount + ' && exec "$@"', "sh"])
+    mount = f'mount -t tmpfs -o size={megabytes}m tmpfs /dev/shm && exec "$@"'
+    return run_script(
+        source, prefix=unshared("--map-root-user", "--mount", "sh", "-c", mount, "sh")
+    )
 
 
 def segment_path(name, container=""):

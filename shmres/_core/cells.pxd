@@ -45,6 +45,7 @@ cdef struct Stream:
     uint64_t left           # bytes in this cell from `at` on
     uint32_t cell
 
+cdef uint64_t end_offset(Cells* cells, uint32_t count) noexcept nogil
 cdef bint map_cells(Cells* cells, Segment segment, uint32_t count) noexcept nogil
 cdef void unmap_cells(Cells* cells) noexcept nogil
 cdef int allocate_cells(Cells* cells, Segment segment, uint32_t start, uint32_t end) noexcept nogil

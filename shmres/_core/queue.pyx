@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core cimport queue_steps as steps, tokens
-from shmres._core.cells cimport MAX_CELLS, populate_cells, unmap_cells
+from shmres._core.cells cimport MAX_CELLS, end_offset, populate_cells, unmap_cells
 from shmres._core.elements cimport MAX_COMPONENTS, Column, Layout, element_bytes
 from shmres._core.lock cimport Lock, run_locked, run_locked_soon
 from shmres._core.packing cimport describe
@@ -36,6 +36,7 @@ from shmres._core.queue_transfer cimport (
     save_elements,
 )
 from shmres._core.segment cimport (
+    BEYOND_REPAIR,
     KIND_TOKENS,
     NOBODY,
     Mapping,
@@ -44,8 +45,8 @@ from shmres._core.segment cimport (
     rejoin_after_fork,
     whole_pages,
 )
-from shmres._core.system cimport LONG_COPY, load32, load64, now, replace32, wake_all
-from shmres._core.tickets cimport FAILED, FINISHED, Line, line_length
+from shmres._core.system cimport LONG_COPY, commit32, load32, load64, now, replace32, wake_all
+from shmres._core.tickets cimport FAILED, FINISHED, TICKETS, Line, line_length
 from shmres._core.transfer cimport Sink, Source
 from shmres._core.unpacking cimport (
     finish_fixed_element,
@@ -53,7 +54,14 @@ from shmres._core.unpacking cimport (
     unpack_batch,
     unpack_element,
 )
-from shmres._core.waiting cimport NEVER, RUNG, check_interruptions, deadline_after, wait_for_bell
+from shmres._core.waiting cimport (
+    NAP,
+    NEVER,
+    RUNG,
+    check_interruptions,
+    deadline_after,
+    wait_for_bell,
+)
 
 from shmres import errors
 
@@ -61,6 +69,7 @@ cdef enum:
     QUICK_COPY = 8192   # up to this many bytes, copying under the lock beats locking twice
 
 cdef int64_t UNBOUNDED = <int64_t>1 << 48
+cdef int64_t MOST_AT_ONCE = <int64_t>1 << 40    # so that a whole line's needs can be added up
 
 ALL, UP_TO, UP_TO_AT_END = Portion.ALL, Portion.UP_TO, Portion.UP_TO_AT_END
 CELL_LIMIT = MAX_CELLS
@@ -90,6 +99,7 @@ cdef class QueueCore:
         queue.floor = settings.get("min_after_dequeue", 0)
         queue.producers = settings["producers"] or 0
         queue.strict = settings["on_worker_error"] == "raise"
+        queue.components, queue.component_count = self.layout.pointers, self.layout.count
         queue.chained = self.layout.chained
         queue.generator.seed, queue.generator.seed2 = geometry.get("seeds", (0, 0))
         queue.cells.offset = segment.body + whole_pages(sizeof(Shared))
@@ -97,6 +107,10 @@ cdef class QueueCore:
         queue.cells.shift = (geometry["first_cells"] - 1).bit_length()
         if create:
             self.reserve(geometry["first_cells"])
+        cdef uint32_t count = load32(&self.shared.cell_count)
+        if not (0 < count <= queue.cells.limit
+                and segment.reaches(end_offset(&queue.cells, count))):
+            raise segment.error_for(BEYOND_REPAIR)
 
     def __dealloc__(self):
         unmap_cells(&self.queue.cells)
@@ -112,6 +126,10 @@ cdef class QueueCore:
         call.wanted = describe(self.layout, element, batched, columns, owners)
         if call.wanted == 0:
             return
+        if call.wanted > MOST_AT_ONCE:
+            raise errors.InvalidArgumentError(
+                f"{self.segment.label}: a batch of {call.wanted:,} elements is above the limit of "
+                f"{MOST_AT_ONCE:,}; split it")
         cdef uint64_t size = self.measure(&call)
         call.quick = size <= QUICK_COPY
         if batched:
@@ -149,7 +167,7 @@ cdef class QueueCore:
         """Return the batch and how many elements it holds."""
         cdef Call call
         self.begin(&call, &self.shared.dequeuers, timeout)
-        call.wanted, call.portion = min(count, UNBOUNDED >> 8), portion
+        call.wanted, call.portion = min(count, MOST_AT_ONCE), portion
         if call.wanted == 0:
             return unpack_batch(self.layout, &self.queue.cells, 0, 0, plan), 0
         self.populate()
@@ -198,7 +216,6 @@ cdef class QueueCore:
         cdef Call* call = &save.call
         self.begin(call, &self.shared.dequeuers, timeout)
         save.sink, save.fixed_bytes = <void*>sink, self.layout.fixed_bytes
-        save.components, save.component_count = self.layout.pointers, self.layout.count
         cdef int outcome = Outcome.NEEDS_BOTH
         while outcome == Outcome.NEEDS_BOTH:
             self.complete(call, steps.catch_up)
@@ -217,7 +234,7 @@ cdef class QueueCore:
             cells = cells_for_bytes(&self.queue, size)
             if cells > free_count(&self.queue):
                 self.reserve(cells)
-            load_element(&self.queue, self.layout, source, size)
+            load_element(&self.queue, source, size)
 
     cdef int reserve(self, uint64_t cells) except -1:
         """Have this many free cells, in a queue that nobody else can reach yet."""
@@ -250,11 +267,8 @@ cdef class QueueCore:
         return is_closed(&self.queue)
 
     def stats(self):
-        cdef Call call
         cdef Shared* shared = self.shared
-        self.begin(&call, &self.shared.watchers, None)
-        call.patience = Patience.LAST_TRY
-        self.wind_up(&call, steps.catch_up)
+        self.find_the_dead()
         enqueued, dequeued = self.totals()
         cdef int64_t cells_used = shared.cell_count - (shared.outlet.freed - shared.inlet.taken)
         return {
@@ -273,14 +287,14 @@ cdef class QueueCore:
             "consumers_lost": shared.desertions,
         }
 
-    def check(self):
-        """Assert the invariants of the shared bytes, after any repair that is due."""
+    def check(self, timeout=None, bint distrust=False):
+        """Assert the invariants, after any repair that is due, or with `distrust` in any case."""
         cdef Call call
-        self.begin(&call, &self.shared.watchers, None)
+        self.begin(&call, &self.shared.watchers, timeout)
+        if distrust:
+            commit32(&self.shared.outlet.lock.damaged, True)
         call.patience = Patience.LAST_TRY
         self.complete(&call, steps.check)
-        if call.text != NULL:
-            raise errors.DataLossError(f"{self.segment.label} is damaged: {call.text.decode()}")
 
     # Driving a call.
 
@@ -317,7 +331,7 @@ cdef class QueueCore:
                 self.wait(call)
             elif outcome == Outcome.MUST_GROW:
                 self.grow(call)
-            else:
+            elif outcome != Outcome.OUT_OF_TICKETS or not self.frees_a_ticket(call.line):
                 raise explain(outcome, call)
             outcome = self.step(call, action)
         if call.patience == Patience.OVERDUE:
@@ -357,15 +371,17 @@ cdef class QueueCore:
             call.patience = Patience.LAST_TRY
             return 0
         cdef bint is_next = call.line.alarm_ticket == call.ticket
+        # Those far back look less often, or a long line would do nothing but check on itself.
+        cdef int64_t nap = <int64_t>NAP * min(1 + call.ahead // 8, 20)
         with nogil:
-            wait_for_bell(bell, call.deadline, is_next)
+            wait_for_bell(bell, call.deadline, nap, is_next)
         call.waited += now() - start
         call.patience = Patience.FRESH if load32(bell) == RUNG else Patience.OVERDUE
         return check_interruptions(self.segment)
 
     cdef int grow(self, Call* call) except -1:
         cdef Outcome outcome = self.step(call, steps.grow)
-        if outcome == Outcome.SHM_FULL and self.segment.sweep():
+        if outcome == Outcome.FAULT and self.segment.sweep():
             outcome = self.step(call, steps.grow)
         if outcome != Outcome.DONE:
             raise explain(outcome, call)
@@ -384,14 +400,24 @@ cdef class QueueCore:
         self.abandon(call)
         return 0
 
+    cdef int find_the_dead(self) except -1:
+        cdef Call call
+        self.begin(&call, &self.shared.watchers, None)
+        call.patience = Patience.LAST_TRY
+        return self.wind_up(&call, steps.catch_up)
+
+    cdef bint frees_a_ticket(self, Line* line) except -1:
+        self.find_the_dead()
+        return line_length(line) < TICKETS - 1
+
     cdef void abandon(self, Call* call) noexcept:
         if call.ticket:
             replace32(&ticket_of(call).member, self.segment.member, NOBODY)
 
     cdef uint64_t measure(self, Call* call) except? 0:
-        """The bytes of an enqueue's elements, each of which must be able to fit."""
+        """The bytes of an enqueue's elements, up to LONG_COPY. Each must be able to fit."""
         if not self.layout.chained:
-            return call.wanted * self.layout.fixed_bytes
+            return min(call.wanted, <int64_t>LONG_COPY) * self.layout.fixed_bytes
         cdef uint64_t total = 0, size, limit = self.byte_limit()
         for row in range(call.wanted):
             size = element_bytes(call.columns, call.column_count, row)
@@ -399,7 +425,7 @@ cdef class QueueCore:
                 raise errors.ResourceExhaustedError(
                     f"{self.segment.label} holds at most {limit:,} bytes, but this element needs "
                     f"{size:,}; create it with a larger max_bytes=")
-            total += size
+            total = min(total + size, <uint64_t>LONG_COPY)
         return total
 
     cdef uint64_t byte_limit(self) noexcept:

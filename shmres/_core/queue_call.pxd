@@ -26,8 +26,7 @@ cdef enum Outcome:
     TOO_MANY_PRODUCERS
     BATCH_TOO_LARGE
     BYTE_LIMIT
-    SHM_FULL
-    OUT_OF_MEMORY
+    FAULT           # see the call's `error`
     OUT_OF_TICKETS
     FORKED
 
@@ -54,6 +53,7 @@ cdef struct Call:
     uint32_t ticket
     int64_t deadline
     Patience patience
+    uint32_t ahead          # calls in its line, when it last blocked
     int64_t waited          # nanoseconds not yet added to the line's total
     int64_t wanted          # elements
     int64_t done
@@ -64,15 +64,20 @@ cdef struct Call:
     Column* columns
     int column_count
     uint64_t cells_needed   # for growth
-    uint64_t cells_short    # when growth fails, with its errno
-    int error
-    const char* text        # a traceback going in, or a fault coming out
+    int error               # for Segment.error_for,
+    uint64_t cells_short    # with this if growth failed
+    const char* text        # a traceback
     uint32_t text_length
     int bell_count          # sleepers to wake, once the lock is free for them
     uint32_t* bells[MAX_BELLS]
 
 cdef int run_on_one_side(void* call) noexcept nogil
 cdef int run_on_both_sides(void* call) noexcept nogil
+
+
+cdef inline Outcome fault(Call* call, int error) noexcept nogil:
+    call.error = error
+    return FAULT if error else DONE
 
 
 cdef inline bint is_complete(Queue* queue) noexcept nogil:

@@ -8,6 +8,7 @@ from shmres._core.cells cimport map_cells
 from shmres._core.lock cimport run_within_nap
 from shmres._core.queue_repair cimport patrol, probe_producers, repair
 from shmres._core.queue_state cimport Shared, floor_now, has_failed, read_outlet, size_of
+from shmres._core.segment cimport NO_MEMORY
 from shmres._core.system cimport commit32, exchange32, fence, load64
 from shmres._core.waiting cimport ASLEEP, MILLISECOND, RUNG
 
@@ -46,13 +47,18 @@ cdef int catch_up_and_act(void* argument) noexcept nogil:
         call.ticket = 0
         return FORKED
     if not map_cells(&queue.cells, <Segment>queue.segment, shared.cell_count):
-        return OUT_OF_MEMORY
-    patrol(queue, force=call.patience == LAST_TRY)
-    if (shared.inlet.lock.damaged or shared.outlet.lock.damaged) and not repair(queue):
-        return OUT_OF_MEMORY
+        return fault(call, NO_MEMORY)
+    if not is_damaged(shared):
+        patrol(queue, force=call.patience == LAST_TRY)
+    if is_damaged(shared) and fault(call, repair(queue)) == FAULT:
+        return FAULT
     read_outlet(queue)
     call.holds_both = True
     return act(queue, call)
+
+
+cdef inline bint is_damaged(Shared* shared) noexcept nogil:
+    return shared.inlet.lock.damaged or shared.outlet.lock.damaged
 
 
 cdef inline bint was_forked(Call* call) noexcept nogil:

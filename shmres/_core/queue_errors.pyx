@@ -40,10 +40,8 @@ cdef object explain(Outcome outcome, Call* call):
             f"{label} reached its limit of {queue.cells.limit * queue.cells.cell_bytes:,} bytes "
             f"with {size_of(queue):,} elements, too few for min_after_dequeue={queue.floor:,}"
             f"{batch}; create it with a larger max_bytes=")
-    if outcome == Outcome.SHM_FULL:
-        return segment.allocation_error(call.error, call.cells_short * queue.cells.cell_bytes)
-    if outcome == Outcome.OUT_OF_MEMORY:
-        return segment.mapping_error()
+    if outcome == Outcome.FAULT:
+        return segment.error_for(call.error, call.cells_short * queue.cells.cell_bytes)
     if outcome == Outcome.OUT_OF_TICKETS:
         return errors.ResourceExhaustedError(
             f"{label} has {TICKETS - 1:,} such calls under way, which is the "

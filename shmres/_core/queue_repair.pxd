@@ -3,5 +3,4 @@ from shmres._core.queue_state cimport Queue
 
 cdef void patrol(Queue* queue, bint force) noexcept nogil
 cdef void probe_producers(Queue* queue) noexcept nogil
-cdef bint repair(Queue* queue) noexcept nogil
-cdef const char* find_fault(Queue* queue) noexcept nogil
+cdef int repair(Queue* queue) noexcept nogil

@@ -70,6 +70,8 @@ cdef struct Shared:
 cdef struct Queue:
     Shared* shared
     void* segment
+    void** components           # the Layout's
+    int component_count
     Cells cells
     Philox generator
     int64_t capacity
@@ -90,6 +92,10 @@ cdef void free_cells(Queue* queue, uint32_t first, uint32_t count) noexcept nogi
 cdef void adopt_cells(Queue* queue, uint32_t count) noexcept nogil
 cdef void end_producer(Queue* queue, uint32_t number, uint32_t ending, const char* traceback,
                        uint32_t length) noexcept nogil
+
+
+cdef inline Line* line_at(Shared* shared, int index) noexcept nogil:
+    return &shared.enqueuers + index
 
 
 cdef inline int64_t size_of(Queue* queue) noexcept nogil:

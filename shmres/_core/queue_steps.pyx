@@ -9,12 +9,13 @@ from shmres._core.queue_call cimport (
     ALL,
     LAST_TRY,
     UP_TO,
+    fault,
     is_complete,
     reserved_ahead,
     take_ticket,
     ticket_of,
 )
-from shmres._core.queue_repair cimport find_fault
+from shmres._core.queue_census cimport find_fault
 from shmres._core.queue_state cimport (
     CANCELLED,
     CLOSED,
@@ -38,7 +39,7 @@ from shmres._core.queue_state cimport (
     take_free_chain,
     withdraw,
 )
-from shmres._core.segment cimport KIND_TOKENS, Segment
+from shmres._core.segment cimport KIND_TOKENS, NO_MEMORY, Segment
 from shmres._core.system cimport commit32, commit64, finish_streaming
 from shmres._core.tickets cimport FAILED, FINISHED, Ticket, leave_line, line_length
 from shmres._core.tokens cimport is_held
@@ -62,7 +63,7 @@ cdef Outcome block(Call* call, uint32_t cells_needed=0) noexcept nogil:
         return Outcome.OUT_OF_TICKETS
     cdef Ticket* ticket = ticket_of(call)
     ticket.need, ticket.cells_needed = call.wanted - call.done, cells_needed
-    ticket.bell = LISTENING
+    ticket.bell, call.ahead = LISTENING, line_length(call.line, call.ticket)
     return Outcome.BLOCKED
 
 
@@ -101,9 +102,13 @@ cdef inline uint64_t cells_for(Queue* queue, Call* call, int64_t row) noexcept n
 
 cdef inline int64_t count_fitting(Queue* queue, Call* call) noexcept nogil:
     """How many elements can go in now. `cells_needed` is what growth should provide."""
+    cdef int64_t most = max(0, min(call.wanted - call.done, room(queue) - reserved_ahead(call)))
+    if not queue.chained:
+        call.cells_needed = most
+        return min(call.cells_needed, free_count(queue))
     cdef int64_t count = 0, index
     call.cells_needed = 0
-    for index in range(min(call.wanted - call.done, room(queue) - reserved_ahead(call))):
+    for index in range(most):
         call.cells_needed += cells_for(queue, call, call.done + index)
         if call.cells_needed <= free_count(queue):
             count += 1
@@ -212,9 +217,9 @@ cdef Outcome grow(Queue* queue, Call* call) noexcept nogil:
         call.error = allocate_cells(&queue.cells, <Segment>queue.segment, old, count)
         if call.error:
             call.cells_short = count - old
-            return Outcome.SHM_FULL
+            return Outcome.FAULT
     if not map_cells(&queue.cells, <Segment>queue.segment, count):
-        return Outcome.OUT_OF_MEMORY
+        return fault(call, NO_MEMORY)
     populate_cells(&queue.cells, old, count)
     adopt_cells(queue, count)
     return Outcome.DONE
@@ -314,5 +319,4 @@ cdef Outcome catch_up(Queue* queue, Call* call) noexcept nogil:
 
 
 cdef Outcome check(Queue* queue, Call* call) noexcept nogil:
-    call.text = find_fault(queue)
-    return Outcome.DONE
+    return fault(call, find_fault(queue))

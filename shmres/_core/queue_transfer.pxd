@@ -12,12 +12,10 @@ cdef struct Summary:    # what a checkpoint holds of a queue beside its elements
 cdef struct Save:
     Call call           # first, so that the step can find the rest
     void* sink
-    void** components
-    int component_count
     uint64_t fixed_bytes
     Summary summary
 
 cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil
 cdef int load_summary(Queue* queue, Summary* summary) except -1
 cdef uint64_t next_size(Layout layout, Source source) except? 0
-cdef int load_element(Queue* queue, Layout layout, Source source, uint64_t size) except -1
+cdef int load_element(Queue* queue, Source source, uint64_t size) except -1

@@ -2,8 +2,8 @@
 
 from libc.stdint cimport int64_t, uint32_t
 
-from shmres._core.cells cimport Cells, Stream, cell_data, next_run, read, stream_at
-from shmres._core.elements cimport FIXED, MAX_RANK, Component
+from shmres._core.cells cimport Cells, Stream, cell_data, next_run, stream_at
+from shmres._core.queue_census cimport MALFORMED, measure
 from shmres._core.queue_state cimport (
     CANCELLED,
     Shared,
@@ -21,8 +21,6 @@ from shmres._core.transfer cimport Sink
 cdef enum:
     AHEAD = 8
 
-cdef uint64_t MALFORMED = <uint64_t>-1
-
 
 cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
     """Under the outlet's lock, which keeps the elements in their cells. Producers carry on."""
@@ -39,7 +37,7 @@ cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
             prefetch(cell_data(&queue.cells, pool_entry(queue, place + AHEAD)[0]))
         cell = pool_entry(queue, place)[0]
         if queue.chained:
-            size = measure(&queue.cells, cell, save.components, save.component_count, MALFORMED)
+            size = measure(queue, cell, MALFORMED)
             (<Sink>save.sink).put(<char*>&size, sizeof(size))
         put_element(&queue.cells, cell, size, <Sink>save.sink)
     return Outcome.DONE
@@ -75,7 +73,7 @@ cdef uint64_t next_size(Layout layout, Source source) except? 0:
     return size
 
 
-cdef int load_element(Queue* queue, Layout layout, Source source, uint64_t size) except -1:
+cdef int load_element(Queue* queue, Source source, uint64_t size) except -1:
     """The caller has seen to it that enough cells are free."""
     cdef uint32_t cell = take_free_chain(queue, cells_for_bytes(queue, size))
     cdef Stream stream = stream_at(&queue.cells, cell)
@@ -84,54 +82,7 @@ cdef int load_element(Queue* queue, Layout layout, Source source, uint64_t size)
         run = next_run(&queue.cells, &stream, left)
         source.get(stream.at, run)
         stream.left, left = 0, left - run
-    if layout.chained and measure(&queue.cells, cell, layout.pointers, layout.count, size) != size:
+    if queue.chained and measure(queue, cell, size) != size:
         raise ValueError("an element does not have the queue's shapes")
     publish(queue, cell, 1)
     return 0
-
-
-cdef uint64_t measure(Cells* cells, uint32_t cell, void** components, int count,
-                      uint64_t most) noexcept nogil:
-    """The bytes of an element, by its own account. MALFORMED if it is not within `most`."""
-    cdef Stream stream = stream_at(cells, cell)
-    cdef uint64_t left = most, size, run
-    for index in range(count):
-        size = value_bytes(cells, &stream, <Component>components[index], &left)
-        if size == MALFORMED or size > left:
-            return MALFORMED
-        left -= size
-        while size and index + 1 < count:
-            run = next_run(cells, &stream, size)
-            stream.at, stream.left, size = stream.at + run, stream.left - run, size - run
-    return most - left
-
-
-cdef uint64_t value_bytes(Cells* cells, Stream* stream, Component component,
-                          uint64_t* left) noexcept nogil:
-    """Read past a value's rank and dimensions, if it has them, and give the size of the rest."""
-    if component.form == FIXED:
-        return component.size
-    cdef int64_t rank = next_number(cells, stream, left), length, axis
-    if not 0 <= rank <= MAX_RANK or component.rank not in (-1, rank):
-        return MALFORMED
-    cdef uint64_t size = component.size
-    cdef bint is_empty = False
-    for axis in range(rank):
-        length = next_number(cells, stream, left)
-        if length < 0 or (component.rank >= 0 and component.dims[axis] not in (-1, length)):
-            return MALFORMED
-        if length == 0:
-            is_empty = True
-        elif size > (MALFORMED >> 1) // length:
-            return MALFORMED
-        else:
-            size *= length
-    return 0 if is_empty else size
-
-
-cdef inline int64_t next_number(Cells* cells, Stream* stream, uint64_t* left) noexcept nogil:
-    cdef int64_t number = -1
-    if left[0] >= sizeof(number):
-        read(cells, stream, <char*>&number, sizeof(number))
-        left[0] -= sizeof(number)
-    return number

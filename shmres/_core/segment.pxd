@@ -12,7 +12,8 @@ cdef struct Header:
     uint32_t destroyed      # set before the name is unlinked, to tell those still attached
     uint32_t spec_bytes     # the msgpack spec follows the header
     uint32_t last_member    # member ids count up, so that a dead member's is not handed out again
-    uint32_t[57] spare
+    uint32_t spec_crc       # 0 if the creator gave none
+    uint32_t[56] spare
 
 # Where the tokens are. Locks may lie past the end of a file.
 cdef extern from *:
@@ -21,6 +22,13 @@ cdef extern from *:
     const int64_t KIND_TOKENS "16"                  # from here on, each kind has its own meanings
     const int64_t MEMBER_TOKENS "(INT64_C(1) << 40)"    # plus a member id: its claims are live
     const uint32_t NOBODY "UINT32_MAX"              # a member id that is never alive
+
+
+# What work under a lock reports: these, or the errno of an allocation.
+cdef extern from "<errno.h>":
+    enum:
+        NO_MEMORY "ENOMEM"      # in this process
+        BEYOND_REPAIR "EBADMSG"     # no kill leaves the bytes like this
 
 
 cdef class Mapping:
@@ -48,11 +56,11 @@ cdef class Segment:
     cdef int try_allocate(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef void prefer_huge_pages(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef int allocate(self, uint64_t offset, uint64_t size) except -1
-    cdef object allocation_error(self, int code, uint64_t size)
     cdef void release(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef char* try_map(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef Mapping map(self, uint64_t offset, uint64_t size)
-    cdef object mapping_error(self)
+    cdef bint reaches(self, uint64_t end) noexcept nogil
+    cdef object error_for(self, int code, uint64_t size=*)
 
 cdef uint64_t whole_pages(uint64_t size) noexcept nogil
 cdef uint64_t alignment_for(uint64_t size) noexcept nogil

@@ -1,6 +1,7 @@
 """A segment as one process sees it: its header, its memory, and this process's membership."""
 
 import os
+import zlib
 
 from libc.errno cimport EINTR, ENOSPC, errno
 from libc.stdint cimport uintptr_t
@@ -18,6 +19,7 @@ from posix.mman cimport (
     mmap,
     munmap,
 )
+from posix.stat cimport fstat, struct_stat
 from posix.types cimport off_t
 from posix.unistd cimport close, pread
 
@@ -102,10 +104,13 @@ cdef class Segment:
         """Whether the segment is in use, or kept on purpose."""
         cdef Header header = read_header(self.fd)
         if header.magic != MAGIC:
-            return tokens.is_held(self.fd, LIFE_TOKEN)
+            return self.is_attended()
         if header.destroyed:
             return False
-        return header.persistent or tokens.is_held(self.fd, LIFE_TOKEN)
+        return header.persistent or self.is_attended()
+
+    def is_attended(self):
+        return tokens.is_held(self.fd, LIFE_TOKEN)
 
     def is_gate_held(self):
         return tokens.is_held(self.fd, GATE_TOKEN)
@@ -116,12 +121,13 @@ cdef class Segment:
     def read_spec(self):
         """The spec, or None if the segment is not a finished one of ours."""
         cdef Header header = read_header(self.fd)
-        if header.magic != MAGIC or header.spec_bytes > os.fstat(self.fd).st_size:
+        if header.magic != MAGIC or not self.reaches(header.spec_bytes):
             return None
-        return os.pread(self.fd, header.spec_bytes, sizeof(Header))
+        spec = os.pread(self.fd, header.spec_bytes, sizeof(Header))
+        return spec if header.spec_crc in (0, zlib.crc32(spec)) else None
 
     def mark_destroyed(self):
-        if self.read_spec() is not None:
+        if read_header(self.fd).magic == MAGIC:
             mapping = self.map(0, sizeof(Header))
             commit32(&(<Header*>mapping.address).destroyed, True)
 
@@ -131,7 +137,7 @@ cdef class Segment:
         """Start a new segment in an empty file."""
         cdef Header header
         memset(&header, 0, sizeof(Header))
-        header.layout, header.spec_bytes = LAYOUT, len(spec)
+        header.layout, header.spec_bytes, header.spec_crc = LAYOUT, len(spec), zlib.crc32(spec)
         self.allocate(0, sizeof(Header) + len(spec))
         os.pwrite(self.fd, (<char*>&header)[:sizeof(Header)] + spec, 0)
         self.open()
@@ -226,15 +232,7 @@ cdef class Segment:
             if code == 0:
                 return 0
             if not self.sweep():
-                raise self.allocation_error(code, size)
-
-    cdef object allocation_error(self, int code, uint64_t size):
-        space = os.fstatvfs(self.fd)
-        cause = "" if code == ENOSPC else f" ({os.strerror(code)})"
-        return ResourceExhaustedError(
-            f"{self.label} needs {size:,} more bytes of shared memory{cause}, and /dev/shm has "
-            f"{space.f_bavail * space.f_frsize:,} bytes free; make the resource smaller or "
-            f"/dev/shm larger (in Docker, with --shm-size)")
+                raise self.error_for(code, size)
 
     cdef void release(self, uint64_t offset, uint64_t size) noexcept nogil:
         """Give a range's memory back. The file never shrinks, since others have it mapped."""
@@ -259,18 +257,33 @@ cdef class Segment:
 
     cdef Mapping map(self, uint64_t offset, uint64_t size):
         """Map a range that has been allocated."""
-        if offset + size > os.fstat(self.fd).st_size:
-            raise DataLossError(f"{self.label} is damaged: its segment was cut short; create it "
-                                f'again with if_exists="replace"')
+        if not self.reaches(offset + size):
+            raise self.error_for(BEYOND_REPAIR)
         cdef Mapping mapping = Mapping.__new__(Mapping)
         mapping.address, mapping.size = self.try_map(offset, size), size
         if mapping.address == NULL:
-            raise self.mapping_error()
+            raise self.error_for(NO_MEMORY)
         return mapping
 
-    cdef object mapping_error(self):
+    cdef bint reaches(self, uint64_t end) noexcept nogil:
+        """Whether the file is that long. Touching a page past its end is SIGBUS."""
+        cdef struct_stat status
+        return fstat(self.fd, &status) == 0 and end <= <uint64_t>status.st_size
+
+    cdef object error_for(self, int code, uint64_t size=0):
+        if code == BEYOND_REPAIR:
+            return DataLossError(
+                f"{self.label} is damaged: something other than shmres changed its segment, or cut "
+                f'it short; create it again with if_exists="replace"')
+        if code == NO_MEMORY:
+            return ResourceExhaustedError(
+                f"{self.label} does not fit in this process's memory; check `ulimit -v`")
+        space = os.fstatvfs(self.fd)
+        cause = "" if code == ENOSPC else f" ({os.strerror(code)})"
         return ResourceExhaustedError(
-            f"{self.label} does not fit in this process's memory; check `ulimit -v`")
+            f"{self.label} needs {size:,} more bytes of shared memory{cause}, and /dev/shm has "
+            f"{space.f_bavail * space.f_frsize:,} bytes free; make the resource smaller or "
+            f"/dev/shm larger (in Docker, with --shm-size)")
 
 
 cdef Header read_header(int fd) noexcept:

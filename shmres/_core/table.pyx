@@ -4,7 +4,7 @@ import numpy as np
 
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from libc.errno cimport ENOMEM
+from libc.errno cimport ENOSPC
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
@@ -51,6 +51,7 @@ cdef class TableCore:
         table.view.text_keys = key_type.is_text
         if not value_type.is_blob and value_type.fixed_bytes <= 8:
             table.view.inline_bytes = value_type.fixed_bytes
+        table.value_bytes = -1 if value_type.is_blob else value_type.fixed_bytes
         if not key_type.is_text:
             limits = np.iinfo(key_type.dtype)
             self.least_key, self.most_key = limits.min, min(limits.max, 2**63 - 1)
@@ -58,7 +59,7 @@ cdef class TableCore:
         if create:
             table.shared.extents[0].seed = seed
             if mutable and not rebuild(table, 0, 0):
-                raise self.explain(steps.NO_ROOM)
+                raise self.explain()
 
     def __dealloc__(self):
         unmap(&self.table)
@@ -136,11 +137,12 @@ cdef class TableCore:
         self.run(&job, steps.export, timeout)
         return keys, values
 
-    def check(self):
-        """Assert the invariants of the shared bytes, after any repair that is due."""
+    def check(self, timeout=None, bint distrust=False):
+        """Assert the invariants, after any repair that is due; with `distrust`, only bounds."""
         cdef Job job = self.new_job(NULL, NULL)
-        if self.run(&job, steps.check, None) == steps.CONFLICT:
-            raise errors.DataLossError(f"{self.segment.label} is damaged")
+        job.slow = True
+        if self.is_initialized():
+            self.run(&job, steps.audit if distrust else steps.check, timeout)
 
     # Filling a HashTable.
 
@@ -159,10 +161,10 @@ cdef class TableCore:
         for is_retry in (False, True):
             with nogil:
                 outcome = steps.build(&self.table, &job)
-            if outcome != steps.NO_ROOM:
+            if outcome != steps.FAULT:
                 return job.done if outcome == steps.CONFLICT else None
             if is_retry or not self.segment.sweep():
-                raise self.explain(outcome)
+                raise self.explain()
 
     def holds_exactly(self, Batch keys, Batch values):
         cdef Job job = self.new_job(&keys.items, &values.items)
@@ -213,9 +215,8 @@ cdef class TableCore:
         with nogil:
             has_room = move_to(&self.table, extent)
         if not has_room:
-            raise self.explain(steps.NO_ROOM)
-        value_bytes = self.value_type.fixed_bytes
-        load_extent(&self.table, source, -1 if value_bytes is None else value_bytes)
+            raise self.explain()
+        load_extent(&self.table, source)
         self.table.shared.next_id = summary["next_id"]
         self.table.shared.initialized = not self.mutable
 
@@ -239,15 +240,15 @@ cdef class TableCore:
             if outcome == steps.MUST_GROW:
                 job.slow = True
                 outcome = self.run_under_lock(job, deadline)
-            if outcome == steps.NO_ROOM and self.segment.sweep():
+            if outcome == steps.FAULT and self.table.error == ENOSPC and self.segment.sweep():
                 outcome = self.run_under_lock(job, deadline)
         elif self.check_readable() and job.slow:
             with nogil:
                 outcome = action(&self.table, job)
         else:
             outcome = action(&self.table, job)
-        if outcome == steps.NO_ROOM or outcome == steps.OUT_OF_MEMORY:
-            raise self.explain(<Outcome>outcome)
+        if outcome == steps.FAULT:
+            raise self.explain()
         return outcome
 
     cdef inline int run_under_lock(self, Job* job, int64_t deadline) except -1:
@@ -262,14 +263,12 @@ cdef class TableCore:
                     f"{self.segment.label} is not initialized; initialize it, or call "
                     f"wait_initialized() if another process will")
             if not follow(&self.table):
-                raise self.segment.mapping_error()
+                raise self.explain()
             self.readable = True
         return True
 
-    cdef object explain(self, Outcome outcome):
-        if outcome == steps.OUT_OF_MEMORY or self.table.error == ENOMEM:
-            return self.segment.mapping_error()
-        return self.segment.allocation_error(self.table.error, self.table.bytes_needed)
+    cdef object explain(self):
+        return self.segment.error_for(self.table.error, self.table.bytes_needed)
 
     # Single keys and values, for the usual types without calling Python.
 

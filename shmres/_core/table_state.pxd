@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core.buckets cimport SLOTS, Extent, View
 from shmres._core.lock cimport Lock
@@ -22,16 +22,19 @@ cdef struct Table:
     uint64_t generation     # of `view`
     uint64_t mapped_bytes
     View view
-    int error               # why the last rebuild failed: an errno, and the bytes it needed
+    int64_t value_bytes     # -1 if values vary in size
+    int error               # of the last failure, for Segment.error_for
     uint64_t bytes_needed
 
+cdef bint has_sound_counts(Extent* extent) noexcept nogil
+cdef int64_t count_entries(Table* table, uint64_t first, uint64_t end) noexcept nogil
 cdef bint follow(Table* table) noexcept nogil
 cdef void unmap(Table* table) noexcept nogil
 cdef uint64_t live_heap_bytes(View* view) noexcept nogil
 cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil
 cdef bint move_to(Table* table, Extent wanted) noexcept nogil
 cdef void discard(Table* table) noexcept nogil
-cdef void repair(Table* table) noexcept nogil
+cdef bint repair(Table* table) noexcept nogil
 
 
 cdef inline uint64_t entries_for(uint64_t bucket_count) noexcept nogil:

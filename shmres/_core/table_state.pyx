@@ -1,24 +1,28 @@
 """A table's extents: following, replacing and repairing them. Only one writer does so at a time."""
 
-from libc.errno cimport EFBIG, ENOMEM
+from libc.errno cimport EFBIG
 from posix.mman cimport munmap
 
 from shmres._core.buckets cimport (
     CHUNK,
     LENGTH_BITS,
+    LONG,
     SLOTS,
     Bucket,
     Slot,
     add,
+    bit_count,
     entry_cost,
     hash_of,
     hash_word,
     home,
     key_of,
+    match,
     next_entry,
+    referred,
     value_of,
 )
-from shmres._core.segment cimport Segment, populate, whole_pages
+from shmres._core.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment, populate, whole_pages
 from shmres._core.system cimport commit32, commit64, load64, prefetch
 
 cdef uint64_t END_OF_FILE = <uint64_t>1 << 60
@@ -52,12 +56,18 @@ cdef void adopt(Table* table, View* view, uint64_t generation) noexcept nogil:
 
 
 cdef bint follow(Table* table) noexcept nogil:
-    """Map the current extent. False if this process has no address space left."""
+    """Map the current extent. Here and below, False leaves the reason in `error`."""
     cdef uint64_t generation = load64(&table.shared.generation)
-    if generation == table.generation:
+    if generation == table.generation != 0:
         return True
+    cdef Extent* extent = &table.shared.extents[generation % 2]
+    if not (generation and has_sound_counts(extent) and table.start <= extent.offset < END_OF_FILE
+            and (<Segment>table.segment).reaches(extent.offset + extent_bytes(extent))):
+        table.error = BEYOND_REPAIR
+        return False
     cdef View view = table.view
-    if not map_view(table, &table.shared.extents[generation % 2], &view):
+    if not map_view(table, extent, &view):
+        table.error = NO_MEMORY
         return False
     adopt(table, &view, generation)
     return True
@@ -73,7 +83,7 @@ cdef uint64_t live_heap_bytes(View* view) noexcept nogil:
 
 
 cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil:
-    """Move what is in view to a new extent, of the given room in all. False if there is none."""
+    """Move what is in view to a new extent, of the given room in all."""
     cdef uint64_t generation = table.shared.generation
     cdef uint64_t bucket_count = entries * 4 // (3 * SLOTS) + 1
     # A new seed, or inserting keys in the order of an earlier export would pile them up.
@@ -100,7 +110,7 @@ cdef bint move_to(Table* table, Extent wanted) noexcept nogil:
         return False
     cdef View view = table.view
     if not map_view(table, new, &view):
-        table.error = ENOMEM
+        table.error = NO_MEMORY
         release_all_but(table, old)
         return False
     populate(<char*>view.buckets, table.bytes_needed)
@@ -143,11 +153,48 @@ cdef void discard(Table* table) noexcept nogil:
     (<Segment>table.segment).release(table.start, END_OF_FILE)
 
 
-cdef void repair(Table* table) noexcept nogil:
+cdef bint repair(Table* table) noexcept nogil:
     cdef Extent* extent = table.view.extent
-    cdef uint64_t size = 0, position = 0
-    while next_entry(&table.view, &position) != NULL:
-        size += 1
+    cdef uint64_t size = count_entries(table, 0, extent.bucket_count)
+    if size > entries_for(extent.bucket_count):
+        table.error = BEYOND_REPAIR
+        return False
     extent.size, extent.room = size, min(extent.room, entries_for(extent.bucket_count) - size)
     release_all_but(table, extent)
     commit32(&table.shared.lock.damaged, False)
+    return True
+
+
+# These trust none of the bytes.
+
+cdef bint has_sound_counts(Extent* extent) noexcept nogil:
+    return (0 < extent.bucket_count < END_OF_FILE // sizeof(Bucket)
+            and extent.heap_used <= extent.heap_bytes < <uint64_t>1 << (64 - LENGTH_BITS))
+
+
+cdef int64_t count_entries(Table* table, uint64_t first, uint64_t end) noexcept nogil:
+    """In a range of buckets. -1 if one refers to bytes that are not in the heap."""
+    cdef View* view = &table.view
+    cdef int64_t count = 0
+    cdef Bucket* bucket
+    for number in range(first, end):
+        bucket = &view.buckets[number]
+        count += SLOTS - bit_count(match(bucket.tags, 0))
+        for index in range(<int>SLOTS if view.text_keys or not view.inline_bytes else 0):
+            if bucket.tags[index] and not is_sound(table, &bucket.slots[index]):
+                return -1
+    return count
+
+
+cdef inline bint is_sound(Table* table, Slot* slot) noexcept nogil:
+    cdef View* view = &table.view
+    return ((not view.text_keys or is_in_heap(view, slot.key, -1))
+            and (view.inline_bytes or is_in_heap(view, slot.value, table.value_bytes)))
+
+
+cdef inline bint is_in_heap(View* view, uint64_t word, int64_t expected_size) noexcept nogil:
+    cdef uint64_t start = (word >> LENGTH_BITS) + (8 if word & LONG == LONG else 0)
+    if start > view.extent.heap_used:
+        return False
+    cdef uint64_t size = referred(view, word).size
+    return size <= view.extent.heap_used - start and expected_size in (-1, <int64_t>size)

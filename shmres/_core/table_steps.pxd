@@ -9,8 +9,7 @@ cdef enum Outcome:
     MUST_GROW
     CONFLICT        # at `done`, a key has two different values
     OUT_OF_IDS
-    NO_ROOM         # see the table's `error`
-    OUT_OF_MEMORY
+    FAULT           # see the table's `error`
 
 cdef struct Job
 
@@ -38,4 +37,5 @@ cdef Outcome compare(Table* table, Job* job) noexcept nogil
 cdef Outcome insert(Table* table, Job* job) noexcept nogil
 cdef Outcome remove(Table* table, Job* job) noexcept nogil
 cdef Outcome assign_ids(Table* table, Job* job) noexcept nogil
+cdef Outcome audit(Table* table, Job* job) noexcept nogil
 cdef Outcome check(Table* table, Job* job) noexcept nogil

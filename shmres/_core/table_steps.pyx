@@ -6,8 +6,8 @@ from libc.string cimport memcpy
 from shmres._core.buckets cimport (
     CHUNK,
     FIND_CHUNK,
-    SLOTS,
     Bucket,
+    Extent,
     Slot,
     View,
     add,
@@ -24,8 +24,17 @@ from shmres._core.buckets cimport (
     value_of,
 )
 from shmres._core.items cimport append_blob, item, start_blobs
+from shmres._core.segment cimport BEYOND_REPAIR, NO_MEMORY
 from shmres._core.system cimport commit32, commit64, prefetch
-from shmres._core.table_state cimport discard, follow, live_heap_bytes, rebuild, repair
+from shmres._core.table_state cimport (
+    count_entries,
+    discard,
+    entries_for,
+    follow,
+    live_heap_bytes,
+    rebuild,
+    repair,
+)
 
 
 cdef extern from *:
@@ -43,11 +52,14 @@ cdef enum:
 cdef int run_action(void* argument) noexcept nogil:
     """The Step for every call on a mutable table: catch up with rebuilds and deaths, then act."""
     cdef Job* job = <Job*>argument
-    if not follow(job.table):
-        return OUT_OF_MEMORY
-    if job.table.shared.lock.damaged:
-        repair(job.table)
+    if not follow(job.table) or (job.table.shared.lock.damaged and not repair(job.table)):
+        return FAULT
     return job.action(job.table, job)
+
+
+cdef Outcome fault(Job* job, int error) noexcept nogil:
+    job.table.error = error
+    return FAULT
 
 
 cdef inline int chunk_at(Job* job, uint64_t start) noexcept nogil:
@@ -80,7 +92,7 @@ cdef inline Outcome look_up_in(View view, Items keys, Job* job) noexcept nogil:
             for index in range(length):
                 job.found[start + index] = slots[index] != NULL
         if job.values != NULL and not copy_values(&view, slots, length, job, start):
-            return OUT_OF_MEMORY
+            return fault(job, NO_MEMORY)
         start += length
     job.count = absent
     return DONE
@@ -120,28 +132,37 @@ cdef Outcome export(Table* table, Job* job) noexcept nogil:
     cdef uint64_t position = 0
     cdef Slot* slot
     if not start_blobs(job.keys, view.extent.size):
-        return OUT_OF_MEMORY
+        return fault(job, NO_MEMORY)
     if job.values != NULL and not start_blobs(job.values, view.extent.size):
-        return OUT_OF_MEMORY
+        return fault(job, NO_MEMORY)
     while (slot := next_entry(view, &position)) != NULL:
         if not append_blob(job.keys, key_of(view, slot)):
-            return OUT_OF_MEMORY
+            return fault(job, NO_MEMORY)
         if job.values != NULL and not append_blob(job.values, value_of(view, slot)):
-            return OUT_OF_MEMORY
+            return fault(job, NO_MEMORY)
     return DONE
 
 
+cdef Outcome audit(Table* table, Job* job) noexcept nogil:
+    """Enough checks that no call can stray outside the extent."""
+    cdef Extent* extent = table.view.extent
+    cdef uint64_t size = count_entries(table, 0, extent.bucket_count)
+    cdef uint64_t most = entries_for(extent.bucket_count)
+    if size == extent.size <= most and extent.room <= most - size:
+        return DONE
+    return fault(job, BEYOND_REPAIR)
+
+
 cdef Outcome check(Table* table, Job* job) noexcept nogil:
-    """CONFLICT unless every entry is found by its own key, and they are as many as recorded."""
+    """Those, and the slow one: that every entry is found by its own key."""
     cdef View* view = &table.view
-    cdef uint64_t position = 0, size = 0
+    cdef uint64_t position = 0
     cdef Slot* slot
+    if audit(table, job) != DONE:
+        return FAULT
     while (slot := next_entry(view, &position)) != NULL:
         if find(view, key_of(view, slot), hash_of(view, key_of(view, slot))) != slot:
-            return CONFLICT
-        size += 1
-    if size != view.extent.size or size + view.extent.room > view.bucket_count * SLOTS:
-        return CONFLICT
+            return fault(job, BEYOND_REPAIR)
     return DONE
 
 
@@ -166,7 +187,7 @@ cdef Outcome fill(Table* table, Job* job) noexcept nogil:
     for at in range(job.keys.count):
         heap_bytes += entry_cost(view, item(job.keys, at), item(job.values, at))
     if not rebuild(table, job.keys.count, heap_bytes):
-        return NO_ROOM
+        return FAULT
     for at in range(job.keys.count):
         if at % CHUNK == 0:
             hash_ahead(view, job.keys, at, chunk_at(job, at), hashes)
@@ -186,7 +207,7 @@ cdef Outcome compare(Table* table, Job* job) noexcept nogil:
     cdef View* view = &table.view
     cdef uint8_t* seen = <uint8_t*>calloc(view.bucket_count, sizeof(Bucket) // sizeof(Slot))
     if seen == NULL:
-        return OUT_OF_MEMORY
+        return fault(job, NO_MEMORY)
     cdef uint64_t distinct = 0, at
     cdef Slot* slot
     for at in range(job.keys.count):
@@ -215,7 +236,7 @@ cdef Outcome make_room(Table* table, Job* job, uint64_t cost) noexcept nogil:
     cdef uint64_t entries = max(2 * view.extent.size, <uint64_t>LEAST_ENTRIES), heap_bytes = 0
     if view.text_keys or not view.inline_bytes:
         heap_bytes = 2 * live_heap_bytes(view) + cost + 4 * entries
-    return DONE if rebuild(table, entries, heap_bytes) else NO_ROOM
+    return DONE if rebuild(table, entries, heap_bytes) else FAULT
 
 
 cdef Outcome insert(Table* table, Job* job) noexcept nogil:

@@ -1,5 +1,3 @@
-from libc.stdint cimport int64_t
-
 from shmres._core.buckets cimport Extent
 from shmres._core.table_state cimport Table
 from shmres._core.table_steps cimport Job, Outcome
@@ -13,4 +11,4 @@ cdef struct Save:
 
 cdef Outcome save_extent(Table* table, Job* job) noexcept nogil
 cdef int check_extent(Extent* extent, Source source) except -1
-cdef int load_extent(Table* table, Source source, int64_t value_bytes) except -1
+cdef int load_extent(Table* table, Source source) except -1

@@ -32,4 +32,5 @@ cdef struct Line:
 
 cdef uint32_t join_line(Line* line, uint32_t member) noexcept nogil
 cdef void leave_line(Line* line, uint32_t number) noexcept nogil
-cdef uint32_t line_length(Line* line) noexcept nogil
+cdef uint32_t line_length(Line* line, uint32_t before=*) noexcept nogil
+cdef bint is_sound(Line* line) noexcept nogil

@@ -27,12 +27,19 @@ cdef void leave_line(Line* line, uint32_t number) noexcept nogil:
     commit32(link_to(line, number), line.tickets[number].next)
 
 
-cdef uint32_t line_length(Line* line) noexcept nogil:
+cdef uint32_t line_length(Line* line, uint32_t before=0) noexcept nogil:
     """Exact under the lock. Without it, an estimate that still ends."""
     cdef uint32_t length = 0, number = line.head
-    while number != 0 and length < TICKETS:
-        number, length = line.tickets[number].next, length + 1
+    while number != before and length < TICKETS:
+        number, length = line.tickets[number % TICKETS].next, length + 1
     return length
+
+
+cdef bint is_sound(Line* line) noexcept nogil:
+    for number in range(<int>TICKETS):
+        if line.tickets[number].next >= TICKETS or line.tickets[number].ending > FAILED:
+            return False
+    return max(line.head, line.alarm_ticket) < TICKETS and line_length(line) < TICKETS
 
 
 cdef inline uint32_t* link_to(Line* line, uint32_t number) noexcept nogil:

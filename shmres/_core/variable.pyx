@@ -10,7 +10,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
-from libc.errno cimport ENOMEM
+from libc.errno cimport ENOSPC
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 from posix.mman cimport PROT_READ, mprotect
@@ -47,7 +47,7 @@ from shmres._core.variable_state cimport (
     version_of,
 )
 from shmres._core.variable_steps cimport Action, Job, Kernel, Outcome, Piece
-from shmres._core.waiting cimport NAP, check_interruptions
+from shmres._core.waiting cimport NAP, check_interruptions, deadline_after
 
 from shmres import errors
 
@@ -121,6 +121,9 @@ cdef class VariableCore:
 
     def may_be_viewed(self):
         return bool(load32(&self.shared.viewed))
+
+    def size(self):
+        return current(&self.variable).size
 
     def layout(self):
         """The hash of the value's layout, or 0 if there is no value."""
@@ -196,7 +199,7 @@ cdef class VariableCore:
                     "current": number == buffer_of(head),
                     "pinned": is_pinned(&self.variable, number),
                 }
-                for number in range(1, <int>self.shared.buffer_count)
+                for number in range(1, <int>min(self.shared.buffer_count, <uint32_t>BUFFERS))
                 if buffers[number].allocated
             ],
         }
@@ -244,6 +247,14 @@ cdef class VariableCore:
         pin.mapping, pin.writable = self.segment.map(buffer.offset, buffer.size), True
         return pin
 
+    def check(self, timeout=None, bint distrust=False):
+        """Assert the invariants, after any repair that is due, or with `distrust` in any case."""
+        cdef int64_t deadline = deadline_after(timeout, self.segment.label)
+        cdef Job job = self.new_job(self.layout(), NULL, 0)
+        if distrust:
+            commit32(&self.shared.lock.damaged, True)
+        self.run(&job, steps.check, deadline, LONG_COPY)
+
     # Checkpoints.
 
     def save(self, Sink sink, layout, list ranges, deadline):
@@ -262,7 +273,7 @@ cdef class VariableCore:
         with nogil:
             number = take_spare(&self.variable, size)
         if not number:
-            raise self.segment.allocation_error(self.variable.error, size)
+            raise self.segment.error_for(self.variable.error, size)
         cdef char* address = self.variable.maps[number].address
         memcpy(address, cnp.PyArray_DATA(layout.header), len(layout.header))
         for offset, length in layout.ranges:
@@ -295,10 +306,10 @@ cdef class VariableCore:
         for is_retry in (False, True):
             outcome = run_locked(self.segment, &self.shared.lock, steps.run_action, job, deadline,
                                  work >= LONG_COPY)
-            if outcome != Outcome.NO_ROOM:
+            if outcome != Outcome.FAULT:
                 break
             if is_retry or not self.segment.sweep():
-                raise self.explain_no_room()
+                raise self.explain()
         if outcome == Outcome.VIEWED:
             raise errors.FailedPreconditionError(
                 f"{self.segment.label} has an unlocked_view() in some process, so it must keep its "
@@ -312,12 +323,12 @@ cdef class VariableCore:
             wake_all(&self.shared.writes)
         return version
 
-    cdef object explain_no_room(self):
-        if self.variable.error == ENOMEM:
-            return self.segment.mapping_error()
+    cdef object explain(self):
+        if self.variable.error not in (0, ENOSPC):
+            return self.segment.error_for(self.variable.error, self.variable.bytes_needed)
         pinned = [buffer["bytes"] for buffer in self.stats()["buffers"] if buffer["pinned"]]
         if self.variable.error:
-            problem = self.segment.allocation_error(self.variable.error, self.variable.bytes_needed)
+            problem = self.segment.error_for(self.variable.error, self.variable.bytes_needed)
         else:
             problem = f"{self.segment.label} has reached its limit of {BUFFERS - 1:,} buffers"
         return errors.ResourceExhaustedError(

@@ -53,7 +53,7 @@ cdef struct Map:
 cdef struct Variable:
     Shared* shared
     void* segment
-    int error                   # why there was no room: an errno, or 0 if every buffer is pinned
+    int error                   # for Segment.error_for; 0 if every buffer is pinned
     uint64_t bytes_needed
     Map[BUFFERS] maps
 
@@ -66,6 +66,7 @@ cdef bint take_over(Variable* variable, int number) noexcept nogil
 cdef int take_spare(Variable* variable, uint64_t size) noexcept nogil
 cdef void release(Variable* variable, int number) noexcept nogil
 cdef void trim(Variable* variable, int spares, int previous) noexcept nogil
+cdef bint is_sound(Variable* variable) noexcept nogil
 cdef bint repair(Variable* variable) noexcept nogil
 
 
@@ -81,5 +82,9 @@ cdef inline Buffer* current(Variable* variable) noexcept nogil:
     return &variable.shared.buffers[buffer_of(load64(&variable.shared.head))]
 
 
+cdef inline uint64_t undo_stride(Undo* undo) noexcept nogil:
+    return 8 + (undo.row_bytes + 7) // 8 * 8
+
+
 cdef inline int64_t* undo_entry(Undo* undo, char* log, uint64_t index) noexcept nogil:
-    return <int64_t*>(log + index * (8 + (undo.row_bytes + 7) // 8 * 8))
+    return <int64_t*>(log + index * undo_stride(undo))

@@ -1,10 +1,17 @@
 """A variable's buffers: finding one to write, giving back the surplus, and repair."""
 
-from libc.errno cimport ENOMEM
 from libc.string cimport memcpy
 from posix.mman cimport munmap
 
-from shmres._core.segment cimport KIND_TOKENS, Segment, alignment_for, populate, whole_pages
+from shmres._core.segment cimport (
+    BEYOND_REPAIR,
+    KIND_TOKENS,
+    NO_MEMORY,
+    Segment,
+    alignment_for,
+    populate,
+    whole_pages,
+)
 from shmres._core.system cimport commit32, commit64, fence, round_up
 from shmres._core.tokens cimport is_held
 
@@ -20,14 +27,17 @@ cdef bint is_viewed(Variable* variable) noexcept nogil:
 
 
 cdef char* address_of(Variable* variable, int number) noexcept nogil:
-    """NULL if this process has no address space left."""
+    """Here and below, NULL or False leaves the reason in `error`."""
     cdef Buffer* buffer = &variable.shared.buffers[number]
     cdef Map* map = &variable.maps[number]
     if map.offset != buffer.offset:
         unmap(map)
+        if not (<Segment>variable.segment).reaches(buffer.offset + buffer.allocated):
+            variable.error = BEYOND_REPAIR
+            return NULL
         map.address = (<Segment>variable.segment).try_map(buffer.offset, buffer.capacity)
         if map.address == NULL:
-            variable.error = ENOMEM
+            variable.error = NO_MEMORY
             return NULL
         map.size = buffer.capacity
         commit64(&map.offset, buffer.offset)
@@ -46,7 +56,7 @@ cdef void unmap_all(Variable* variable) noexcept nogil:
 
 
 cdef char* reserve(Variable* variable, int number, uint64_t size) noexcept nogil:
-    """Give a buffer that nobody else is using memory for `size` bytes. NULL if there is none."""
+    """Give a buffer that nobody else is using memory for `size` bytes."""
     cdef Shared* shared = variable.shared
     cdef Buffer* buffer = &shared.buffers[number]
     cdef uint64_t capacity, offset
@@ -130,6 +140,36 @@ cdef void trim(Variable* variable, int spares, int previous) noexcept nogil:
             spares = max(spares - 1, 0)
 
 
+cdef bint is_sound(Variable* variable) noexcept nogil:
+    """What holds at every moment, whoever was killed. It trusts none of the bytes."""
+    cdef Shared* shared = variable.shared
+    cdef Buffer* value = current(variable)
+    cdef Undo* undo = &shared.undo
+    variable.error = BEYOND_REPAIR
+    if not (buffer_of(shared.head) < <int64_t>shared.buffer_count <= BUFFERS
+            and shared.end == whole_pages(shared.end) and value.size <= value.allocated
+            and (value.layout != 0) == (buffer_of(shared.head) != LOG) == (shared.head != 0)
+            == (version_of(shared.head) != 0)
+            and (<Segment>variable.segment).body + sizeof(Shared) <= shared.end):
+        return False
+    for number in range(<int>BUFFERS):
+        if not lies_in_file(variable, &shared.buffers[number]):
+            return False
+    return undo.version <= version_of(shared.head) or undo.count == 0 or (
+        max(undo.rows_offset, undo.row_bytes) <= value.size
+        and undo.count <= shared.buffers[<int>LOG].allocated // undo_stride(undo))
+
+
+cdef inline bint lies_in_file(Variable* variable, Buffer* buffer) noexcept nogil:
+    cdef uint64_t start = (<Segment>variable.segment).body + sizeof(Shared)
+    if buffer.capacity == 0:
+        return buffer.allocated == 0
+    return (start <= buffer.offset <= variable.shared.end
+            and buffer.allocated <= buffer.capacity <= variable.shared.end - buffer.offset
+            and (buffer.allocated == 0
+                 or (<Segment>variable.segment).reaches(buffer.offset + buffer.allocated)))
+
+
 cdef bint repair(Variable* variable) noexcept nogil:
     """Undo what a dead writer never committed. It can be killed and run again."""
     cdef Shared* shared = variable.shared
@@ -138,12 +178,19 @@ cdef bint repair(Variable* variable) noexcept nogil:
     cdef char* value
     cdef char* log
     cdef int64_t* entry
+    cdef uint64_t rows
+    if not is_sound(variable):
+        return False
     if undo.version > version and undo.count:
         value, log = address_of(variable, buffer_of(shared.head)), address_of(variable, LOG)
         if value == NULL or log == NULL:
             return False
+        rows = (current(variable).size - undo.rows_offset) // max(undo.row_bytes, <uint64_t>1)
         while undo.count:   # Backwards, since a row may have been changed more than once.
             entry = undo_entry(undo, log, undo.count - 1)
+            if undo.row_bytes and <uint64_t>entry[0] >= rows:
+                variable.error = BEYOND_REPAIR
+                return False
             memcpy(value + undo.rows_offset + entry[0] * undo.row_bytes, entry + 1, undo.row_bytes)
             commit64(&undo.count, undo.count - 1)
     cdef Buffer* buffer

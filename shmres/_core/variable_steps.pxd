@@ -9,7 +9,7 @@ cdef enum Outcome:
     DONE
     STALE       # the value's layout is no longer the one that the job was made for
     VIEWED      # an unlocked view forbids it
-    NO_ROOM     # see the variable's `error`
+    FAULT       # see the variable's `error`
 
 cdef struct Piece:          # one array of a value
     uint64_t offset         # in the buffer
@@ -36,6 +36,7 @@ cdef struct Job:
 
 cdef int run_action(void* job) noexcept nogil
 cdef Outcome look(Variable* variable, Job* job) noexcept nogil
+cdef Outcome check(Variable* variable, Job* job) noexcept nogil
 cdef Outcome copy_out(Variable* variable, Job* job) noexcept nogil
 cdef Outcome copy_whole(Variable* variable, Job* job) noexcept nogil
 cdef Outcome save(Variable* variable, Job* job) noexcept nogil

@@ -14,6 +14,7 @@ from shmres._core.variable_state cimport (
     address_of,
     buffer_of,
     current,
+    is_sound,
     is_viewed,
     release,
     repair,
@@ -36,11 +37,11 @@ cdef int run_action(void* argument) noexcept nogil:
     cdef Job* job = <Job*>argument
     cdef Variable* variable = job.variable
     if variable.shared.lock.damaged and not repair(variable):
-        return NO_ROOM
+        return FAULT
     if current(variable).layout != job.layout:
         return STALE
     if job.layout and address_of(variable, buffer_of(variable.shared.head)) == NULL:
-        return NO_ROOM
+        return FAULT
     cdef Outcome outcome = job.action(variable, job)
     job.head = variable.shared.head
     return outcome
@@ -52,6 +53,10 @@ cdef inline char* value_of(Variable* variable) noexcept nogil:
 
 cdef Outcome look(Variable* variable, Job* job) noexcept nogil:
     return DONE
+
+
+cdef Outcome check(Variable* variable, Job* job) noexcept nogil:
+    return DONE if is_sound(variable) else FAULT
 
 
 # Dense calls.
@@ -90,7 +95,7 @@ cdef Outcome write(Variable* variable, Job* job) noexcept nogil:
     if not is_viewed(variable):
         new = take_spare(variable, job.new_size)
         if not new:
-            return NO_ROOM
+            return FAULT
     elif job.new_layout != job.layout:
         return VIEWED
     cdef Piece* piece
@@ -143,7 +148,7 @@ cdef Outcome disable_copy_on_read(Variable* variable, Job* job) noexcept nogil:
 cdef Outcome open_view(Variable* variable, Job* job) noexcept nogil:
     """The caller already holds VIEW_TOKEN."""
     if not enable_copy_on_read(variable):
-        return NO_ROOM
+        return FAULT
     variable.shared.viewed = True
     return DONE
 
@@ -163,7 +168,7 @@ cdef inline char* row_at(Job* job, char* rows, uint64_t index) noexcept nogil:
 
 cdef Outcome gather(Variable* variable, Job* job) noexcept nogil:
     if not enable_copy_on_read(variable):
-        return NO_ROOM
+        return FAULT
     cdef Piece piece = job.pieces[0]
     cdef char* rows = value_of(variable) + piece.offset
     for index in range(job.index_count):
@@ -182,9 +187,9 @@ cdef Outcome scatter(Variable* variable, Job* job) noexcept nogil:
     if job.index_count and not is_viewed(variable):
         log = reserve(variable, LOG, job.index_count * (piece.size + 16))
         if log == NULL:
-            return NO_ROOM
+            return FAULT
     if not enable_copy_on_read(variable):
-        return NO_ROOM
+        return FAULT
 
     cdef char* rows = value_of(variable) + piece.offset
     cdef char* row

@@ -8,7 +8,7 @@ cdef extern from *:
 
 cdef enum:
     MILLISECOND = 1000000
-    # No sleep is longer: a wake-up is only a hint, since whoever owed it may have been killed.
+    # Every sleep is bounded: a wake-up is only a hint, since whoever owed it may have been killed.
     NAP = 50 * MILLISECOND
 
 # A bell is a word in shared memory on which one call waits.
@@ -16,5 +16,5 @@ cdef enum:
     LISTENING, ASLEEP, RUNG
 
 cpdef int64_t deadline_after(timeout, str label) except -1
-cdef void wait_for_bell(uint32_t* bell, int64_t deadline, bint spin) noexcept nogil
+cdef void wait_for_bell(uint32_t* bell, int64_t deadline, int64_t nap, bint spin) noexcept nogil
 cdef int check_interruptions(Segment segment) except -1

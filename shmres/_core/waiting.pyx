@@ -28,7 +28,7 @@ cpdef int64_t deadline_after(timeout, str label) except -1:
     return NEVER if seconds > 1e9 else now() + <int64_t>(seconds * 1e9)
 
 
-cdef void wait_for_bell(uint32_t* bell, int64_t deadline, bint spin) noexcept nogil:
+cdef void wait_for_bell(uint32_t* bell, int64_t deadline, int64_t nap, bint spin) noexcept nogil:
     """Return when the bell rings, a signal arrives, the deadline passes or one nap is over."""
     cdef int64_t start = now()
     cdef int64_t look = start
@@ -39,7 +39,7 @@ cdef void wait_for_bell(uint32_t* bell, int64_t deadline, bint spin) noexcept no
         if load32(bell) == RUNG:
             return
     if deadline > start and replace32(bell, LISTENING, ASLEEP):
-        sleep_while(bell, ASLEEP, min(deadline - start, <int64_t>NAP))
+        sleep_while(bell, ASLEEP, min(deadline - start, nap))
 
 
 cdef int check_interruptions(Segment segment) except -1:

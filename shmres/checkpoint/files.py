@@ -6,6 +6,7 @@ import fcntl
 import glob
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -85,6 +86,7 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
 
 def _remove_if_abandoned(partial: Path) -> None:
     with contextlib.suppress(OSError), open(partial, "r+b") as file:
-        if partial.stat().st_size:  # An empty one may be about to be locked.
+        status = partial.stat()
+        if status.st_size or time.time() - status.st_mtime > 60:  # or it is about to be locked
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             partial.unlink()

@@ -198,6 +198,9 @@ class FixedLengthRecordReader(Resource):
         self._files = Files(self._label, self._spec.attributes, self._spec.details)
         self._core = Cursor(segment, create)
 
+    def _audit(self) -> None:
+        """Any position is safe to read from."""
+
     def _save(self, sink: Sink, timeout: float | None) -> Settings:
         return self._spec.details | {"position": self._position()}
 

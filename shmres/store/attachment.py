@@ -21,6 +21,7 @@ class Attachment:
 
     def __init__(self, file: SegmentFile) -> None:
         _install_exit_hooks()
+        self.is_first = not file.segment.is_attended()
         self._life = file.segment.take_life()
         self.file = file
         _attachments.add(self)

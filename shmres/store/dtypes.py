@@ -71,6 +71,10 @@ def encode(name: str, value: Any) -> bytes:
             return msgpack.packb(value, default=_plain, unicode_errors="surrogatepass")
         except (TypeError, OverflowError) as error:
             raise ValueError(str(error)) from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(
+                f"it nests too deeply, holds itself, or is too large ({error})"
+            ) from None
     if name == "str" and isinstance(value, str):
         # Lone surrogates are kept, as in file names that are not UTF-8.
         return value.encode("utf-8", "surrogatepass")
@@ -99,9 +103,22 @@ def _plain(value: Any) -> Any:
 
 
 def _mapping(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    return {_hashable(key) if type(key) is list else key: value for key, value in pairs}
+    return {_hashable(key) if type(key) in (list, dict) else key: value for key, value in pairs}
+
+
+class _DictAsKey(dict[Any, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return len(self)
 
 
 def _hashable(key: Any) -> Any:
-    """Tuples come back as lists, except as keys, where a list cannot stand."""
-    return tuple(map(_hashable, key)) if type(key) is list else key
+    """Tuples come back as lists, except in keys. A key may nest deeper than Python can recurse."""
+    lists = [[key]]
+    for parts in lists:
+        lists += [part for part in parts if type(part) is list]
+    for parts in reversed(lists):
+        parts[:] = [_FROZEN[type(part)](part) if type(part) in _FROZEN else part for part in parts]
+    return lists[0][0]
+
+
+_FROZEN: dict[type, type] = {list: tuple, dict: _DictAsKey}

@@ -10,6 +10,7 @@ from shmres._core.transfer import Sink, Source
 from shmres._core.waiting import deadline_after
 from shmres.errors import (
     AlreadyExistsError,
+    DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
@@ -123,6 +124,13 @@ class Resource:
         """Set `_core` from `_spec`, laying out the segment first if `create`."""
         raise NotImplementedError
 
+    def _audit(self) -> None:
+        """Check a persistent segment that lay unattended, so that damage cannot crash us."""
+        self._core.check(0, distrust=True)
+
+    def _settle(self) -> None:
+        """What is left of a constructor's work once `_core` can be trusted."""
+
     def _differences(self, attributes: Settings) -> Settings:
         """The attributes that forbid attaching, each with its live and its given value."""
         live = self._spec.attributes
@@ -233,6 +241,11 @@ class Resource:
         """An attacher does this after the gate, since binding may be slow while others wait."""
         try:
             self._bind(file.segment, create=create)
+            if attachment.is_first and not create:
+                # A timeout means that a call which outlasted its `detach()` is still at work.
+                with contextlib.suppress(DeadlineExceededError):
+                    self._audit()
+            self._settle()
         except BaseException:
             if create:
                 file.unlink()  # We hold the gate, which release() would otherwise wait for.

@@ -5,8 +5,10 @@ own gate, so a file that is still linked once we have the gate is the one that t
 """
 
 import contextlib
+import errno
 import functools
 import os
+import stat
 import time
 from collections.abc import Iterator
 
@@ -27,18 +29,20 @@ class SegmentFile:
         """Raises FileNotFoundError if there is no such file and `create` is false."""
         self.name = name
         foreign = FailedPreconditionError(
-            f"{label}: {DIRECTORY}/{name} belongs to another user, or {DIRECTORY} is not "
-            f"writable; have that fixed, or use another name"
+            f"{label}: {DIRECTORY}/{name} belongs to another user or is not a plain file, or "
+            f"{DIRECTORY} is not writable; have that fixed, or use another name"
         )
         try:
             # No size is given, since that would also resize a live segment.
             fd = posix_ipc.SharedMemory(f"/{name}", posix_ipc.O_CREAT if create else 0, 0o600).fd
         except posix_ipc.ExistentialError:
             raise FileNotFoundError(f"{DIRECTORY}/{name}") from None
-        except posix_ipc.PermissionsError:
+        except (posix_ipc.Error, ValueError):
             raise foreign from None
+        except OSError as error:
+            raise (foreign if error.errno in (errno.ELOOP, errno.ENXIO) else error) from None
         self.segment = Segment(fd, label, sweep)
-        if os.fstat(fd).st_uid != os.geteuid():
+        if (status := os.fstat(fd)).st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
             raise foreign
 
     @contextlib.contextmanager

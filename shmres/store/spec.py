@@ -30,7 +30,10 @@ class Spec(NamedTuple):
             handle = ResourceHandle.parse(fields["handle"])
             return cls(fields["kind"], handle, fields["attributes"], fields["details"])
         except (KeyError, TypeError, ValueError):
-            raise DataLossError(
-                f"{label} is damaged, or was not made by shmres; create it again with "
-                f'if_exists="replace"'
-            ) from None
+            raise damaged(label) from None
+
+
+def damaged(label: str) -> DataLossError:
+    return DataLossError(
+        f'{label} is damaged, or was not made by shmres; create it again with if_exists="replace"'
+    )

@@ -65,7 +65,7 @@ class DenseCalls(Resource):
             return self._attempt(self._copy, timeout)
         layout = self._last_layout
         if layout is None or layout.hash != pin.layout:
-            layout = self._last_layout = Layout.parse(self._label, pin)
+            layout = self._last_layout = Layout.parse(self._label, pin, pin.layout)
         return Snapshot(layout.join(layout.views(pin)), pin.version)
 
     def wait_newer(self, version: int, *, timeout: float | None = None) -> Snapshot:
@@ -145,11 +145,11 @@ class DenseCalls(Resource):
             if (layout := self._last_layout) and layout.hash == live:
                 return layout
             if pin := self._core.pin(deadline):
-                self._last_layout = Layout.parse(self._label, pin)
+                self._last_layout = Layout.parse(self._label, pin, pin.layout)
                 continue
             length = np.zeros(1, "<u8")
             if self._core.copy_out(live, [0], [length], deadline, is_value=False):
-                header = np.zeros(LENGTH_BYTES + int(length[0]), _BYTE)
+                header = np.zeros(min(LENGTH_BYTES + int(length[0]), self._core.size()), _BYTE)
                 if self._core.copy_out(live, [0], [header], deadline, is_value=False):
-                    self._last_layout = Layout.parse(self._label, header)
+                    self._last_layout = Layout.parse(self._label, header, live)
         return None

@@ -11,6 +11,7 @@ import numpy as np
 from shmres._core.variable import Operation
 from shmres.errors import InvalidArgumentError
 from shmres.store.convert import Array
+from shmres.store.spec import damaged
 from shmres.store.value_type import ValueType
 
 Entry = tuple[str | None, str, tuple[int, ...]]
@@ -22,6 +23,10 @@ _ALIGNMENT = 64
 
 def part_label(label: str, key: str | None) -> str:
     return label if key is None else f"{label}, array {key!r}"
+
+
+def _hash(description: bytes | memoryview) -> int:
+    return int.from_bytes(hashlib.sha256(description).digest()[:8]) | 1
 
 
 class Layout:
@@ -36,7 +41,7 @@ class Layout:
         description = msgpack.packb(self.entries)
         header = len(description).to_bytes(LENGTH_BYTES, "little") + description
         self.header = np.frombuffer(header, np.uint8)
-        self.hash = int.from_bytes(hashlib.sha256(description).digest()[:8]) | 1
+        self.hash = _hash(description)
         self.offsets, self.size = [], len(header)
         for kind in self.types:
             self.offsets.append(math.ceil(self.size / _ALIGNMENT) * _ALIGNMENT)
@@ -47,11 +52,13 @@ class Layout:
         ]
 
     @classmethod
-    def parse(cls, label: str, buffer: Any) -> Self:
+    def parse(cls, label: str, buffer: Any, expected_hash: int) -> Self:
         """The layout at the start of a buffer."""
         data = memoryview(buffer)
-        length = int.from_bytes(data[:LENGTH_BYTES], "little")
-        return cls(label, msgpack.unpackb(data[LENGTH_BYTES:][:length], use_list=False))
+        description = data[LENGTH_BYTES:][: int.from_bytes(data[:LENGTH_BYTES], "little")]
+        if _hash(description) != expected_hash:
+            raise damaged(label)
+        return cls(label, msgpack.unpackb(description, use_list=False))
 
     def views(self, buffer: Any) -> list[Array]:
         return [

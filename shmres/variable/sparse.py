@@ -7,6 +7,8 @@ import numpy as np
 
 from shmres._core.results import empty
 from shmres.errors import InvalidArgumentError
+from shmres.store import arguments
+from shmres.store.arguments import MAX_BYTES
 from shmres.store.convert import Array, convert
 from shmres.store.value_type import ValueType
 from shmres.variable.dense import DenseCalls
@@ -104,6 +106,7 @@ class SparseCalls(DenseCalls):
                     f"{values.shape}"
                 )
             size = kind.dtype.itemsize * math.prod(row_shape)
+            arguments.integer(self._label, "the bytes to update", rows.size * size, 0, MAX_BYTES)
             return self._core.scatter(
                 layout.hash, layout.offsets[0], size, rows, values, one_for_all, operation, deadline
             )

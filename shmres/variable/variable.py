@@ -13,7 +13,7 @@ from shmres.store import arguments
 from shmres.store.handle import DataType, ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.resource import IfExists
-from shmres.store.spec import Settings
+from shmres.store.spec import Settings, damaged
 from shmres.variable import declaration
 from shmres.variable.layout import Layout
 from shmres.variable.sparse import SparseCalls
@@ -96,6 +96,14 @@ class Variable(SparseCalls):
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         self._core = VariableCore(segment, create)
+
+    def _audit(self) -> None:
+        super()._audit()
+        layout = self._layout(deadline_after(0, self._label))
+        if layout and layout.size != self._core.size():
+            raise damaged(self._label)
+
+    def _settle(self) -> None:
         if self._declared is None:
             return
         value = None if callable(self._initial) else self._initial

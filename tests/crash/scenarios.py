@@ -1,0 +1,448 @@
+"""Every operation that changes shared state, with what a kill in the middle of it may leave."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import shmres
+from shmres import FIFOQueue, HashTable, MutableHashTable, RandomShuffleQueue, Variable
+
+PATIENCE = 2
+
+
+class Case(NamedTuple):
+    operation: Callable
+    """Runs in the victim."""
+    observe: Callable
+    """Runs in a survivor: uses the resource as a program would, and then checks its invariants."""
+    outcomes: list
+    """What `observe` may return: first if nothing was done, and last if everything was."""
+    repair: Callable = shmres.gc
+    """Runs in a second victim, and sets off whatever repair is due."""
+
+
+SCENARIOS = {}
+
+
+def scenario(*variants):
+    """Register a function that sets up a Case, once for each variant of its arguments."""
+
+    def register(make):
+        for words in variants or [()]:
+            SCENARIOS["-".join([make.__name__, *words])] = partial(make, *words)
+        return make
+
+    return register
+
+
+def failing(error, function, *args, **kwargs):
+    with contextlib.suppress(error):
+        function(*args, **kwargs)
+        raise AssertionError(f"{function} did not fail")
+
+
+# Queues.
+
+WIDTHS = {"small": 2, "large": 1100, "varying": None}  # large ones are copied outside the lock
+QUEUES = [(order, size) for order in ("fifo", "shuffled") for size in WIDTHS]
+
+
+class Numbers:
+    """A queue that holds 1 to 4, in rings that have wrapped. An element is its number, repeated."""
+
+    def __init__(self, order="fifo", size="small", capacity=8, **options):
+        self.width, self.is_ordered = WIDTHS[size], order == "fifo"
+        options |= {"dtypes": int, "shapes": (self.width,)}
+        if capacity and not self.width:
+            options["max_bytes"] = 16 << 10
+        self.queue = (
+            FIFOQueue(capacity, **options)
+            if self.is_ordered
+            else RandomShuffleQueue(capacity, 0, seed=1, **options)
+        )
+        for _ in range(7):
+            self.add(0), self.queue.dequeue()
+        self.add(1, 2, 3, 4)
+
+    def element(self, number):
+        return np.full(self.width or 9 + number % 3 * 70, number)
+
+    def add(self, *numbers, timeout=PATIENCE):
+        self.queue.enqueue_many([self.element(number) for number in numbers], timeout=timeout)
+
+    def take_all(self):
+        numbers = []
+        while self.queue.size():
+            element = self.queue.dequeue(timeout=PATIENCE)
+            assert np.array_equal(element, self.element(element[0])), "torn"
+            numbers.append(int(element[0]))
+        return numbers if self.is_ordered else sorted(numbers)
+
+    def contents(self):
+        numbers = self.take_all()
+        if not self.queue.is_closed():
+            self.add(*range(8))
+            assert self.take_all() == list(range(8))
+        self.queue._core.check()
+        stats = self.queue.stats()
+        assert stats["bytes_used"] == stats["enqueues_pending"] == stats["dequeues_pending"] == 0
+        return numbers
+
+    def case(self, operation, outcomes, observe=None):
+        return Case(operation, observe or self.contents, outcomes, self.queue.stats)
+
+
+HELD = [1, 2, 3, 4]
+
+
+@scenario(*QUEUES)
+def enqueue_many(order, size):
+    numbers = Numbers(order, size)
+    return numbers.case(partial(numbers.add, 5, 6), [HELD, [*HELD, 5, 6]])
+
+
+@scenario(("small",), ("large",))
+def enqueue(size):
+    numbers = Numbers(size=size)
+    return numbers.case(partial(numbers.queue.enqueue, numbers.element(5)), [HELD, [*HELD, 5]])
+
+
+@scenario()
+def enqueue_more_than_fits():
+    numbers = Numbers()
+    operation = partial(failing, TimeoutError, numbers.add, *range(5, 12), timeout=0)
+    return numbers.case(operation, [HELD, [*HELD, 5, 6, 7, 8]])
+
+
+@scenario(("fifo",), ("shuffled",))
+def growth(order):
+    numbers = Numbers(order, "large", capacity=None)
+    return numbers.case(partial(numbers.add, 5, 6, 7, 8, 9), [HELD, [*HELD, 5, 6, 7, 8, 9]])
+
+
+def left_by(call, order, size):
+    twin = Numbers(order, size)
+    call(twin.queue)
+    return twin.take_all()
+
+
+@scenario(("fifo", "small"), ("shuffled", "small"), ("shuffled", "varying"))
+def dequeue(order, size):
+    numbers, left = Numbers(order, size), left_by(lambda queue: queue.dequeue(), order, size)
+    assert len(left) == 3
+    return numbers.case(numbers.queue.dequeue, [HELD, left])
+
+
+@scenario(*QUEUES)
+def dequeue_many(order, size):
+    numbers, left = Numbers(order, size), left_by(lambda queue: queue.dequeue_many(3), order, size)
+    assert len(left) == 1
+    return numbers.case(partial(numbers.queue.dequeue_many, 3), [HELD, left])
+
+
+@scenario(("fifo",), ("shuffled",))
+def putting_back(order):
+    numbers, too_narrow = Numbers(order, "varying"), np.empty((4, 1), int)
+    operation = partial(failing, ValueError, numbers.queue.dequeue_many, 4, out=too_narrow)
+    return numbers.case(operation, [HELD, [], HELD])
+
+
+@scenario()
+def waiting_in_vain():
+    numbers = Numbers()
+
+    def operation():
+        failing(TimeoutError, numbers.queue.dequeue_many, 5, timeout=0)
+        failing(TimeoutError, numbers.queue.wait_drained, timeout=0)
+
+    return numbers.case(operation, [HELD])
+
+
+@scenario()
+def waking_a_consumer():
+    numbers, pool = Numbers(), concurrent.futures.ThreadPoolExecutor(1)
+    waiting = pool.submit(numbers.queue.dequeue_many, 5, timeout=5 * PATIENCE)
+    while not numbers.queue.stats()["dequeues_pending"]:
+        time.sleep(0.001)
+
+    def observe():
+        if numbers.queue.stats()["enqueued"] == 11:
+            numbers.add(0)
+        pool.shutdown()
+        return waiting.result()[:, 0].tolist(), numbers.contents()
+
+    return numbers.case(partial(numbers.add, 5), [([*HELD, 0], []), ([*HELD, 5], [])], observe)
+
+
+@scenario(("plain",), ("cancelling",))
+def close(how):
+    numbers = Numbers()
+    return numbers.case(
+        partial(numbers.queue.close, how == "cancelling"),
+        [(False, HELD), (True, HELD)],
+        lambda: (numbers.queue.is_closed(), numbers.contents()),
+    )
+
+
+@scenario(("finishing",), ("raising",))
+def producer(ending):
+    numbers = Numbers(producers=1, on_worker_error="continue")
+
+    def operation():
+        with contextlib.suppress(KeyError), numbers.queue.producer():
+            if ending == "raising":
+                raise KeyError
+
+    def observe():
+        stats = numbers.queue.stats()
+        assert (numbers.contents(), stats["producers_active"]) == (HELD, 0)
+        return stats["producers_finished"], stats["producers_failed"], stats["closed"]
+
+    outcomes = [(0, 0, False), (0, 1, False)] + [(1, 0, True)] * (ending == "finishing")
+    return numbers.case(operation, outcomes, observe)
+
+
+# Readers.
+
+
+@scenario(("read",), ("reset",))
+def reader(call):
+    Path("records").write_bytes(b"abcd")
+    reader = shmres.FixedLengthRecordReader("records", 1)
+    reader.read()
+
+    def observe():
+        return reader.num_records_produced(), reader.read_up_to(
+            9, timeout=PATIENCE
+        ).values.tobytes()
+
+    after = (2, b"cd") if call == "read" else (0, b"abcd")
+    return Case(getattr(reader, call), observe, [(1, b"bcd"), after])
+
+
+# Tables.
+
+
+def entries(table):
+    found = {key: table[key] for key in table}
+    assert len(found) == table.size(timeout=PATIENCE)
+    table._core.check()
+    return found
+
+
+def table_case(table, operation, steps):
+    """A killed call has done a prefix of its steps. A step to None removes its key."""
+    outcomes = [entries(table)]
+    for key, value in steps:
+        outcomes.append({k: v for k, v in (outcomes[-1] | {key: value}).items() if v is not None})
+    return Case(operation, partial(entries, table), outcomes, table.size)
+
+
+@scenario(("int", "roomy"), ("str", "roomy"), ("int", "growing"), ("str", "growing"))
+def insert(kind, fill):
+    to = {"int": int, "str": str}[kind]
+    table, count = MutableHashTable(to, to), 10 if (kind, fill) == ("int", "growing") else 3
+    table.insert([to(n) for n in range(count)], [to(0)] * count)
+    long = "long" * 200 if (kind, fill) == ("str", "growing") else to(7)
+    steps = [(to(1), to(5)), (to(90), to(6)), (to(91), long), (to(1), to(8))]
+    return table_case(table, partial(table.insert, *zip(*steps, strict=True)), steps)
+
+
+@scenario(("roomy",), ("shrinking",))
+def remove(fill):
+    table = MutableHashTable(int, bytes)
+    table.insert(range(5), [bytes(99_999 if fill == "shrinking" else 1), *[b"x"] * 4])
+    steps = [(key, None) for key in (0, 9, 3)]
+    return table_case(table, partial(table.remove, [0, 9, 3]), steps)
+
+
+@scenario(("assigned",), ("refused",))
+def ids(ending):
+    table, keys = MutableHashTable(str, int), ["b", "a", "c"]
+    table.get_or_assign_ids(["a"])
+    operation = partial(table.get_or_assign_ids, keys)
+    outcomes = [{"a": 0}, {"a": 0, "b": 1}, {"a": 0, "b": 1, "c": 2}]
+    if ending == "refused":
+        operation = partial(failing, shmres.ResourceExhaustedError, operation, limit=2)
+        outcomes[-1] = outcomes[0]
+
+    def observe():
+        found = entries(table)
+        assert table.get_or_assign_ids("new") > max(found.values())
+        return found
+
+    return Case(operation, observe, outcomes, table.size)
+
+
+@scenario()
+def initialize():
+    table, other = HashTable(str, int), {"z": 9}
+
+    def observe():
+        table.initialize_once(lambda: (list(other), list(other.values())), timeout=PATIENCE)
+        return entries(table)
+
+    operation = partial(table.initialize, ["a", "b", "a"], [1, 2, 1])
+    return Case(operation, observe, [other, {"a": 1, "b": 2}])
+
+
+# Variables.
+
+ROWS = [[0, 1], [2, 3], [4, 5]]
+CHANGES = {
+    "assign": (lambda v: v.assign([[9, 9]] * 3), [[9, 9]] * 3),
+    "reshape": (lambda v: v.assign([[9, 9]] * 300), [[9, 9]] * 300),
+    "assign_add": (lambda v: v.assign_add(ROWS), [[0, 2], [4, 6], [8, 10]]),
+    "scatter_add": (lambda v: v.scatter_add([2, 0, 2], 1), [[1, 2], [2, 3], [6, 7]]),
+    "gather": (lambda v: v.gather([1]), None),
+    "read": (lambda v: v.read(), None),
+    "unlocked_view": (lambda v: v.unlocked_view(), None),
+    "disable_copy_on_read": (lambda v: v.disable_copy_on_read(), None),
+}
+
+
+STORES_NOTHING = [("read", "pinned")]
+VARIANTS = itertools.product(CHANGES, ["unread", "pinned", "copying"])
+
+
+@scenario(*(variant for variant in VARIANTS if variant not in STORES_NOTHING))
+def variable(call, mode):
+    variable, (change, after) = Variable(ROWS, shape=(None, 2)), CHANGES[call]
+    variable.assign(ROWS)
+    held = variable.read() if mode == "pinned" else np.array(ROWS)
+    if mode == "copying":
+        variable.scatter_add([0], 0)
+    version = variable.version
+
+    def observe():
+        value, seen = variable.snapshot(timeout=PATIENCE)
+        state = seen - version, value.tolist()
+        del value
+        variable.scatter_add([0], 1), variable.disable_copy_on_read()
+        variable.assign(ROWS), variable.assign(ROWS)
+        variable._core.check()
+        assert variable.read().tolist() == held.tolist() == ROWS
+        assert sum(buffer["pinned"] for buffer in variable.stats()["buffers"]) == (mode == "pinned")
+        return state
+
+    outcomes = [(0, ROWS)] + ([(1, after)] if after else [])
+    return Case(partial(change, variable), observe, outcomes, variable._core.check)
+
+
+@scenario()
+def first_value():
+    variable = Variable()
+
+    def observe():
+        state = variable.read().tolist() if variable.is_initialized() else None
+        variable.assign(ROWS), variable._core.check()
+        return state
+
+    return Case(partial(variable.assign, ROWS), observe, [None, ROWS], variable._core.check)
+
+
+# Names.
+
+PERSISTENT = {"shared_name": "it", "persist": True}
+MAKERS = {
+    "queue": lambda: FIFOQueue(2, int, (), **PERSISTENT),
+    "table": lambda: MutableHashTable(int, int, **PERSISTENT),
+    "variable": lambda: Variable(ROWS, **PERSISTENT),
+    "reader": lambda: shmres.FixedLengthRecordReader(__file__, 1, **PERSISTENT),
+}
+
+
+def value_named(name="it"):
+    try:
+        return shmres.attach(name).read().tolist()
+    except shmres.NotFoundError:
+        assert Variable(0, shared_name=name, timeout=PATIENCE).created
+        return None
+
+
+@scenario(*((kind,) for kind in MAKERS))
+def create(kind):
+    def observe():
+        resource = MAKERS[kind]()
+        shmres.save("whole", [resource])
+        return not resource.created
+
+    return Case(MAKERS[kind], observe, [False, True])
+
+
+@scenario()
+def make_persistent():
+    variable = Variable(1, shared_name="it")
+    return Case(
+        partial(Variable, **PERSISTENT), lambda: variable.detach() or value_named(), [None, 1]
+    )
+
+
+@scenario()
+def attach_to_an_unattended_queue():
+    Numbers(**PERSISTENT).queue.detach()
+
+    def observe():
+        return shmres.attach("it").dequeue_up_to(8, timeout=0)[:, 0].tolist()
+
+    return Case(partial(shmres.attach, "it"), observe, [HELD])
+
+
+@scenario()
+def come_and_go():
+    return Case(lambda: Variable(1, shared_name="it").detach(), value_named, [None])
+
+
+@scenario(("destroy",), ("reset",), ("replace",))
+def removal(how):
+    variable = Variable(1, **PERSISTENT)
+    operation = {
+        "destroy": variable.destroy,
+        "reset": partial(shmres.reset, ""),
+        "replace": partial(Variable, 2, if_exists="replace", **PERSISTENT),
+    }[how]
+
+    def observe():
+        if (value := value_named()) != 1:
+            failing(shmres.NotFoundError, variable.read)
+        return value
+
+    return Case(operation, observe, [1, None] + [2] * (how == "replace"))
+
+
+# Checkpoints.
+
+
+@scenario()
+def save():
+    numbers, table, variable = Numbers("shuffled"), MutableHashTable(int, int), Variable(ROWS)
+    variable.scatter_add([0], 0)
+    shmres.save("checkpoint", {})
+
+    def observe():
+        assert (numbers.contents(), entries(table), variable.read().tolist()) == (HELD, {}, ROWS)
+        keys = list(shmres.restore("checkpoint", container=f"{table.container} again"))
+        shmres.save("checkpoint", {})
+        assert not any(os.path.getsize(name) for name in os.listdir() if name.endswith(".partial"))
+        return keys
+
+    resources = {"queue": numbers.queue, "table": table, "variable": variable}
+    return Case(partial(shmres.save, "checkpoint", resources), observe, [[], list(resources)])
+
+
+@scenario()
+def restore():
+    shmres.save("checkpoint", [Variable(1, shared_name="a"), Variable(2, shared_name="b")])
+    return Case(
+        partial(shmres.restore, "checkpoint", persist=True),
+        lambda: (value_named("a"), value_named("b")),
+        [(None, None), (None, 2), (1, 2)],
+    )

@@ -1,0 +1,296 @@
+"""Kills and stops workers at random while they load queues, tables and a variable.
+
+A ledger in memory of its own records what each worker had done. It must show no call that took over
+two seconds, nothing torn or doubled, nothing lost but a victim's last call, and no leak.
+"""
+
+import argparse
+import contextlib
+import gc
+import itertools
+import mmap
+import os
+import random
+import signal
+import time
+import traceback
+import uuid
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+import shmres
+from shmres.store.segment_file import all_files
+
+LONGEST_CALL, LONGEST_STOP = 2.0, 0.5
+BATCH, IDS = 5, 2**29  # of each producer; the ledger's untouched pages cost nothing
+
+
+def ledger(*shape, dtype="int64"):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    return np.frombuffer(mmap.mmap(-1, size, flags), dtype).reshape(shape)
+
+
+def record(number, size):
+    body = number.to_bytes(8) + bytes([number % 251]) * size
+    return zlib.crc32(body).to_bytes(4) + body
+
+
+def number_in(data):
+    assert zlib.crc32(data[4:]).to_bytes(4) == data[:4], "a record is torn"
+    return int.from_bytes(data[4:12])
+
+
+class QueueLoad:
+    """Two producers and two consumers. Each role is a generator that yields after every call."""
+
+    def __init__(self, queue, size_of):
+        self.queue, self.size_of = queue, size_of
+        self.next_id, self.in_hand, self.forgiven = ledger(2), ledger(2), ledger(2)
+        self.acknowledged, self.delivered = (
+            ledger(2, IDS, dtype="u1"),
+            ledger(2, 2, IDS, dtype="u1"),
+        )
+        self.roles = [self.produce(0), self.produce(1), self.consume(0), self.consume(1)]
+
+    def produce(self, place):
+        with self.queue.producer():
+            for count in itertools.cycle([1, BATCH]):
+                first = int(self.next_id[place])
+                self.next_id[place] += count
+                numbers = range(place * IDS + first, place * IDS + first + count)
+                rows = [np.frombuffer(record(n, self.size_of(n)), "u1") for n in numbers]
+                self.queue.enqueue(rows[0]) if count == 1 else self.queue.enqueue_many(rows)
+                self.acknowledged[place, first : first + count] = True
+                yield
+
+    def consume(self, place):
+        self.forgiven[place] += self.in_hand[place]
+        for count in itertools.cycle([1, BATCH]):
+            self.in_hand[place] = count
+            self.take(place, count)
+            self.in_hand[place] = 0
+            yield
+
+    def take(self, place, count):
+        rows = [self.queue.dequeue()] if count == 1 else self.queue.dequeue_up_to(count, pad=False)
+        for row in rows:
+            self.delivered[place].flat[number_in(row.tobytes())] += 1
+
+    def verify(self):
+        self.queue.close()
+        with contextlib.suppress(shmres.OutOfRangeError):
+            while True:
+                self.take(0, BATCH)
+        self.queue._core.check()
+        stats, end = self.queue.stats(), self.next_id.max()
+        held = ("bytes_used", "enqueues_pending", "dequeues_pending", "producers_active")
+        assert not any(stats[key] for key in held), f"slots have leaked: {stats}"
+        deliveries = self.delivered[0, :, :end] + self.delivered[1, :, :end]
+        assert deliveries.max() == 1, "a record was delivered twice"
+        lost = np.count_nonzero(self.acknowledged[:, :end] > deliveries)
+        forgiven = self.forgiven.sum() + self.in_hand.sum()
+        assert lost <= forgiven, f"{lost} records were lost, and the victims held {forgiven}"
+        return f"{deliveries.sum():,} records delivered, {lost:,} lost of {forgiven:,} victims held"
+
+
+class TableLoad:
+    """Two writers each fill and empty a range of keys, over and over, so the table is rebuilt."""
+
+    STEPS, WIDTH = 20, 50
+
+    def __init__(self, table, to_key):
+        self.table, self.to_key, self.steps_done = table, to_key, ledger(2)
+        self.roles = [self.write(0), self.write(1), self.read()]
+
+    def keys(self, place, step):
+        first = (2 * (step % self.STEPS) + place) * self.WIDTH
+        return [self.to_key(number) for number in range(first, first + self.WIDTH)]
+
+    def value(self, step):
+        """What a step leaves under its keys: two rounds write, and the third removes."""
+        return b"" if step < 0 or step // self.STEPS % 3 == 2 else record(step, step * 7 % 300)
+
+    def audit(self, place):
+        """Every acknowledged step stands, and of the next one a prefix."""
+        upcoming = int(self.steps_done[place])
+        for step in range(upcoming - self.STEPS, upcoming):
+            found = self.table.lookup(self.keys(place, step), b"").tolist()
+            done = found.count(self.value(upcoming)) if step + self.STEPS == upcoming else 0
+            expected = [self.value(upcoming)] * done + [self.value(step)] * (self.WIDTH - done)
+            assert found == expected, f"the table has lost step {step}"
+
+    def write(self, place):
+        self.audit(place)
+        for step in itertools.count(int(self.steps_done[place])):
+            if value := self.value(step):
+                self.table.insert(self.keys(place, step), [value] * self.WIDTH)
+            else:
+                self.table.remove(self.keys(place, step))
+            self.steps_done[place] = step + 1
+            yield
+
+    def read(self):
+        for step in itertools.count():
+            for value in self.table.lookup(self.keys(step % 2, step // 2), b""):
+                assert not value or value == self.value(number_in(value))
+            yield
+
+    def verify(self):
+        self.audit(0), self.audit(1)
+        self.table._core.check()
+        self.table.remove(list(self.table))
+        assert self.table.stats()["bytes"] <= 80 << 10, "the table has leaked memory"
+        return f"{self.steps_done.sum():,} writes"
+
+
+class VariableLoad:
+    """Every write adds 1 to every element, so each element always equals the version."""
+
+    SHAPE = (64, 500)
+
+    def __init__(self, variable):
+        self.variable, self.started, self.finished = variable, ledger(2), ledger(2)
+        self.empty_bytes = variable.stats()["bytes"]
+        variable.assign(np.ones(self.SHAPE, int))
+        self.roles = [self.write(0), self.write(1), self.read()]
+
+    def write(self, place):
+        ones, rows = np.ones(self.SHAPE, int), np.random.permutation(self.SHAPE[0])
+        while True:
+            self.started[place] += 1
+            if random.random() < 0.3:
+                self.variable.scatter_add(rows, 1)
+            else:
+                self.variable.assign_add(ones)
+            self.finished[place] += 1
+            self.variable.disable_copy_on_read()
+            yield
+
+    def read(self):
+        held = []
+        while True:
+            with shmres.attach(self.variable.handle, timeout=None) as own:
+                held = [*held[-2:], own.snapshot()]
+            assert all((value == version).all() for value, version in held), "a snapshot is torn"
+            yield
+
+    def verify(self):
+        self.variable.disable_copy_on_read()
+        writes = self.variable.version - 1
+        assert (self.variable.read() == writes + 1).all(), "the variable is torn"
+        assert self.finished.sum() <= writes <= self.started.sum(), "a write was lost or doubled"
+        for _ in range(2):
+            self.variable.assign(np.ones(self.SHAPE, int))
+        self.variable._core.check()
+        stats = self.variable.stats()
+        assert [buffer["pinned"] for buffer in stats["buffers"]] == [False] * 2, "a buffer leaked"
+        accounted = self.empty_bytes + sum(buffer["bytes"] for buffer in stats["buffers"])
+        assert stats["bytes"] == accounted, "the variable has leaked memory"
+        return f"{writes:,} writes"
+
+
+class Worker:
+    def __init__(self, role):
+        self.role, self.times = role, ledger(2, dtype="float64")  # its call's start; the longest
+        self.start()
+
+    def start(self):
+        self.times[0], supervisor = time.monotonic(), os.getpid()
+        self.pid = os.fork()
+        if self.pid == 0:
+            try:
+                for _ in self.role:
+                    self.note_call()
+                    if os.getppid() != supervisor:
+                        break
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+
+    def note_call(self):
+        now = time.monotonic()
+        self.times[:] = now, max(self.times[1], now - self.times[0])
+
+    def kill(self):
+        os.kill(self.pid, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        self.pid = None
+        self.note_call()
+        assert status == -signal.SIGKILL, f"a worker ended by itself, with {status}"
+
+
+def wait_for_progress(workers):
+    """Every worker finishes a call, so that no hang is ever ended by a later kill."""
+    since = time.monotonic()
+    while waiting := [worker for worker in workers if worker.times[0] < since]:
+        assert time.monotonic() - since < LONGEST_CALL, f"{waiting[0].role.__qualname__} hangs"
+        time.sleep(0.001)
+
+
+def torment(workers, kills, chance):
+    stops = 0
+    for kill in range(1, kills + 1):
+        time.sleep(chance.random() / 200)
+        victim, frozen = chance.sample(workers, 2)
+        if is_stopping := chance.random() < 0.04:
+            os.kill(frozen.pid, signal.SIGSTOP)
+        victim.kill(), victim.start()
+        if is_stopping:
+            time.sleep(chance.random() * LONGEST_STOP)
+            os.kill(frozen.pid, signal.SIGCONT)
+            stops += 1
+        if is_stopping or kill % 5 == 0:
+            wait_for_progress(workers)
+        if kill % 1000 == 0:
+            print(f"{kill:,} kills", flush=True)
+    return stops
+
+
+def soak(kills, seed):
+    options = {"dtypes": "u1", "on_worker_error": "continue"}
+    loads = {
+        "shuffle queue": QueueLoad(
+            shmres.RandomShuffleQueue(60, 10, shapes=(None,), **options), lambda n: n * 37 % 12_000
+        ),
+        "FIFO queue": QueueLoad(shmres.FIFOQueue(40, shapes=(64,), **options), lambda _: 52),
+        "table": TableLoad(shmres.MutableHashTable(str, bytes), str),
+        "variable": VariableLoad(shmres.Variable()),
+    }
+    workers = [Worker(role) for load in loads.values() for role in load.roles]
+    try:
+        stops = torment(workers, kills, random.Random(seed))
+    finally:
+        for worker in workers:
+            if worker.pid:
+                os.kill(worker.pid, signal.SIGSTOP)
+        for worker in workers:
+            if worker.pid:
+                worker.kill()
+    longest = max(worker.times[1] for worker in workers)
+    assert longest < LONGEST_CALL, f"a call took {longest:.2f} s"
+    for name, load in loads.items():
+        print(f"{name}: {load.verify()}")
+    print(f"{kills:,} kills and {stops:,} stops; the longest call took {longest:.2f} s")
+
+
+def held_by_this_process():
+    gc.collect()
+    mappings = Path("/proc/self/maps").read_text().count("/dev/shm/shmres-")
+    return len(os.listdir("/proc/self/fd")), mappings
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=0, help="of the victims and the pauses")
+    arguments = parser.parse_args()
+    os.environ["SHMRES_CONTAINER"] = container = f"soak-{uuid.uuid4().hex}"
+    before = held_by_this_process()
+    soak(arguments.kills, arguments.seed)
+    assert held_by_this_process() == before, "a descriptor or a mapping has leaked"
+    specs = [file.segment.read_spec() or b"" for file in all_files()]
+    assert not any(container.encode() in spec for spec in specs), "a segment is left"

@@ -1,0 +1,118 @@
+"""A kill before and after every store, in every operation, and in repair. See crash/walk.py."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from crash.scenarios import SCENARIOS
+
+import shmres
+
+TESTS = Path(__file__).parent
+
+pytestmark = pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="crash points use x86's single-step flag"
+)
+
+
+@pytest.fixture(scope="session")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("crash") / "crash_points.so"
+    source = TESTS / "crash/crash_points.c"
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", path, "-ldl"], check=True)
+    return path
+
+
+@pytest.fixture
+def walk(library, tmp_path):
+    def walk(*arguments, **environment):
+        # A string instruction would trap once for each byte.
+        tunables = f"glibc.cpu.x86_rep_movsb_threshold={2**30}"
+        return subprocess.run(
+            [sys.executable, TESTS / "crash/walk.py", *arguments],
+            env=os.environ | {"LD_PRELOAD": library, "GLIBC_TUNABLES": tunables} | environment,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+        )
+
+    return walk
+
+
+def assert_passes(result, record_property):
+    assert result.returncode == 0, result.stderr
+    record_property("kills", int(result.stdout))
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_killed_operation_happened_wholly_or_not_at_all(name, walk, record_property):
+    assert_passes(walk(name), record_property)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_repair_can_be_killed_too(name, walk, record_property):
+    assert_passes(walk(name, "--repairs"), record_property)
+
+
+SABOTAGE = {
+    "a half-done swap is not finished": (
+        "queue_repair.pyx",
+        "commit32(place, shared.outlet.displaced)",
+        "pass",
+        ["dequeue_many-shuffled-small"],
+    ),
+    "the dead keep their claims": (
+        "queue_repair.pyx",
+        "    drop_dead_tickets(queue)\n",
+        "",
+        ["enqueue-large"],
+    ),
+    "a producer's end is counted twice": (
+        "queue_state.pyx",
+        "endings[ticket.ending], ticket.ordinal)",
+        "endings[ticket.ending], shared.endings[ticket.ending] + 1)",
+        ["producer-finishing"],
+    ),
+    "a table's abandoned extent is kept": (
+        "table_state.pyx",
+        "    release_all_but(table, extent)\n",
+        "",
+        ["insert-str-growing"],
+    ),
+    "the undo log stops short": (
+        "variable_state.pyx",
+        "while undo.count: ",
+        "while undo.count > 1: ",
+        ["variable-scatter_add-copying"],
+    ),
+    "repair declares success before it has begun": (
+        "variable_state.pyx",
+        "    if undo.version > version and undo.count:\n",
+        "    commit32(&shared.lock.damaged, False)\n"
+        "    if undo.version > version and undo.count:\n",
+        ["variable-scatter_add-copying", "--repairs"],
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", SABOTAGE)
+def test_a_broken_repair_is_caught(fault, walk, tmp_path):
+    name, right, wrong, arguments = SABOTAGE[fault]
+    copy, sources = tmp_path / "broken", TESTS.parent / "shmres/_core"
+    shutil.copytree(Path(shmres.__file__).parent, copy / "shmres")
+    for file in copy.glob("shmres/_core/*.pyx"):
+        file.unlink()  # so that only the broken one is built
+    source = (sources / name).read_text()
+    assert source.count(right) == 1
+    (copy / "shmres/_core" / name).write_text(source.replace(right, wrong))
+    build = [sys.executable, TESTS.parent / "setup.py", "build_ext", "--inplace"]
+    subprocess.run(build, cwd=copy, check=True, capture_output=True)
+    result = walk(*arguments, PYTHONPATH=copy)
+    assert result.returncode == 1
+    assert "Killed at point" in result.stderr
