@@ -85,6 +85,26 @@ def test_a_restored_queue_continues_in_the_very_same_order(copy_of, order, kind)
     assert drained(copy) == drained(queue)
 
 
+def test_a_large_unseeded_pool_looks_for_arrivals_when_the_original_does(copy_of):
+    queue = RandomShuffleQueue(2000, 10, int, ())
+    queue.enqueue_many(range(1000)), queue.dequeue()
+    copy = copy_of(queue)
+    for number in range(100):
+        queue.enqueue(-number), copy.enqueue(-number)
+        assert copy.dequeue() == queue.dequeue()
+
+
+def test_a_producers_failure_does_not_come_back_as_the_end_of_the_data(copy_of):
+    queue = FIFOQueue(9, int, (), producers=1)
+    with pytest.raises(KeyError), queue.producer():
+        raise KeyError
+    queue.close()
+    copy = copy_of(queue)
+    with copy.producer():
+        copy.enqueue(1)
+    assert [batch.tolist() for batch in copy.batches(2)] == [[1]]
+
+
 def test_a_closed_queue_comes_back_closed(copy_of):
     queue = RandomShuffleQueue(9, 5, int, ())
     queue.enqueue_many([1, 2, 3])
@@ -190,8 +210,9 @@ def test_a_reader_resumes_where_its_files_are_now(tmp_path, path, monkeypatch):
     with FixedLengthRecordReader(["a", "b.gz"], 1, shared_name="reader") as reader:
         reader.read_up_to(9), reader.read()
         shmres.save(path, [reader])
-    for folder, step in [(tmp_path, lambda: None), (tmp_path / "new", None)]:
-        step or (tmp_path / "old").rename(folder)
+    for folder in (tmp_path, tmp_path / "new"):
+        if not folder.exists():
+            (tmp_path / "old").rename(folder)
         monkeypatch.chdir(folder)
         with shmres.restore(path)["reader"] as reader:
             assert (reader.read()[0], reader.num_records_produced()) == ("b.gz:1", 6)

@@ -38,10 +38,10 @@ def data(*arguments, code=0):
     return json.loads(run(*arguments, "--json", code=code))
 
 
-def on_a_terminal(*arguments, interrupt_at=None):
+def on_a_terminal(*arguments, interrupt_at=None, columns=200):
     """The exit code, and all that reached the screen."""
     screen, terminal = pty.openpty()
-    environment = os.environ | {"TERM": "xterm", "COLUMNS": "200"}
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": str(columns)}
     process = subprocess.Popen(
         [*COMMAND, *arguments], stdout=terminal, stderr=terminal, env=environment
     )
@@ -80,6 +80,12 @@ def test_ls_shows_kinds_fill_processes_and_state(container):
         ["table", "HashTable", "1", "key", "0", "live,", "kept"],
         ["was", "Variable", "version", "1", "0", "stale"],
     ]
+
+
+def test_a_narrow_screen_keeps_the_names(container):
+    _queue = FIFOQueue(100_000, int, (), shared_name="training-images")
+    for command in (["ls"], ["top", "-n", "1", "-d", "0.05"]):
+        assert "training-images" in on_a_terminal(*command, "-c", container, columns=48)[1]
 
 
 def test_inspect(container):

@@ -43,22 +43,27 @@ def walk(library, tmp_path):
     return walk
 
 
-def assert_passes(result, record_property):
+def assert_passes(result):
     assert result.returncode == 0, result.stderr
-    record_property("kills", int(result.stdout))
+    print(f"{int(result.stdout)} kills")
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_a_killed_operation_happened_wholly_or_not_at_all(name, walk, record_property):
-    assert_passes(walk(name), record_property)
+def test_a_killed_operation_happened_wholly_or_not_at_all(name, walk):
+    assert_passes(walk(name))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_repair_can_be_killed_too(name, walk, record_property):
-    assert_passes(walk(name, "--repairs"), record_property)
+def test_repair_can_be_killed_too(name, walk):
+    assert_passes(walk(name, "--repairs"))
 
 
+UNDO_ROW = (
+    "            memcpy(value + undo.rows_offset + entry[0] * undo.row_bytes, entry + 1, "
+    "undo.row_bytes)\n"
+)
+STRIKE_OFF = "            commit64(&undo.count, undo.count - 1)\n"
 SABOTAGE = {
     "a half-done swap is not finished": (
         "queue_repair.pyx",
@@ -90,11 +95,10 @@ SABOTAGE = {
         "while undo.count > 1: ",
         ["variable-scatter_add-copying"],
     ),
-    "repair declares success before it has begun": (
+    "a row is struck off the log before it is put back": (
         "variable_state.pyx",
-        "    if undo.version > version and undo.count:\n",
-        "    commit32(&shared.lock.damaged, False)\n"
-        "    if undo.version > version and undo.count:\n",
+        UNDO_ROW + STRIKE_OFF,
+        STRIKE_OFF + UNDO_ROW,
         ["variable-scatter_add-copying", "--repairs"],
     ),
 }

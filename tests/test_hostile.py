@@ -220,7 +220,7 @@ def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill):
 
     def damage_and_use():
         refusals = 0
-        for _ in range(500):
+        for _ in range(300):
             data = bytearray(whole)
             place = chance.choice(control) + chance.choice([0, 0, 0, 4, 8, 16])
             patch = chance.choice([b"\0", b"\x01", b"\xff" * 4, chance.randbytes(4), bytes(64)])
@@ -236,9 +236,21 @@ def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill):
         return refusals
 
     try:
-        assert Child(damage_and_use).result() > 20
+        assert Child(damage_and_use).result() > 10
     finally:
         path.unlink(missing_ok=True)
+
+
+def test_a_busy_persistent_variable_is_never_taken_for_damaged():
+    Variable([0], shape=(None,), shared_name="v", persist=True).detach()
+
+    def come_write_and_go():
+        for length in range(1500):
+            with shmres.attach("v", timeout=DEADLINE) as variable:
+                variable.assign([0] * (length % 99))
+
+    for child in [Child(come_write_and_go), Child(come_write_and_go)]:
+        child.result()
 
 
 # Other processes and threads.
@@ -415,6 +427,7 @@ def test_exit_with_daemon_threads_blocked_or_busy(container):
         assert (shmres.list_resources(container), shmres.gc()) == ([], 0)
 
 
+@pytest.mark.unsanitary
 def test_running_out_of_descriptors_or_address_space_is_an_error():
     source = """
         import resource

@@ -22,6 +22,7 @@ from shmres import (
 GIB = 2**30
 
 
+@pytest.mark.slow
 def test_over_a_thousand_processes_wait_on_one_queue():
     requests, replies, count = FIFOQueue(9, int, ()), FIFOQueue(None, int, ()), 1100
     pids = []
@@ -58,15 +59,6 @@ def test_waiting_calls():
     child.kill()
     queue.enqueue(1)
     assert queue.dequeue(timeout=DEADLINE) == 1
-
-
-def test_pinned_versions():
-    variable = Variable(0)
-    held = [(variable.read(), variable.assign(n + 1))[0] for n in range(1022)]
-    held.append(variable.read())
-    with pytest.raises(ResourceExhaustedError, match="limit of 1,023 buffers"):
-        variable.assign(-1)
-    assert held == list(range(1023))
 
 
 def test_components():

@@ -32,3 +32,15 @@ def test_every_public_name_resolves_and_any_kind_attaches_in_a_fresh_process():
     assert not hasattr(shmres, "Queue")
     with shmres.Variable(3, shared_name="v"):
         assert run_script("print(shmres.attach('v').read())").stdout == "3\n"
+
+
+def test_a_fork_during_another_threads_first_use_does_not_hang():
+    run_script("""
+        import os, sys, threading
+        threading.Thread(target=lambda: shmres.Loader).start()
+        while "shmres.loader" not in sys.modules:
+            pass
+        if not os.fork():
+            os._exit(not shmres.Loader)
+        assert os.wait()[1] == 0
+    """)

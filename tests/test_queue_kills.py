@@ -60,6 +60,7 @@ class Job:
 
 @pytest.mark.parametrize("width", [8, 3000, None], ids=["small", "large", "varying"])
 @pytest.mark.parametrize("shuffled", [False, True], ids=["fifo", "shuffled"])
+@pytest.mark.slow
 def test_random_kills_tear_double_and_leak_nothing(shuffled, width):
     options = {"dtypes": int, "shapes": (width,), "on_worker_error": "continue"}
     queue = RandomShuffleQueue(40, 10, **options) if shuffled else FIFOQueue(40, **options)

@@ -126,6 +126,7 @@ def test_each_record_goes_to_one_caller(encoding):
     assert (reader.num_records_produced(), reader.num_work_units_completed()) == (len(NUMBERS), 2)
 
 
+@pytest.mark.slow
 def test_kills_leave_the_cursor_whole():
     with open("f", "wb") as file:
         file.truncate(2**30)

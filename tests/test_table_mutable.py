@@ -146,6 +146,7 @@ def test_memory_stays_bounded_under_endless_change():
 
 
 @pytest.mark.parametrize("value_dtype", [int, bytes])
+@pytest.mark.slow
 def test_killed_writers_leave_every_entry_whole(value_dtype):
     """A value is made from its key, and the permanent keys are only ever overwritten."""
     table, chance = MutableHashTable(str, value_dtype), random.Random(0)

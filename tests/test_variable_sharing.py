@@ -180,6 +180,7 @@ def test_concurrent_adds_lose_no_update():
 
 
 @pytest.mark.parametrize("mode", ["dense", "sparse", "both"])
+@pytest.mark.slow
 def test_a_killed_write_happened_wholly_or_not_at_all(mode):
     """Every write adds 2 to every number, so a value must be twice its version throughout."""
     twos, each_twice = np.full((500, 64), 2), np.tile(np.arange(500), 2)

@@ -22,6 +22,7 @@ from shmres._core.queue_state cimport (
     FAILURE_BYTES,
     Queue,
     Shared,
+    admit,
     cells_for_bytes,
     free_count,
     is_closed,
@@ -235,6 +236,7 @@ cdef class QueueCore:
             if cells > free_count(&self.queue):
                 self.reserve(cells)
             load_element(&self.queue, source, size)
+        admit(&self.queue)  # as saving did to the original, whose next draws depend on it
 
     cdef int reserve(self, uint64_t cells) except -1:
         """Have this many free cells, in a queue that nobody else can reach yet."""

@@ -6,9 +6,11 @@ from shmres._core.cells cimport Cells, Stream, cell_data, next_run, stream_at
 from shmres._core.queue_census cimport MALFORMED, measure
 from shmres._core.queue_state cimport (
     CANCELLED,
+    OPEN,
     Shared,
     admit,
     cells_for_bytes,
+    has_failed,
     pool_entry,
     pool_size,
     publish,
@@ -23,13 +25,14 @@ cdef enum:
 
 
 cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
-    """Under the outlet's lock, which keeps the elements in their cells. Producers carry on."""
+    """Under the outlet's lock, which keeps the elements in their cells. Enqueues may go on."""
     cdef Save* save = <Save*>call
     cdef Shared* shared = queue.shared
     admit(queue)
     cdef int64_t count = pool_size(queue), place
-    save.summary = Summary(count, shared.outlet.dequeued, shared.closing,
-                           shared.endings[<int>FINISHED])
+    # A failure is not saved, so that its producer can run again, and must not become a quiet end.
+    cdef uint32_t closing = OPEN if has_failed(queue) else shared.closing
+    save.summary = Summary(count, shared.outlet.dequeued, closing, shared.endings[<int>FINISHED])
     cdef uint64_t size = save.fixed_bytes
     cdef uint32_t cell
     for place in range(count):

@@ -122,9 +122,6 @@ cdef class VariableCore:
     def may_be_viewed(self):
         return bool(load32(&self.shared.viewed))
 
-    def size(self):
-        return current(&self.variable).size
-
     def layout(self):
         """The hash of the value's layout, or 0 if there is no value."""
         check_usable(self.segment)

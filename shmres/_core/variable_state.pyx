@@ -145,12 +145,14 @@ cdef bint is_sound(Variable* variable) noexcept nogil:
     cdef Shared* shared = variable.shared
     cdef Buffer* value = current(variable)
     cdef Undo* undo = &shared.undo
-    variable.error = BEYOND_REPAIR
-    if not (buffer_of(shared.head) < <int64_t>shared.buffer_count <= BUFFERS
-            and shared.end == whole_pages(shared.end) and value.size <= value.allocated
-            and (value.layout != 0) == (buffer_of(shared.head) != LOG) == (shared.head != 0)
-            == (version_of(shared.head) != 0)
-            and (<Segment>variable.segment).body + sizeof(Shared) <= shared.end):
+    if version_of(shared.head) == 0:
+        if shared.head or value.layout:
+            return False
+    elif buffer_of(shared.head) == LOG or not value.layout or not 0 < value.size <= value.allocated:
+        return False
+    if not buffer_of(shared.head) < <int64_t>shared.buffer_count <= BUFFERS:
+        return False
+    if shared.end != whole_pages(shared.end) or shared.end < first_offset(variable):
         return False
     for number in range(<int>BUFFERS):
         if not lies_in_file(variable, &shared.buffers[number]):
@@ -160,11 +162,14 @@ cdef bint is_sound(Variable* variable) noexcept nogil:
         and undo.count <= shared.buffers[<int>LOG].allocated // undo_stride(undo))
 
 
+cdef inline uint64_t first_offset(Variable* variable) noexcept nogil:
+    return (<Segment>variable.segment).body + sizeof(Shared)
+
+
 cdef inline bint lies_in_file(Variable* variable, Buffer* buffer) noexcept nogil:
-    cdef uint64_t start = (<Segment>variable.segment).body + sizeof(Shared)
     if buffer.capacity == 0:
         return buffer.allocated == 0
-    return (start <= buffer.offset <= variable.shared.end
+    return (first_offset(variable) <= buffer.offset <= variable.shared.end
             and buffer.allocated <= buffer.capacity <= variable.shared.end - buffer.offset
             and (buffer.allocated == 0
                  or (<Segment>variable.segment).reaches(buffer.offset + buffer.allocated)))
@@ -180,6 +185,7 @@ cdef bint repair(Variable* variable) noexcept nogil:
     cdef int64_t* entry
     cdef uint64_t rows
     if not is_sound(variable):
+        variable.error = BEYOND_REPAIR
         return False
     if undo.version > version and undo.count:
         value, log = address_of(variable, buffer_of(shared.head)), address_of(variable, LOG)

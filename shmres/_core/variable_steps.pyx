@@ -2,6 +2,7 @@
 
 from libc.string cimport memcpy, memmove
 
+from shmres._core.segment cimport BEYOND_REPAIR
 from shmres._core.system cimport commit64, prefetch
 from shmres._core.transfer cimport Sink
 from shmres._core.variable_state cimport (
@@ -56,7 +57,12 @@ cdef Outcome look(Variable* variable, Job* job) noexcept nogil:
 
 
 cdef Outcome check(Variable* variable, Job* job) noexcept nogil:
-    return DONE if is_sound(variable) else FAULT
+    return DONE if is_sound(variable) else beyond_repair(variable)
+
+
+cdef Outcome beyond_repair(Variable* variable) noexcept nogil:
+    variable.error = BEYOND_REPAIR
+    return FAULT
 
 
 # Dense calls.
@@ -65,6 +71,8 @@ cdef Outcome copy_out(Variable* variable, Job* job) noexcept nogil:
     cdef Piece* piece
     for index in range(job.piece_count):
         piece = &job.pieces[index]
+        if piece.offset + piece.size > current(variable).size:
+            return beyond_repair(variable)
         memmove(piece.data, value_of(variable) + piece.offset, piece.size)
     return DONE
 

@@ -27,6 +27,10 @@ _REMEDIES = {
     errno.ENOTDIR: (NotFoundError, "check the path"),
     errno.ENOSPC: (ResourceExhaustedError, "make room on that disk, or use another"),
     errno.EDQUOT: (ResourceExhaustedError, "make room on that disk, or use another"),
+    errno.EMFILE: (
+        ResourceExhaustedError,
+        "raise `ulimit -n`, as each resource takes a descriptor",
+    ),
     errno.EFBIG: (ResourceExhaustedError, "check `ulimit -f`, or use another disk"),
 }
 
@@ -77,16 +81,18 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    with contextlib.suppress(OSError):  # Not every folder can be synced, and the file is in place.
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def _remove_if_abandoned(partial: Path) -> None:
-    with contextlib.suppress(OSError), open(partial, "r+b") as file:
+    with contextlib.suppress(OSError), open(partial, "rb") as file:
         status = partial.stat()
-        if status.st_size or time.time() - status.st_mtime > 60:  # or it is about to be locked
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # One that is new and still empty may be about to be locked.
+        if status.st_size or time.time() - status.st_mtime > 60:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             partial.unlink()

@@ -58,7 +58,8 @@ def restore_metered(
                     resource._creating(file, identity, attributes, details, persist)
                 )
                 _load(resource, entry, stream, meter)
-        # Commit, one by one. Killed before the last: only persistent ones that are whole remain.
+        # Commit, last first. Killed in between: of the persistent ones, those committed remain.
+        stack.close()
     return restored
 
 
@@ -81,7 +82,7 @@ def _vacant(identity: Identity, kind: str, deadline: int) -> Iterator[SegmentFil
     with claim(identity.file_name, identity.label(kind), deadline) as file:
         if not file.is_empty():
             raise AlreadyExistsError(
-                f"{identity.label('a resource')} is live, so nothing was restored; destroy it "
+                f"{identity.label('resource')} is live, so nothing was restored; destroy it "
                 f"first, or restore into another container"
             )
         yield file

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import io
 import itertools
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -49,6 +50,12 @@ def _not_empty(_: click.Context, __: click.Parameter, container: str | None) -> 
     return container
 
 
+def _a_number(_: click.Context, __: click.Parameter, seconds: float) -> float:
+    if math.isnan(seconds):
+        raise click.BadParameter("it is not a number")
+    return seconds
+
+
 def _container_option(default: str) -> Callable[[Command], Command]:
     return click.option("-c", "--container", callback=_not_empty, help=f"[default: {default}]")
 
@@ -58,6 +65,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 timeout_option = click.option(
     "--timeout",
     type=click.FloatRange(0),
+    callback=_a_number,
     default=10,
     show_default=True,
     metavar="SECONDS",
@@ -102,6 +110,7 @@ def inspect(name: str, container: str | None, as_json: bool) -> None:
     "-d",
     "--interval",
     type=click.FloatRange(0.05, 3600),
+    callback=_a_number,
     default=1,
     show_default=True,
     metavar="SECONDS",

@@ -3,28 +3,25 @@
 import dataclasses
 from pathlib import Path
 
+from rich.console import RenderableType
 from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 from shmres.cli.inventory import Listing
-from shmres.cli.output import counted, figures, new_table, pairs, plain, words
+from shmres.cli.output import counted, figures, fitted_table, pairs, plain, words
 
 _COLOURS = {"live": "green", "stale": "yellow", "creating": "cyan"}
 
 
 def listings_table(listings: list[Listing]) -> Table:
-    table = new_table(
-        words("Container"),
-        words("Name"),
-        words("Kind"),
-        figures("Bytes"),
-        figures("Fill"),
-        figures("Procs"),
+    columns = [
+        *map(words, ["Container", "Name", "Kind"]),
+        *map(figures, ["Bytes", "Fill", "Procs"]),
         words("State"),
-    )
-    for listing in listings:
-        table.add_row(
+    ]
+    rows: list[list[RenderableType]] = [
+        [
             plain(listing.container or "?"),
             plain(listing.name or Path(listing.path).name),
             plain(listing.kind or "?"),
@@ -32,13 +29,15 @@ def listings_table(listings: list[Listing]) -> Table:
             fill(listing),
             processes(listing),
             _state(listing),
-        )
-    return table
+        ]
+        for listing in listings
+    ]
+    return fitted_table(columns, rows, ["Kind", "Fill", "Procs", "Bytes"])
 
 
 def details_table(listing: Listing) -> Table:
     fields = dataclasses.asdict(listing)
-    nested = fields.pop("attributes") | fields.pop("stats")
+    nested = fields.pop("stats") | fields.pop("attributes")
     if not listing.problem:
         del fields["problem"]
     return pairs((fields | nested).items())

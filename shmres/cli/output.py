@@ -10,12 +10,14 @@ from typing import Any
 import click
 from rich import box, progress
 from rich.console import Console, RenderableType
+from rich.measure import measure_renderables
 from rich.table import Column, Table
 from rich.text import Text
 
 from shmres._core.transfer import Meter
 
 _UNLIMITED_WIDTH = 100_000
+_LONG_NAME = 18
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -37,10 +39,29 @@ def show_json(data: Any) -> None:
     click.echo(json.dumps(data))
 
 
-def new_table(*columns: Column) -> Table:
-    return Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False
+def fitted_table(
+    columns: list[Column], rows: list[list[RenderableType]], expendable: list[str]
+) -> Table:
+    """On a narrow screen, the `expendable` columns go, in that order, before names are folded."""
+    screen = console()
+    widths = {
+        column.header: 1 + min(_LONG_NAME, measure_renderables(screen, screen.options, cells)[1])
+        for column, *cells in zip(columns, [c.header for c in columns], *rows, strict=True)
+    }
+    for header in expendable:
+        if sum(widths.values()) + len(widths) > screen.width:
+            del widths[header]
+    kept = [number for number, column in enumerate(columns) if column.header in widths]
+    table = Table(
+        *(columns[number] for number in kept),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 0, 0, 1),
+        pad_edge=False,
     )
+    for row in rows:
+        table.add_row(*(row[number] for number in kept))
+    return table
 
 
 def words(header: str) -> Column:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.filesize import decimal
 from rich.progress_bar import ProgressBar
 from rich.table import Column
@@ -13,7 +13,7 @@ from rich.text import Text
 
 from shmres.cli.inventory import Listing, survey
 from shmres.cli.listing_views import fill, processes
-from shmres.cli.output import counted, figures, new_table, plain, words
+from shmres.cli.output import counted, figures, fitted_table, plain, words
 
 _NOTABLE_WAIT = 0.05  # seconds of waiting in each second
 _NEARLY = 0.9
@@ -77,34 +77,38 @@ def _bottleneck(queue: Listing, rates: dict[str, float]) -> str:
 
 
 def frame(activities: list[Activity]) -> Group:
-    table = new_table(
-        words("Container"),
-        words("Name"),
+    columns = [
+        *map(words, ["Container", "Name"]),
         figures("Fill"),
-        Column("", max_width=10),
-        figures("In/s"),
-        figures("Out/s"),
-        figures("Procs"),
+        Column("", no_wrap=True),
+        *map(figures, ["In/s", "Out/s", "Procs"]),
         Column("Bottleneck", no_wrap=True),
-    )
-    for activity in activities:
-        capacity, bottleneck = activity.stats.get("capacity"), activity.bottleneck or ""
-        table.add_row(
-            plain(activity.container),
-            plain(activity.name),
-            fill(activity),
-            ProgressBar(capacity, activity.stats["size"], 10, **_BAR) if capacity else "",
-            _rate(activity.in_per_second),
-            _rate(activity.out_per_second),
-            processes(activity),
-            Text(bottleneck, _COLOURS.get(bottleneck, "dim")),
-        )
+    ]
+    rows = [_row(activity) for activity in activities]
     size = decimal(sum(activity.bytes for activity in activities))
     heading = f"{time.strftime('%X')}  {counted(len(activities), 'live resource')}, {size}\n"
+    table = fitted_table(columns, rows, ["Procs", "", "Fill", "Container", "In/s"])
     return Group(Text(heading, "bold"), table)
 
 
-_BAR: dict[str, Any] = {"complete_style": "cyan", "finished_style": "cyan"}
+def _row(activity: Activity) -> list[RenderableType]:
+    bottleneck = activity.bottleneck or ""
+    return [
+        plain(activity.container),
+        plain(activity.name),
+        fill(activity),
+        _gauge(activity.stats),
+        _rate(activity.in_per_second),
+        _rate(activity.out_per_second),
+        processes(activity),
+        Text(bottleneck, _COLOURS.get(bottleneck, "dim")),
+    ]
+
+
+def _gauge(stats: dict[str, Any]) -> RenderableType:
+    if not (capacity := stats.get("capacity")):
+        return ""
+    return ProgressBar(capacity, stats["size"], 8, complete_style="cyan", finished_style="cyan")
 
 
 def _rate(per_second: float | None) -> str:

@@ -206,16 +206,7 @@ class Queue(Resource):
         return self._core.save(sink, timeout)
 
     def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        names = (
-            "capacity",
-            "dtypes",
-            "shapes",
-            "names",
-            "producers",
-            "on_worker_error",
-            "max_bytes",
-        )
-        checked = self._declare(*(attributes[name] for name in names))
+        checked = arguments.call_with(self._declare, attributes)
         return checked, Queue._plan(self, checked)
 
     def _load(self, source: Source, state: Settings) -> None:

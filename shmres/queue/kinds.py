@@ -123,8 +123,7 @@ class RandomShuffleQueue(Queue):
 
     def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
         checked, details = super()._recall(attributes, state)
-        names = ("capacity", "min_after_dequeue", "seed", "seed2")
-        checked |= self._declare_shuffle(*(attributes[name] for name in names))
+        checked |= arguments.call_with(self._declare_shuffle, attributes)
         return checked, details | {"seeds": state["seeds"]}
 
     def _differences(self, attributes: Settings) -> Settings:

@@ -205,8 +205,7 @@ class FixedLengthRecordReader(Resource):
         return self._spec.details | {"position": self._position()}
 
     def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        names = ("files", "record_bytes", "header_bytes", "footer_bytes", "hop_bytes")
-        checked = self._declare(*(attributes[name] for name in names))
+        checked = arguments.call_with(self._declare, attributes)
         files = checked["files"]
         checked["encoding"] = tuple(
             file_encodings(self._label, (file,), encoding)[0]

@@ -1,6 +1,8 @@
 """Checks of arguments that several resources take."""
 
+import inspect
 import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from shmres.errors import InvalidArgumentError
@@ -33,6 +35,11 @@ def shape(label: str, value: Any) -> Shape:
         for size in sizes
     ]
     return tuple(None if size == -1 else size for size in checked)
+
+
+def call_with(declare: Callable[..., dict[str, Any]], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a function that checks a constructor's arguments the saved ones of the same names."""
+    return declare(**{name: saved[name] for name in inspect.signature(declare).parameters})
 
 
 def fits(actual: tuple[int, ...], declared: Shape | None) -> bool:

@@ -181,9 +181,8 @@ class Table(Resource):
         return self._core.save(sink, timeout) if self._core.is_initialized() else {}
 
     def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        names = ("key_dtype", "value_dtype", "default_value", "value_shape")
-        key_dtype, value_dtype, default, shape = (attributes[name] for name in names)
-        checked = self._declare(key_dtype, value_dtype, None, shape)
+        default, shape = attributes["default_value"], attributes["value_shape"]
+        checked = self._declare(attributes["key_dtype"], attributes["value_dtype"], None, shape)
         if default is not None and self._values.fixed_bytes not in (None, len(default)):
             raise ValueError("the default value has the wrong size")
         return checked | {"default_value": default}, self._plan(checked)

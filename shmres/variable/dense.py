@@ -16,6 +16,7 @@ from shmres.variable.declaration import conform
 from shmres.variable.layout import LENGTH_BYTES, Layout
 
 Result = TypeVar("Result")
+_LONGEST_LAYOUT = 2**30  # so that a damaged length is reported, not allocated
 _BYTE = np.dtype(np.uint8)
 
 
@@ -149,7 +150,7 @@ class DenseCalls(Resource):
                 continue
             length = np.zeros(1, "<u8")
             if self._core.copy_out(live, [0], [length], deadline, is_value=False):
-                header = np.zeros(min(LENGTH_BYTES + int(length[0]), self._core.size()), _BYTE)
+                header = np.zeros(LENGTH_BYTES + min(int(length[0]), _LONGEST_LAYOUT), _BYTE)
                 if self._core.copy_out(live, [0], [header], deadline, is_value=False):
                     self._last_layout = Layout.parse(self._label, header, live)
         return None

@@ -13,7 +13,7 @@ from shmres.store import arguments
 from shmres.store.handle import DataType, ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.resource import IfExists
-from shmres.store.spec import Settings, damaged
+from shmres.store.spec import Settings
 from shmres.variable import declaration
 from shmres.variable.layout import Layout
 from shmres.variable.sparse import SparseCalls
@@ -99,9 +99,9 @@ class Variable(SparseCalls):
 
     def _audit(self) -> None:
         super()._audit()
-        layout = self._layout(deadline_after(0, self._label))
-        if layout and layout.size != self._core.size():
-            raise damaged(self._label)
+        deadline = deadline_after(0, self._label)
+        if layout := self._layout(deadline):  # The buffer must reach to the end of its last array.
+            self._core.copy_out(layout.hash, [layout.size], [np.empty(0)], deadline, is_value=False)
 
     def _settle(self) -> None:
         if self._declared is None:
