@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from shmres._core.segment cimport Segment
-from shmres._core.system cimport bit_length, prefetch, stream as stream_copy
+from shmres._core.system cimport bit_length, prefetch_range, stream as stream_copy
 
 # A queue keeps its elements in equal cells: one each if their size is fixed, else a chain.
 # Cells come in windows, each as large as all before it, so that growth never moves anything.
@@ -10,6 +10,7 @@ from shmres._core.system cimport bit_length, prefetch, stream as stream_copy
 cdef enum:
     MAX_WINDOWS = 32
     MAX_CELLS = 0x7FFFFFFF
+    PREFETCHED_BYTES = 4096     # of a cell; by then the processor has seen where a copy is going
 
 # Five arrays of cell numbers precede the cells of each window.
 cdef enum Index:
@@ -75,13 +76,15 @@ cdef inline Stream stream_at(Cells* cells, uint32_t cell) noexcept nogil:
     return Stream(cell_data(cells, cell), cells.cell_bytes, cell)
 
 
-cdef inline void prefetch_chain(Cells* cells, uint32_t cell) noexcept nogil:
+cdef inline void prefetch_cell(Cells* cells, uint32_t cell) noexcept nogil:
+    prefetch_range(cell_data(cells, cell), min(cells.cell_bytes, <uint64_t>PREFETCHED_BYTES))
+
+
+cdef inline void prefetch_chain(Cells* cells, uint32_t cell, bint chained) noexcept nogil:
     """Ask for the first cells all at once, since the processor cannot guess where each lies."""
-    cdef uint64_t offset
     for _ in range(8):
-        for offset in range(0, cells.cell_bytes, 64):
-            prefetch(cell_data(cells, cell) + offset)
-        cell = entry(cells, NEXT, cell)[0]
+        prefetch_cell(cells, cell)
+        cell = entry(cells, NEXT, cell)[0] if chained else NO_CELL
         if cell == NO_CELL:
             return
 

@@ -13,6 +13,7 @@ from shmres._core.queue_call cimport (
     Outcome,
     Patience,
     Portion,
+    free_claim,
     run_on_both_sides,
     run_on_one_side,
     ticket_of,
@@ -150,6 +151,8 @@ cdef class QueueCore:
             error.enqueued = call.done
             self.wind_up(&call, steps.give_up)
             raise
+        finally:
+            free_claim(&call)
 
     def dequeue(self, timeout):
         cdef Column[MAX_COMPONENTS] columns
@@ -170,9 +173,12 @@ cdef class QueueCore:
         self.begin(&call, &self.shared.dequeuers, timeout)
         call.wanted, call.portion = min(count, MOST_AT_ONCE), portion
         if call.wanted == 0:
-            return unpack_batch(self.layout, &self.queue.cells, 0, 0, plan), 0
+            return unpack_batch(self.layout, &self.queue.cells, NULL, 0, plan), 0
         self.populate()
-        batch = self.receive(&call, True, plan)
+        try:
+            batch = self.receive(&call, True, plan)
+        finally:
+            free_claim(&call)
         return batch, call.claimed
 
     def set_floor(self, int64_t floor):
@@ -309,6 +315,7 @@ cdef class QueueCore:
         call.deadline = deadline_after(timeout, self.segment.label)
         call.patience, call.portion, call.quick = Patience.FRESH, Portion.ALL, False
         call.waited = call.wanted = call.done = call.claimed = call.bell_count = 0
+        call.claim, call.claim_room = &call.single, 1
         return 0
 
     cdef inline Outcome step(self, Call* call, Action action) except? Outcome.FORKED:
@@ -353,10 +360,10 @@ cdef class QueueCore:
         self.complete(call, steps.try_dequeue)
         try:
             if batched:
-                result = unpack_batch(self.layout, &self.queue.cells, call.first, call.claimed,
+                result = unpack_batch(self.layout, &self.queue.cells, call.claim, call.claimed,
                                       plan)
             else:
-                result = unpack_element(self.layout, &self.queue.cells, call.first)
+                result = unpack_element(self.layout, &self.queue.cells, call.claim[0])
         except BaseException:
             call.deadline = NEVER   # Abandoning the claim would lose its elements.
             self.complete(call, steps.give_up)

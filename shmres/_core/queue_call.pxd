@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdlib cimport free, malloc
 
 from shmres._core.elements cimport Column
 from shmres._core.queue_state cimport CANCELLED, Queue, is_closed
@@ -58,8 +59,10 @@ cdef struct Call:
     int64_t wanted          # elements
     int64_t done
     Portion portion
-    uint32_t first          # the claim
-    uint32_t claimed
+    uint32_t claimed        # elements
+    uint32_t* claim         # the first cell of each; private, as following SIBLING misses the cache
+    uint32_t claim_room
+    uint32_t single         # where `claim` points until it needs more room
     bint quick              # small enough to copy under the lock
     Column* columns
     int column_count
@@ -88,6 +91,18 @@ cdef inline bint is_complete(Queue* queue) noexcept nogil:
 
 cdef inline Ticket* ticket_of(Call* call) noexcept nogil:
     return &call.line.tickets[call.ticket]
+
+
+cdef inline bint make_room_to_claim(Call* call, uint32_t count) noexcept nogil:
+    if count > call.claim_room:
+        free_claim(call)
+        call.claim, call.claim_room = <uint32_t*>malloc(count * sizeof(uint32_t)), count
+    return call.claim != NULL
+
+
+cdef inline void free_claim(Call* call) noexcept nogil:
+    if call.claim_room > 1:
+        free(call.claim)
 
 
 cdef inline bint take_ticket(Call* call) noexcept nogil:

@@ -84,11 +84,12 @@ cdef struct Queue:
 
 cdef void read_outlet(Queue* queue) noexcept nogil
 cdef uint32_t take_free_chain(Queue* queue, uint64_t length) noexcept nogil
-cdef void publish(Queue* queue, uint32_t cell, uint32_t count) noexcept nogil
+cdef void publish(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void admit(Queue* queue) noexcept nogil
-cdef uint32_t withdraw(Queue* queue, uint32_t count) noexcept nogil
-cdef void put_back(Queue* queue, uint32_t cell, uint32_t count) noexcept nogil
-cdef void free_cells(Queue* queue, uint32_t first, uint32_t count) noexcept nogil
+cdef void withdraw(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
+cdef uint32_t likely_next(Queue* queue) noexcept nogil
+cdef void put_back(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
+cdef void free_cells(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void adopt_cells(Queue* queue, uint32_t count) noexcept nogil
 cdef void end_producer(Queue* queue, uint32_t number, uint32_t ending, const char* traceback,
                        uint32_t length) noexcept nogil

@@ -5,7 +5,7 @@ What is derived (the free cells, the counts of claims) is updated freely, since 
 
 from libc.string cimport memcpy
 
-from shmres._core.cells cimport FREE, NEXT, NO_CELL, SIBLING
+from shmres._core.cells cimport FREE, NEXT, NO_CELL
 from shmres._core.philox cimport draw
 from shmres._core.system cimport commit32, commit64
 from shmres._core.tickets cimport Ticket, leave_line
@@ -36,13 +36,11 @@ cdef uint32_t take_free_chain(Queue* queue, uint64_t length) noexcept nogil:
     return first
 
 
-cdef void publish(Queue* queue, uint32_t cell, uint32_t count) noexcept nogil:
-    """Add filled elements to the queue."""
+cdef void publish(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil:
+    """Add filled elements to the queue. Here and below, they are given by their first cells."""
     cdef uint64_t enqueued = queue.shared.inlet.enqueued
     for index in range(count):
-        if index:
-            cell = entry(&queue.cells, SIBLING, cell)[0]
-        ring_entry(queue, ARRIVALS, enqueued + index)[0] = cell
+        ring_entry(queue, ARRIVALS, enqueued + index)[0] = firsts[index]
     # Commit. Killed before: they lie beyond the end, and repair frees them. After: all are queued.
     commit64(&queue.shared.inlet.enqueued, enqueued + count)
 
@@ -60,17 +58,13 @@ cdef void admit(Queue* queue) noexcept nogil:
     commit64(&outlet.admitted, enqueued)
 
 
-cdef uint32_t withdraw(Queue* queue, uint32_t count) noexcept nogil:
-    """Remove the next `count` elements, and return the first. The rest follow by SIBLING."""
-    cdef uint32_t first = NO_CELL, cell
-    cdef uint32_t* link = &first
+cdef void withdraw(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil:
+    """Remove the next `count` elements."""
     for index in range(count):
-        cell = swap_draw_to_end(queue, index) if queue.shuffled else pool_entry(queue, index)[0]
-        link[0] = cell
-        link = entry(&queue.cells, SIBLING, cell)
+        firsts[index] = (swap_draw_to_end(queue, index) if queue.shuffled
+                         else pool_entry(queue, index)[0])
     # Commit. Killed before: all are still queued. After: all are lost with the caller.
     commit64(&queue.shared.outlet.dequeued, queue.shared.outlet.dequeued + count)
-    return first
 
 
 cdef inline uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nogil:
@@ -86,24 +80,29 @@ cdef inline uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nog
     return cell
 
 
-cdef void put_back(Queue* queue, uint32_t cell, uint32_t count) noexcept nogil:
+cdef uint32_t likely_next(Queue* queue) noexcept nogil:
+    """The element that the next dequeue gets, unless it looks for arrivals first."""
+    if not queue.shuffled:
+        return pool_entry(queue, 0)[0]
+    cdef uint32_t size = pool_size(queue)
+    return pool_entry(queue, draw(&queue.generator, queue.shared.outlet.dequeued) % size)[0]
+
+
+cdef void put_back(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil:
     """Undo a withdrawal whose elements were not delivered."""
     cdef int64_t place = pool_size(queue) if queue.shuffled else -<int64_t>count
     for index in range(count):
-        pool_entry(queue, place + index)[0] = cell
-        cell = entry(&queue.cells, SIBLING, cell)[0]
+        pool_entry(queue, place + index)[0] = firsts[index]
     # Commit. Killed before: they are lost with the caller. After: all are queued again.
     commit64(&queue.shared.outlet.dequeued, queue.shared.outlet.dequeued - count)
 
 
-cdef void free_cells(Queue* queue, uint32_t first, uint32_t count) noexcept nogil:
+cdef void free_cells(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil:
     """Hand the cells of claimed elements back to the inlet."""
     cdef uint64_t freed = queue.shared.outlet.freed
     cdef uint32_t cell
     for index in range(count):
-        if index:
-            first = entry(&queue.cells, SIBLING, first)[0]
-        cell = first
+        cell = firsts[index]
         while cell != NO_CELL:
             ring_entry(queue, FREE, freed)[0] = cell
             freed += 1

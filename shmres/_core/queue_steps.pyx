@@ -3,7 +3,16 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from posix.unistd cimport getpid
 
-from shmres._core.cells cimport SIBLING, allocate_cells, entry, map_cells, populate_cells
+from shmres._core.cells cimport (
+    FREE,
+    SIBLING,
+    allocate_cells,
+    entry,
+    map_cells,
+    populate_cells,
+    prefetch_cell,
+    prefetch_chain,
+)
 from shmres._core.elements cimport element_bytes, read_fixed_element, write_element
 from shmres._core.queue_call cimport (
     ALL,
@@ -11,6 +20,7 @@ from shmres._core.queue_call cimport (
     UP_TO,
     fault,
     is_complete,
+    make_room_to_claim,
     reserved_ahead,
     take_ticket,
     ticket_of,
@@ -30,10 +40,12 @@ from shmres._core.queue_state cimport (
     free_count,
     has_failed,
     is_closed,
+    likely_next,
     pool_size,
     publish,
     put_back,
     read_outlet,
+    ring_entry,
     room,
     size_of,
     take_free_chain,
@@ -48,8 +60,9 @@ from shmres._core.waiting cimport LISTENING
 cdef enum:
     LEAST_GROWTH = 64 << 10
     MOST_GROWTH = 8 << 20   # beyond what the call itself needs; others wait meanwhile
-    # Large elements in a queue this big leave the cache before they are dequeued anyway.
-    STREAMED_CELL = 16 << 10
+    # Long copies into a queue this big leave the cache before they are dequeued anyway.
+    STREAMED_CELL = 2 << 10
+    STREAMED_CLAIM = 16 << 10
     STREAMED_QUEUE = 64 << 20
     # An unseeded shuffle with a pool this large looks for arrivals only every few draws.
     LARGE_POOL = 256
@@ -68,8 +81,11 @@ cdef Outcome block(Call* call, uint32_t cells_needed=0) noexcept nogil:
 
 
 cdef Outcome record_claim(Call* call, int64_t need) noexcept nogil:
+    """So that a repair, which another's death may bring on, leaves these cells alone."""
     cdef Ticket* ticket = ticket_of(call)
-    ticket.first, ticket.claimed = call.first, call.claimed
+    for index in range(1, call.claimed):
+        entry(&call.queue.cells, SIBLING, call.claim[index - 1])[0] = call.claim[index]
+    ticket.first, ticket.claimed = call.claim[0], call.claimed
     ticket.need, ticket.cells_needed = need, 0
     return Outcome.CLAIMED
 
@@ -85,9 +101,9 @@ cdef Outcome give_up(Queue* queue, Call* call) noexcept nogil:
     """End a call that failed, undoing its claim."""
     if call.ticket and ticket_of(call).claimed:
         if call.line == &queue.shared.dequeuers:
-            put_back(queue, call.first, call.claimed)
+            put_back(queue, call.claim, call.claimed)
         else:
-            free_cells(queue, call.first, call.claimed)
+            free_cells(queue, call.claim, call.claimed)
             queue.shared.inlet.filling -= call.claimed
     return leave(call)
 
@@ -137,30 +153,31 @@ cdef Outcome try_enqueue(Queue* queue, Call* call) noexcept nogil:
     cdef bint at_once = call.quick and call.done + count == call.wanted
     if not at_once and not take_ticket(call):
         return Outcome.OUT_OF_TICKETS
-    cdef uint32_t* link = &call.first
+    if not make_room_to_claim(call, count):
+        return fault(call, NO_MEMORY)
     for index in range(count):
-        link[0] = take_free_chain(queue, cells_for(queue, call, call.done + index))
-        link = entry(&queue.cells, SIBLING, link[0])
+        call.claim[index] = take_free_chain(queue, cells_for(queue, call, call.done + index))
     call.claimed = count
     if not at_once:
         shared.inlet.filling += count
         return record_claim(call, call.wanted - call.done - count)
     copy_in(queue, call)
-    publish(queue, call.first, count)
+    publish(queue, call.claim, count)
     call.done += count
+    if free_count(queue):
+        prefetch_cell(&queue.cells, ring_entry(queue, FREE, shared.inlet.taken)[0])
     return leave(call)
 
 
 cdef void copy_in(Queue* queue, Call* call) noexcept nogil:
     """Fill the claimed cells, with or without the lock."""
-    cdef uint32_t cell = call.first
-    cdef bint past_cache = (queue.cells.cell_bytes >= STREAMED_CELL
-                            and queue.shared.cell_count * queue.cells.cell_bytes >= STREAMED_QUEUE)
+    cdef uint64_t cell_bytes = queue.cells.cell_bytes
+    cdef bint past_cache = (cell_bytes >= STREAMED_CELL
+                            and call.claimed * cell_bytes >= STREAMED_CLAIM
+                            and queue.shared.cell_count * cell_bytes >= STREAMED_QUEUE)
     for index in range(call.claimed):
-        if index:
-            cell = entry(&queue.cells, SIBLING, cell)[0]
-        write_element(&queue.cells, cell, call.columns, call.column_count, call.done + index,
-                      past_cache)
+        write_element(&queue.cells, call.claim[index], call.columns, call.column_count,
+                      call.done + index, past_cache)
     if past_cache:
         finish_streaming()
 
@@ -168,7 +185,7 @@ cdef void copy_in(Queue* queue, Call* call) noexcept nogil:
 cdef Outcome finish_enqueue(Queue* queue, Call* call) noexcept nogil:
     if queue.shared.closing == CANCELLED:
         return Outcome.IS_CLOSED
-    publish(queue, call.first, call.claimed)
+    publish(queue, call.claim, call.claimed)
     queue.shared.inlet.filling -= call.claimed
     ticket_of(call).claimed = 0
     call.done += call.claimed
@@ -248,16 +265,20 @@ cdef Outcome try_dequeue(Queue* queue, Call* call) noexcept nogil:
     if not call.quick and not take_ticket(call):
         return Outcome.OUT_OF_TICKETS
     call.claimed = min(count, call.wanted)
-    call.first = withdraw(queue, call.claimed)
+    if not make_room_to_claim(call, call.claimed):
+        return fault(call, NO_MEMORY)
+    withdraw(queue, call.claim, call.claimed)
     if not call.quick:
         return record_claim(call, 0)
-    read_fixed_element(&queue.cells, call.first, call.columns, call.column_count)
+    read_fixed_element(&queue.cells, call.claim[0], call.columns, call.column_count)
     return finish_dequeue(queue, call)
 
 
 cdef Outcome finish_dequeue(Queue* queue, Call* call) noexcept nogil:
-    free_cells(queue, call.first, call.claimed)
+    free_cells(queue, call.claim, call.claimed)
     commit64(&queue.shared.outlet.released, queue.shared.outlet.released + call.claimed)
+    if call.wanted == 1 and pool_size(queue):   # It arrives while Python is busy with this one.
+        prefetch_chain(&queue.cells, likely_next(queue), queue.chained)
     return leave(call)
 
 

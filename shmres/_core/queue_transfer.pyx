@@ -87,5 +87,5 @@ cdef int load_element(Queue* queue, Source source, uint64_t size) except -1:
         stream.left, left = 0, left - run
     if queue.chained and measure(queue, cell, size) != size:
         raise ValueError("an element does not have the queue's shapes")
-    publish(queue, cell, 1)
+    publish(queue, &cell, 1)
     return 0

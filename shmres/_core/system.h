@@ -44,6 +44,10 @@ static inline void shm_relax(void) {
         __asm__ volatile("");        \
     } while (0)
 
+static inline void shm_prefetch_range(const char *data, size_t size) {
+    for (size_t offset = 0; offset < size; offset += 64) shm_prefetch(data + offset);
+}
+
 /* Copies past the cache, which saves reading the lines that are about to be overwritten.
    Call shm_finish_streaming before telling anyone that the bytes are there. */
 static inline void shm_stream(char *to, const char *from, size_t size) {

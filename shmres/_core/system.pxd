@@ -14,6 +14,7 @@ cdef extern from "system.h" nogil:
     void fence "shm_fence"()
     void relax "shm_relax"()
     void prefetch "shm_prefetch"(const void* address)
+    void prefetch_range "shm_prefetch_range"(const char* data, size_t size)
     void stream "shm_stream"(char* to, const char* source, size_t size)
     void finish_streaming "shm_finish_streaming"()
     int bit_length "shm_bit_length"(uint64_t value)

@@ -8,10 +8,10 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
-from shmres._core.cells cimport SIBLING, Stream, entry, prefetch_chain, read, stream_at
+from shmres._core.cells cimport PREFETCHED_BYTES, Stream, read, stream_at
 from shmres._core.elements cimport BYTES, FIXED, MAX_RANK, RAGGED, Component
 from shmres._core.results cimport new_result
-from shmres._core.system cimport LONG_COPY
+from shmres._core.system cimport LONG_COPY, prefetch_range
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -55,8 +55,6 @@ cdef inline object scalar_if_rank_0(cnp.ndarray array):
 
 cdef object unpack_element(Layout layout, Cells* cells, uint32_t cell):
     cdef Stream stream = stream_at(cells, cell)
-    if layout.chained:
-        prefetch_chain(cells, cell)
     return layout.join(
         [read_value(<Component>component, cells, &stream) for component in layout.components])
 
@@ -99,10 +97,12 @@ cdef void read_rows(Cells* cells, Stream* streams, Py_ssize_t count, char* rows,
         return
     with nogil:
         for index in range(count):
+            if index + 1 < count:
+                prefetch_range(streams[index + 1].at, min(size, <uint64_t>PREFETCHED_BYTES))
             read(cells, &streams[index], rows + index * size, size)
 
 
-cdef object unpack_batch(Layout layout, Cells* cells, uint32_t first, Py_ssize_t count, plan):
+cdef object unpack_batch(Layout layout, Cells* cells, uint32_t* firsts, Py_ssize_t count, plan):
     """Read `count` elements, one component at a time. `plan` is a BatchPlan, or None if plain."""
     cdef Stream* streams = <Stream*>PyMem_Malloc(count * sizeof(Stream))
     if streams == NULL:
@@ -112,8 +112,7 @@ cdef object unpack_batch(Layout layout, Cells* cells, uint32_t first, Py_ssize_t
     cdef Py_ssize_t row
     try:
         for row in range(count):
-            streams[row] = stream_at(cells, first)
-            first = entry(cells, SIBLING, first)[0]
+            streams[row] = stream_at(cells, firsts[row])
         for index in range(layout.count):
             component = <Component>layout.components[index]
             out = None if plan is None else plan.outs[index]
