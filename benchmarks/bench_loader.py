@@ -7,29 +7,31 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import Comparison, main, rate, with_tuned_malloc
+from harness import Comparison, Suite, main, rate, with_tuned_malloc
 
 import shmres
 
 FILES, RECORDS, RECORD, BATCH, POOL = 5, 10_000, 3073, 256, 10_000
 
 
-def with_files(function, **settings):
+def with_files(function, files=FILES):
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{number}.bin") for number in range(FILES)]
+        paths = [Path(folder, f"{number}.bin") for number in range(files)]
+        contents = os.urandom(RECORDS * RECORD)
         for path in paths:
-            path.write_bytes(os.urandom(RECORDS * RECORD))
-        return function(paths, **settings)
+            path.write_bytes(contents)
+        os.sync()  # or writing them back would compete
+        return function(paths)
 
 
-def throughput(contender, **settings):
+def throughput(contender, files=FILES, **settings):
     """Over whole epochs, with what it costs to start each."""
 
     def measure(paths):
         loader = contender(paths, **settings)
         return rate(lambda: sum(len(labels) for _, labels in loader), seconds=1.5)
 
-    return with_files(measure)
+    return with_files(measure, files)
 
 
 def split(rows):
@@ -44,7 +46,7 @@ class Samples:
         self.work = work
 
     def __len__(self):
-        return 8 * BATCH if self.work else FILES * RECORDS
+        return 8 * BATCH if self.work else len(self.files) * RECORDS
 
     def __getitem__(self, index):
         if self.work:
@@ -71,14 +73,14 @@ class Gathered(Samples):
         return (self[order[start : start + BATCH]] for start in range(0, len(self), BATCH))
 
 
-def shmres_reader(paths):
+def shmres_reader(paths, pool=POOL):
     from shmres.torch import DataLoader
 
     return DataLoader(
         shmres.FixedLengthRecordReader(paths, RECORD),
         BATCH,
         shuffle=True,
-        shuffle_buffer=POOL,
+        shuffle_buffer=pool,
         records_transform=lambda records: split(records.values),
         num_workers=2,
         persistent_workers=True,
@@ -144,33 +146,41 @@ def peer(contender, **settings):
     return partial(with_tuned_malloc, partial(throughput, contender), **settings)
 
 
+def torch_per_sample(**settings):
+    return [peer(per_sample, library="torch", prefetch_factor=n, **settings) for n in (2, 8)]
+
+
+SUITE = Suite(
+    "loader",
+    [
+        Comparison(
+            "Loader, reader source, pool of 10,000",
+            partial(throughput, shmres_reader),
+            {
+                "DataLoader, a sample per call": torch_per_sample(),
+                "DataLoader, a batch per call": [
+                    peer(torch_gathered, prefetch_factor=n) for n in (2, 8)
+                ],
+                "tf.data": [peer(tensorflow)],
+                "one process gathering from memmaps": [peer(Gathered)],
+            },
+            tenfold=partial(throughput, shmres_reader, files=10 * FILES, pool=10 * POOL),
+        ),
+        Comparison(
+            "Loader, map-style dataset",
+            partial(throughput, per_sample, library="shmres"),
+            {"DataLoader": torch_per_sample()},
+            tenfold=partial(throughput, per_sample, files=10 * FILES, library="shmres"),
+        ),
+        Comparison(
+            "Loader, 1 ms of CPU per sample",
+            partial(throughput, per_sample, library="shmres", work=0.001),
+            {"DataLoader": [peer(per_sample, library="torch", work=0.001)]},
+        ),
+    ],
+    ["torch", "tensorflow-cpu"],
+    {"Memory of the trainer and its workers": partial(with_files, memory_over_epochs)},
+)
+
 if __name__ == "__main__":
-    torch_per_sample = [peer(per_sample, library="torch", prefetch_factor=n) for n in (2, 8)]
-    main(
-        [
-            Comparison(
-                "Reader source, pool of 10,000",
-                partial(throughput, shmres_reader),
-                {
-                    "DataLoader, a sample per call": torch_per_sample,
-                    "DataLoader, a batch per call": [
-                        peer(torch_gathered, prefetch_factor=n) for n in (2, 8)
-                    ],
-                    "tf.data": [peer(tensorflow)],
-                    "one process gathering from memmaps": [peer(Gathered)],
-                },
-            ),
-            Comparison(
-                "Map-style dataset, a sample per call",
-                partial(throughput, per_sample, library="shmres"),
-                {"DataLoader": torch_per_sample},
-            ),
-            Comparison(
-                "1 ms of CPU per sample",
-                partial(throughput, per_sample, library="shmres", work=0.001),
-                {"DataLoader": [peer(per_sample, library="torch", work=0.001)]},
-            ),
-        ],
-        ["torch", "tensorflow-cpu"],
-        {"Memory of the trainer and its workers": partial(with_files, memory_over_epochs)},
-    )
+    main(SUITE)

@@ -1,13 +1,16 @@
 """How fast do records get from one process to another, and what does the queue cost meanwhile?"""
 
 import contextlib
+import dataclasses
+import itertools
 import multiprocessing
 import time
 from functools import partial
 
 import channels
+import numpy as np
 from channels import Workload
-from harness import Comparison, main, rate, with_tuned_malloc
+from harness import Comparison, Suite, main, rate, with_tuned_malloc
 
 import shmres
 
@@ -80,43 +83,43 @@ def memory():
     return "; ".join(figures)
 
 
+def plain_copy(work):
+    """One core copies each record once, from a random slot of a pool of the same size."""
+    shape = [size or 1050 for size in work.shape]
+    pool = np.ones((work.pool, *shape), work.dtype)
+    out = pool[: max(32, (256 << 10) // pool[0].nbytes)].copy()
+    slots = itertools.cycle(np.random.randint(0, work.pool, (4096, len(out))))
+    return rate(lambda: len(pool.take(next(slots), 0, out, "clip")))
+
+
+def against(title, work, peers):
+    tenfold = ours(dataclasses.replace(work, pool=10 * work.pool))
+    return Comparison(title, ours(work), pipe(work) | peers, partial(plain_copy, work), tenfold)
+
+
+def tuned(channel, work, **settings):
+    return partial(with_tuned_malloc, partial(throughput, channel, work), **settings)
+
+
+TENSORFLOW = [tuned(channels.tensorflow_queue, IMAGE_BATCH)]
+ICEORYX2 = [tuned(channels.iceoryx2_channel, LARGE_BATCH, depth=depth) for depth in (1, 2, 8)]
+SUITE = Suite(
+    "queue",
+    [
+        against("64 B, one per call", SMALL, fifo(SMALL)),
+        against("3 KB image and label, one per call", IMAGE, fifo(IMAGE)),
+        against("3 KB image and label, batches of 256", IMAGE_BATCH, {"TensorFlow": TENSORFLOW}),
+        against("224x224x3, batches of 32", LARGE_BATCH, {"iceoryx2 (no shuffle)": ICEORYX2}),
+        against("100-2,000 int32 tokens, one per call", TOKENS, fifo(TOKENS)),
+        Comparison(
+            "Eight producers, 3 KB, batches of 256",
+            ours(IMAGE_BATCH, producers=8),
+            {"shmres, one producer": [ours(IMAGE_BATCH)]},
+        ),
+    ],
+    ["faster-fifo", "iceoryx2", "tensorflow-cpu"],
+    {"A blocked dequeue": blocked_cpu, "Shared memory, and its ratio to the payload": memory},
+)
+
 if __name__ == "__main__":
-    tensorflow = [
-        partial(with_tuned_malloc, partial(throughput, channels.tensorflow_queue, IMAGE_BATCH))
-    ]
-    iceoryx2 = [
-        partial(
-            with_tuned_malloc,
-            partial(throughput, channels.iceoryx2_channel, LARGE_BATCH),
-            depth=depth,
-        )
-        for depth in (1, 2, 8)
-    ]
-    main(
-        [
-            Comparison("64 B, one per call", ours(SMALL), pipe(SMALL) | fifo(SMALL)),
-            Comparison(
-                "3 KB image and label, one per call", ours(IMAGE), pipe(IMAGE) | fifo(IMAGE)
-            ),
-            Comparison(
-                "3 KB image and label, batches of 256",
-                ours(IMAGE_BATCH),
-                pipe(IMAGE_BATCH) | {"TensorFlow RandomShuffleQueue": tensorflow},
-            ),
-            Comparison(
-                "224x224x3, batches of 32",
-                ours(LARGE_BATCH),
-                pipe(LARGE_BATCH) | {"iceoryx2 (no shuffle)": iceoryx2},
-            ),
-            Comparison(
-                "100-2,000 int32 tokens, one per call", ours(TOKENS), pipe(TOKENS) | fifo(TOKENS)
-            ),
-            Comparison(
-                "Eight producers, 3 KB, batches of 256",
-                ours(IMAGE_BATCH, producers=8),
-                {"shmres, one producer": [ours(IMAGE_BATCH)]},
-            ),
-        ],
-        ["faster-fifo", "iceoryx2", "tensorflow-cpu"],
-        {"A blocked dequeue": blocked_cpu, "Shared memory against payload": memory},
-    )
+    main(SUITE)

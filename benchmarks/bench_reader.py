@@ -4,17 +4,18 @@ import os
 import tempfile
 from functools import partial
 
-from harness import Comparison, main, rate
+from harness import Comparison, Suite, main, rate
 
 import shmres
 
 BATCH, RECORDS = 256, 60_000
 
 
-def throughput(contender, record_bytes):
+def throughput(contender, record_bytes, records=RECORDS):
     with tempfile.NamedTemporaryFile() as file:
-        file.write(os.urandom(RECORDS * record_bytes))
+        file.writelines([os.urandom(RECORDS * record_bytes)] * (records // RECORDS))
         file.flush()
+        os.fsync(file.fileno())  # or writing it back would compete
         return rate(contender(file.name, record_bytes))
 
 
@@ -41,13 +42,19 @@ def readinto_loop(path, record_bytes):
     return read_all
 
 
-if __name__ == "__main__":
-    comparisons = [
+SUITE = Suite(
+    "reader",
+    [
         Comparison(
             f"Reader, {size:,} B records, batches of {BATCH}",
             partial(throughput, shared_reader, size),
             {"a readinto loop": [partial(throughput, readinto_loop, size)]},
+            tenfold=partial(throughput, shared_reader, size, 10 * RECORDS),
         )
         for size in (3073, 784)
-    ]
-    main(comparisons, [])
+    ],
+    [],
+)
+
+if __name__ == "__main__":
+    main(SUITE)

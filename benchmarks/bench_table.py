@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import Comparison, main, rate
+from harness import Comparison, Suite, main, rate
 
 import shmres
 
@@ -119,9 +119,9 @@ def lmdb(keys, values):
     return lambda batch: np.frombuffer(b"".join([get(k.encode(), absent) for k in batch]), np.int64)
 
 
-def single_lookups(private, kind):
-    keys, values = KEYS[kind](MILLION), np.arange(MILLION)
-    picks = np.random.default_rng(1).integers(0, MILLION, MILLION)
+def single_lookups(private, kind, count=MILLION):
+    keys, values = KEYS[kind](count), np.arange(count)
+    picks = np.random.default_rng(1).integers(0, count, MILLION)
     if kind == "words":
         queries = " ".join([keys[n] for n in picks.tolist()]).split()
     else:
@@ -181,63 +181,76 @@ def copies_held_by_eight():
     return f"{sum(sizes.get() for _ in range(8)) / table.stats()['bytes']:.3f}"
 
 
+def cache_misses(count):
+    """One read for each key, at a random place in an array as large as the table."""
+    array, out = np.ones(3 * count, np.int64), np.empty(BATCH, np.int64)
+    places = itertools.cycle(np.random.randint(0, len(array), (256, BATCH)))
+    return rate(lambda: len(array.take(next(places), out=out, mode="clip")))
+
+
 def batched(work, count, kind, peers):
     peers = {name: [partial(lookups, peer, count, kind)] for name, peer in peers.items()}
-    return Comparison(work, partial(lookups, hash_table, count, kind), peers)
+    ours, tenfold = (partial(lookups, hash_table, size, kind) for size in (count, 10 * count))
+    return Comparison(work, ours, peers, partial(cache_misses, count), tenfold)
 
 
 def against_own(work, ours, peer, kind):
     return Comparison(work, ours, {peer: [partial(lookups, hash_table, MILLION, kind)]})
 
 
-if __name__ == "__main__":
-    integer_peers = {"TensorFlow": tensorflow, "cykhash": cykhash, "pandas get_indexer": pandas}
-    word_peers = {"TensorFlow": tensorflow, "dict": private_dict, "lmdb": lmdb}
-    patterns = {
-        "consecutive": "integers",
-        "multiples of 2^32": "integers",
-        "a 64-byte common prefix": "as long, without one",
-    }
-    main(
-        [
-            batched("1 M int64 keys", MILLION, "integers", integer_peers),
-            batched("10 M int64 keys", 10 * MILLION, "integers", integer_peers),
-            batched("1 M words, from a list of str", MILLION, "words", word_peers),
-            *(
-                Comparison(
-                    f"table[key], 1 M {kind}",
-                    partial(single_lookups, False, kind),
-                    {"a private dict": [partial(single_lookups, True, kind)]},
-                )
-                for kind in ("integers", "words")
-            ),
+INTEGER_PEERS = {"TensorFlow": tensorflow, "cykhash": cykhash, "pandas get_indexer": pandas}
+WORD_PEERS = {"TensorFlow": tensorflow, "dict": private_dict, "lmdb": lmdb}
+PATTERNS = {
+    "consecutive": "integers",
+    "multiples of 2^32": "integers",
+    "a 64-byte common prefix": "as long, without one",
+}
+SUITE = Suite(
+    "table",
+    [
+        batched("Lookups, 1 M int64 keys", MILLION, "integers", INTEGER_PEERS),
+        batched("Lookups, 10 M int64 keys", 10 * MILLION, "integers", INTEGER_PEERS),
+        batched("Lookups, 1 M words, from a list of str", MILLION, "words", WORD_PEERS),
+        *(
             Comparison(
-                "Building from 10 M int64",
-                partial(building, hash_table, 10 * MILLION),
-                {"cykhash": [partial(building, cykhash, 10 * MILLION)]},
-            ),
-            *(
-                against_own(
-                    f"MutableHashTable, 1 M {kind}",
-                    partial(lookups, mutable_table, MILLION, kind),
-                    "HashTable",
-                    kind,
-                )
-                for kind in ("integers", "words")
-            ),
-            *(
-                against_own(
-                    f"Pattern: {kind}",
-                    partial(lookups, hash_table, MILLION, kind),
-                    "random keys",
-                    usual,
-                )
-                for kind, usual in patterns.items()
-            ),
-        ],
-        ["tensorflow-cpu", "cykhash", "pandas", "lmdb"],
-        {
-            "Build time, and bytes an entry beyond its key's": growth,
-            "Copies held by eight processes": copies_held_by_eight,
-        },
-    )
+                f"table[key], 1 M {kind}",
+                partial(single_lookups, False, kind),
+                {"a private dict": [partial(single_lookups, True, kind)]},
+                tenfold=partial(single_lookups, False, kind, 10 * MILLION),
+            )
+            for kind in ("integers", "words")
+        ),
+        Comparison(
+            "Building from 10 M int64",
+            partial(building, hash_table, 10 * MILLION),
+            {"cykhash": [partial(building, cykhash, 10 * MILLION)]},
+            tenfold=partial(building, hash_table, 100 * MILLION),
+        ),
+        *(
+            against_own(
+                f"MutableHashTable, 1 M {kind}",
+                partial(lookups, mutable_table, MILLION, kind),
+                "shmres, HashTable",
+                kind,
+            )
+            for kind in ("integers", "words")
+        ),
+        *(
+            against_own(
+                f"Pattern: {kind}",
+                partial(lookups, hash_table, MILLION, kind),
+                "shmres, random keys",
+                usual,
+            )
+            for kind, usual in PATTERNS.items()
+        ),
+    ],
+    ["tensorflow-cpu", "cykhash", "pandas", "lmdb"],
+    {
+        "Build time, and bytes an entry beyond its key's": growth,
+        "Copies of a table that eight readers hold between them": copies_held_by_eight,
+    },
+)
+
+if __name__ == "__main__":
+    main(SUITE)

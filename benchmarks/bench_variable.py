@@ -7,7 +7,7 @@ import time
 from functools import partial
 
 import numpy as np
-from harness import Comparison, main, rate, with_tuned_malloc
+from harness import Comparison, Suite, main, rate, with_tuned_malloc
 
 import shmres
 
@@ -66,11 +66,11 @@ def plain_copy(size):
     return calls(partial(np.copyto, shared_ones(size), np.ones(size, np.uint8)))
 
 
-def sparse(contender):
-    """4,096 random rows of 64 floats, in a table of a million."""
+def sparse(contender, rows=10**6):
+    """4,096 random rows of 64 floats."""
     chance = np.random.default_rng(0)
-    batches = itertools.cycle(list(chance.integers(0, 10**6, (256, 4096))))
-    call = contender(np.ones((10**6, 64), np.float32), chance.random((4096, 64), np.float32))
+    batches = itertools.cycle(list(chance.integers(0, rows, (256, 4096))))
+    call = contender(np.ones((rows, 64), np.float32), chance.random((4096, 64), np.float32))
     return calls(lambda: call(next(batches)))
 
 
@@ -99,37 +99,45 @@ def numpy_take(table, _):
     return partial(np.take, table, axis=0)
 
 
+SIZE = 100 * MEGABYTE
+TAKE = partial(with_tuned_malloc, partial(sparse, numpy_take))
+SUITE = Suite(
+    "variable",
+    [
+        Comparison(
+            "read() of 100 MB",
+            partial(read, SIZE),
+            {
+                "a locked copy from shared memory": [partial(locked_copy, SIZE)],
+                "shmres, read() of 1 KB": [partial(read, 1000)],
+            },
+            tenfold=partial(read, 10 * SIZE),
+        ),
+        Comparison(
+            "assign of 100 MB, with a reader",
+            partial(assign_while_read, SIZE),
+            {"a plain copy into shared memory": [partial(plain_copy, SIZE)]},
+            tenfold=partial(assign_while_read, 10 * SIZE),
+        ),
+        Comparison(
+            "scatter_add, 4,096 rows of 64 floats",
+            partial(sparse, scatter_add),
+            {
+                "torch index_add_": [partial(sparse, torch_index_add)],
+                "np.add.at": [partial(sparse, numpy_add_at)],
+            },
+            limit=TAKE,
+            tenfold=partial(sparse, scatter_add, 10**7),
+        ),
+        Comparison(
+            "gather, the same rows",
+            partial(sparse, gather),
+            {"np.take": [TAKE]},
+            tenfold=partial(sparse, gather, 10**7),
+        ),
+    ],
+    ["torch"],
+)
+
 if __name__ == "__main__":
-    size = 100 * MEGABYTE
-    main(
-        [
-            Comparison(
-                "read() of 100 MB",
-                partial(read, size),
-                {
-                    "a locked copy from shared memory": [partial(locked_copy, size)],
-                    "read() of 1 KB": [partial(read, 1000)],
-                    "read() of 1 GB": [partial(read, 10 * size)],
-                },
-            ),
-            Comparison(
-                "assign of 100 MB, with a reader",
-                partial(assign_while_read, size),
-                {"a plain copy into shared memory": [partial(plain_copy, size)]},
-            ),
-            Comparison(
-                "scatter_add, 4,096 rows of 64 floats",
-                partial(sparse, scatter_add),
-                {
-                    "torch index_add_": [partial(sparse, torch_index_add)],
-                    "np.add.at": [partial(sparse, numpy_add_at)],
-                },
-            ),
-            Comparison(
-                "gather, the same rows",
-                partial(sparse, gather),
-                {"np.take": [partial(with_tuned_malloc, partial(sparse, numpy_take))]},
-            ),
-        ],
-        ["torch"],
-    )
+    main(SUITE)

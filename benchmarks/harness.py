@@ -11,10 +11,8 @@ import platform
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
-
-from tabulate import tabulate
 
 Measurement = Callable[[], float]
 """Returns a rate, so more is better. It must pickle."""
@@ -26,6 +24,30 @@ class Comparison:
     ours: Measurement
     peers: dict[str, list[Measurement]]
     """Each peer's settings. All are tried, and only its best is then compared."""
+    limit: Measurement | None = None
+    """The bare copies or cache misses that the work cannot do without."""
+    tenfold: Measurement | None = None
+    """Ours again, with ten times the data."""
+
+
+@dataclasses.dataclass
+class Suite:
+    name: str
+    comparisons: list[Comparison]
+    packages: list[str]
+    figures: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict)
+    """Those that have no peer."""
+
+
+@dataclasses.dataclass
+class Result:
+    """Medians."""
+
+    work: str
+    ours: float
+    peers: dict[str, float]
+    limit: float | None
+    tenfold: float | None
 
 
 def rate(step: Callable[[], int], seconds: float = 1.0, warm_up: float = 0.3) -> float:
@@ -52,54 +74,68 @@ def with_tuned_malloc(measurement: Measurement, **settings) -> float:
     return measurement(**settings)
 
 
-def compare(comparison: Comparison, runs: int) -> Iterable[list[str]]:
-    contenders = {"": comparison.ours}
+def compare(comparison: Comparison, runs: int) -> Result:
+    contenders = {"ours": comparison.ours, "limit": comparison.limit, "tenfold": comparison.tenfold}
     for peer, settings in comparison.peers.items():
         contenders[peer] = max(settings, key=isolated) if len(settings) > 1 else settings[0]
-    rates = {name: [] for name in contenders}
+    rates = {name: [] for name, measurement in contenders.items() if measurement}
     for _ in range(runs):
-        for name, measurement in contenders.items():
-            rates[name].append(isolated(measurement))
-    for name, measurement in contenders.items():
-        settings = getattr(measurement, "keywords", "") or ""
-        runs_text = ", ".join(map(with_prefix, rates[name]))
-        print(f"{comparison.work}: {name or 'shmres'} {settings}: {runs_text}", file=sys.stderr)
-    ours = statistics.median(rates.pop(""))
-    for number, (peer, values) in enumerate(rates.items()):
-        theirs = statistics.median(values)
-        lead = ["", ""] if number else [comparison.work, with_prefix(ours)]
-        yield [*lead, peer, with_prefix(theirs), f"{ours / theirs:.2f}x"]
+        for name, values in rates.items():
+            values.append(isolated(contenders[name]))
+    for name, values in rates.items():
+        settings = getattr(contenders[name], "keywords", "") or ""
+        runs_text = ", ".join(map(with_prefix, values))
+        print(f"{comparison.work}: {name} {settings}: {runs_text}", file=sys.stderr)
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    ours, limit, tenfold = (medians.pop(name, None) for name in ("ours", "limit", "tenfold"))
+    return Result(comparison.work, ours, medians, limit, tenfold)
 
 
-def with_prefix(per_second: float) -> str:
+def with_prefix(per_second: float | None) -> str:
+    if per_second is None:
+        return ""
     for scale, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if per_second >= scale * 0.9995:
             return f"{per_second / scale:.3g} {prefix}/s"
     return f"{per_second:.3g} /s"
 
 
-def main(
-    comparisons: list[Comparison],
-    packages: list[str],
-    figures: dict[str, Callable[[], str]] | None = None,
-) -> None:
-    """Print a table of the comparisons, then each figure that has no peer."""
+def describe_machine() -> str:
+    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
+    kernel = ".".join(platform.release().split(".")[:2])
+    return (
+        f"{cpu}, {os.cpu_count()} cores; Linux {kernel}, Python {platform.python_version()}, "
+        f"{versions(['numpy'])}"
+    )
+
+
+def versions(packages: list[str]) -> str:
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+
+
+def run(suite: Suite, runs: int, only: str = "") -> tuple[list[Result], str]:
+    """The results, and a report of them in Markdown."""
+    results = [compare(one, runs) for one in suite.comparisons if only in one.work]
+    rows = []
+    for result in results:
+        lead = [result.work, *map(with_prefix, (result.ours, result.tenfold, result.limit))]
+        for peer, theirs in result.peers.items():
+            rows.append([*lead, peer, with_prefix(theirs), f"{result.ours / theirs:.2f}x"])
+            lead = [""] * len(lead)
+    header = ["Work", "shmres", "At 10x", "Limit", "Peer", "Its rate", "Ratio"]
+    rules = ["---", "--:", "--:", "--:", "---", "--:", "--:"]
+    columns = [column for column in zip(header, rules, *rows, strict=True) if any(column[2:])]
+    parts = [
+        "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)),
+        "\n".join(f"- {name}: {isolated(f)}" for name, f in suite.figures.items() if only in name),
+        suite.packages and f"Peers: {versions(suite.packages)}.",
+    ]
+    return results, "\n\n".join(filter(None, parts))
+
+
+def main(suite: Suite) -> None:
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("only", nargs="?", default="", help="just the rows that hold this text")
     parser.add_argument("--runs", type=int, default=5, help="of each contender (default: 5)")
     options = parser.parse_args()
-    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ["numpy", *packages]]
-    print(
-        f"{cpu}, {os.cpu_count()} cores; Python {platform.python_version()},", ", ".join(versions)
-    )
-    rows = [
-        row
-        for comparison in comparisons
-        if options.only in comparison.work
-        for row in compare(comparison, options.runs)
-    ]
-    print(tabulate(rows, ["Work", "shmres", "Peer", "Its rate", "Ratio"], "github"))
-    for name, figure in (figures or {}).items():
-        if options.only in name:
-            print(f"{name}: {isolated(figure)}")
+    print(describe_machine(), run(suite, options.runs, options.only)[1], sep="\n\n")

@@ -196,6 +196,18 @@ def test_a_variable_keeps_its_value_version_and_mode(copy_of, mode):
     assert copy.assign(np.ones((2, 3))) == variable.version + 1
 
 
+def test_damage_is_found_in_either_half_of_a_long_read(path):
+    with Variable(np.arange(5_000_001), shared_name="v") as variable:
+        shmres.save(path, [variable])
+    with shmres.restore(path)["v"] as copy:
+        np.testing.assert_array_equal(copy.read(), np.arange(5_000_001))
+    whole = path.read_bytes()
+    for place in (10**7, 3 * 10**7):
+        path.write_bytes(whole[:place] + b"\xff" + whole[place + 1 :])
+        with pytest.raises(shmres.DataLossError, match="in 'v', the data fails its checksum"):
+            shmres.restore(path)
+
+
 def test_a_dict_of_arrays(copy_of):
     value = {"w": np.ones((2, 2), "f2"), "none": np.ones(0), "step": 3, "r": np.zeros(2, RECORD)}
     variable = Variable(value)

@@ -75,16 +75,20 @@ def test_a_damaged_checkpoint_is_data_loss_and_creates_nothing(container, data):
 
 
 def test_every_byte_of_the_header_counts(container):
-    for place in range(48):
+    for place in range(64):
         flipped = CHECKPOINT[:place] + bytes([CHECKPOINT[place] ^ 2]) + CHECKPOINT[place + 1 :]
         for data in (flipped, CHECKPOINT[:place]):
             assert_refused(data, container, DataLossError, "'file' is damaged")
 
 
 def test_a_newer_checkpoint_says_so(container):
-    fields = CHECKPOINT[:8] + struct.pack("<Q", 2) + CHECKPOINT[16:40]
-    newer = fields + struct.pack("<Q", xxhash.xxh3_64_intdigest(fields)) + CHECKPOINT[48:]
+    fields = CHECKPOINT[:8] + struct.pack("<Q", 2) + CHECKPOINT[16:56]
+    newer = fields + struct.pack("<Q", xxhash.xxh3_64_intdigest(fields)) + CHECKPOINT[64:]
     assert_refused(newer, container, InvalidArgumentError, r"format 2.*upgrade shmres")
+
+
+def checksum_of(block):
+    return xxhash.xxh3_64_intdigest(xxhash.xxh3_64_digest(block)[::-1] if block else b"")
 
 
 def use_up(resource):
@@ -103,18 +107,23 @@ def use_up(resource):
 @pytest.mark.filterwarnings("ignore:.*nothing ever dequeued")
 def test_wrong_contents_under_right_checksums_cannot_crash(container, entry, data):
     body = CHECKPOINT[entry.offset :][: entry.length]
+    assert checksum_of(body) == entry.checksum
     field = data.draw(st.sampled_from(["attributes", "state", "state", "body", "kind", "length"]))
     if field == "body" and body:
         body = data.draw(spliced(body))
-    entry = entry._replace(offset=48, length=len(body), checksum=xxhash.xxh3_64_intdigest(body))
+    entry = entry._replace(offset=64, length=len(body), checksum=checksum_of(body))
     if field != "body":
         entry = entry._replace(**{field: data.draw(one_value_replaced(getattr(entry, field)))})
-    file = io.BytesIO(bytes(48) + body)
+    file = io.BytesIO(bytes(64) + body)
     write_manifest(file, [entry])
-    with contextlib.suppress(ShmresError):
+    try:
         (resource,) = restore(file.getvalue(), container).values()
         with resource:
             use_up(resource)
+    except ShmresError:
+        pass
+    except ValueError:
+        assert field == "body"  # A str or an object no longer decodes.
     assert shmres.list_resources(container) == []
 
 

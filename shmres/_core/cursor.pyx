@@ -1,10 +1,11 @@
 """A reader's shared position, which is replaced whole or not at all."""
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from shmres._core.lock cimport Lock, run_locked
 from shmres._core.segment cimport Mapping, Segment, check_usable
 from shmres._core.system cimport commit64, load64
+from shmres._core.waiting cimport deadline_after
 
 
 cdef struct Position:
@@ -20,6 +21,10 @@ cdef struct Move:
     Shared* shared
     uint64_t version
     Position position
+
+cdef struct Claim:
+    Shared* shared
+    uint64_t file, records, count, start
 
 
 cdef class Cursor:
@@ -46,12 +51,35 @@ cdef class Cursor:
             if version == load64(&self.shared.version):
                 return version, position
 
+    def advance(self, uint64_t file, uint64_t records, uint64_t count, timeout):
+        """Claim `count` of the `records` of `file`, if they are next. Gives the first, or None."""
+        check_usable(self.segment)
+        cdef Claim claim = Claim(self.shared, file, records, count, 0)
+        cdef int64_t deadline = deadline_after(timeout, self.segment.label)
+        if run_locked(self.segment, &self.shared.lock, try_claim, &claim, deadline):
+            return claim.start
+
     def replace(self, version, position, deadline):
         """Move to `position`, unless someone else has moved since `version`."""
         cdef Move move = Move(self.shared, version, Position(0, 0, 0, 0))
         (move.position.file, move.position.record, move.position.produced,
          move.position.completed) = position
         return bool(run_locked(self.segment, &self.shared.lock, try_move, &move, deadline))
+
+
+cdef int try_claim(void* argument) noexcept nogil:
+    cdef Claim* claim = <Claim*>argument
+    cdef Shared* shared = claim.shared
+    cdef Move move
+    move.shared, move.version = shared, shared.version
+    move.position = shared.positions[shared.version % 2]
+    claim.start = move.position.record
+    cdef uint64_t left = claim.records - min(claim.start, claim.records)
+    if move.position.file != claim.file or left < claim.count:
+        return False
+    move.position.record += claim.count
+    move.position.produced += claim.count
+    return try_move(&move)
 
 
 cdef int try_move(void* argument) noexcept nogil:

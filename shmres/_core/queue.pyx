@@ -32,7 +32,8 @@ from shmres._core.queue_state cimport (
 from shmres._core.queue_transfer cimport (
     Save,
     Summary,
-    load_element,
+    load_cells,
+    load_chain,
     load_summary,
     next_size,
     save_elements,
@@ -222,7 +223,7 @@ cdef class QueueCore:
         cdef Save save
         cdef Call* call = &save.call
         self.begin(call, &self.shared.dequeuers, timeout)
-        save.sink, save.fixed_bytes = <void*>sink, self.layout.fixed_bytes
+        save.sink = <void*>sink
         cdef int outcome = Outcome.NEEDS_BOTH
         while outcome == Outcome.NEEDS_BOTH:
             self.complete(call, steps.catch_up)
@@ -234,14 +235,15 @@ cdef class QueueCore:
 
     def load(self, Source source, Summary summary):
         load_summary(&self.queue, &summary)
-        cdef uint64_t size, cells
         self.reserve(summary.size)
-        for _ in range(summary.size):
-            size = next_size(self.layout, source)
-            cells = cells_for_bytes(&self.queue, size)
-            if cells > free_count(&self.queue):
-                self.reserve(cells)
-            load_element(&self.queue, source, size)
+        if self.layout.chained:
+            for _ in range(summary.size):
+                size = next_size(source)
+                if cells_for_bytes(&self.queue, size) > free_count(&self.queue):
+                    self.reserve(cells_for_bytes(&self.queue, size))
+                load_chain(&self.queue, source, size)
+        else:
+            load_cells(&self.queue, source, summary.size)
         admit(&self.queue)  # as saving did to the original, whose next draws depend on it
 
     cdef int reserve(self, uint64_t cells) except -1:

@@ -1,8 +1,8 @@
-"""A queue's elements in a checkpoint: end to end, each after its size if sizes vary."""
+"""A queue's elements in a checkpoint: whole cells, or if sizes vary, each after its size."""
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t
 
-from shmres._core.cells cimport Cells, Stream, cell_data, next_run, stream_at
+from shmres._core.cells cimport Cells, Stream, cell_data, next_run, positions_for, stream_at
 from shmres._core.queue_census cimport MALFORMED, measure
 from shmres._core.queue_state cimport (
     CANCELLED,
@@ -32,8 +32,9 @@ cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
     cdef int64_t count = pool_size(queue), place
     # A failure is not saved, so that its producer can run again, and must not become a quiet end.
     cdef uint32_t closing = OPEN if has_failed(queue) else shared.closing
-    save.summary = Summary(count, shared.outlet.dequeued, closing, shared.endings[<int>FINISHED])
-    cdef uint64_t size = save.fixed_bytes
+    save.summary = Summary(count, shared.outlet.dequeued, closing, shared.endings[<int>FINISHED],
+                           stride_of(queue))
+    cdef uint64_t size = stride_of(queue)
     cdef uint32_t cell
     for place in range(count):
         if place + AHEAD < count:
@@ -44,6 +45,10 @@ cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
             (<Sink>save.sink).put(<char*>&size, sizeof(size))
         put_element(&queue.cells, cell, size, <Sink>save.sink)
     return Outcome.DONE
+
+
+cdef inline uint64_t stride_of(Queue* queue) noexcept nogil:
+    return 0 if queue.chained else queue.cells.cell_bytes
 
 
 cdef inline void put_element(Cells* cells, uint32_t cell, uint64_t size, Sink sink) noexcept nogil:
@@ -59,7 +64,8 @@ cdef int load_summary(Queue* queue, Summary* summary) except -1:
     """Into a new queue, which nobody else can reach yet."""
     cdef Shared* shared = queue.shared
     if (summary.size > <uint64_t>queue.capacity or summary.dequeued >> 62
-            or summary.closing > CANCELLED or summary.producers_finished >> 31):
+            or summary.closing > CANCELLED or summary.producers_finished >> 31
+            or summary.stride != stride_of(queue)):
         raise ValueError("a count is out of range")
     shared.inlet.enqueued = shared.inlet.released_seen = shared.restored_at = summary.dequeued
     shared.outlet.dequeued = shared.outlet.admitted = shared.outlet.released = summary.dequeued
@@ -67,17 +73,29 @@ cdef int load_summary(Queue* queue, Summary* summary) except -1:
     return 0
 
 
-cdef uint64_t next_size(Layout layout, Source source) except? 0:
-    cdef uint64_t size = layout.fixed_bytes
-    if layout.chained:
-        source.get(<char*>&size, sizeof(size))
-        if not 0 < size <= source.left:
-            raise ValueError("an element's size is out of range")
+cdef int load_cells(Queue* queue, Source source, uint32_t count) except -1:
+    """Elements of a fixed size. A new queue's free cells are in order, so they go in by windows."""
+    cdef uint32_t start = 0, end, cell
+    while start < count:
+        end = min(<uint64_t>count, positions_for(&queue.cells, start + 1))
+        source.get(cell_data(&queue.cells, start), (end - start) * queue.cells.cell_bytes)
+        start = end
+    for _ in range(count):
+        cell = take_free_chain(queue, 1)
+        publish(queue, &cell, 1)
+    return 0
+
+
+cdef uint64_t next_size(Source source) except 0:
+    cdef uint64_t size = 0
+    source.get(<char*>&size, sizeof(size))
+    if not 0 < size <= source.left:
+        raise ValueError("an element's size is out of range")
     return size
 
 
-cdef int load_element(Queue* queue, Source source, uint64_t size) except -1:
-    """The caller has seen to it that enough cells are free."""
+cdef int load_chain(Queue* queue, Source source, uint64_t size) except -1:
+    """One element of a size that varies. The caller has seen to it that enough cells are free."""
     cdef uint32_t cell = take_free_chain(queue, cells_for_bytes(queue, size))
     cdef Stream stream = stream_at(&queue.cells, cell)
     cdef uint64_t left = size, run
@@ -85,7 +103,7 @@ cdef int load_element(Queue* queue, Source source, uint64_t size) except -1:
         run = next_run(&queue.cells, &stream, left)
         source.get(stream.at, run)
         stream.left, left = 0, left - run
-    if queue.chained and measure(queue, cell, size) != size:
+    if measure(queue, cell, size) != size:
         raise ValueError("an element does not have the queue's shapes")
     publish(queue, &cell, 1)
     return 0

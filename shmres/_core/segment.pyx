@@ -43,11 +43,18 @@ cdef extern from "<sys/statvfs.h>" nogil:
         unsigned long f_frsize, f_blocks, f_bavail
     int fstatvfs(int fd, Statvfs* result)
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    int pthread_create(pthread_t* thread, void* attributes, void* (*run)(void*) noexcept nogil,
+                       void* argument)
+    int pthread_join(pthread_t thread, void** result)
+
 cdef enum:
     LAYOUT = 1
     POPULATE_WRITE = 23     # MADV_POPULATE_WRITE, which older C libraries do not name
     COLLAPSE = 25           # MADV_COLLAPSE, likewise
     HUGE_PAGE = 2 << 20
+    VAST = 64 << 20
     ALLOCATION_STEP = 8 << 20
 
 cdef uint64_t MAGIC = int.from_bytes(b"\x89shmres\n", "little")
@@ -67,6 +74,24 @@ cdef void populate(char* address, size_t size) noexcept nogil:
     """Fill the page tables of allocated memory in bulk. Before Linux 5.14, faults do it later."""
     cdef size_t into_page = <uintptr_t>address % PAGE
     madvise(address - into_page, size + into_page, POPULATE_WRITE)
+
+
+cdef struct Collapse:
+    int fd
+    char* address
+    uint64_t offset
+    uint32_t count, taken   # huge pages
+
+
+cdef void* collapse(void* argument) noexcept nogil:
+    cdef Collapse* work = <Collapse*>argument
+    cdef uint64_t number
+    while (number := increment32(&work.taken) - 1) < work.count:
+        # Collapsing needs one page to start from, and allocates the rest.
+        if (fallocate(work.fd, 0, work.offset + (number + 1) * HUGE_PAGE - PAGE, PAGE) != 0
+                or madvise(work.address + number * HUGE_PAGE, HUGE_PAGE, COLLAPSE) != 0):
+            break
+    return NULL
 
 
 cdef class Mapping:
@@ -216,12 +241,13 @@ cdef class Segment:
         cdef char* address = self.try_map(start, end - start) if start + HUGE_PAGE <= end else NULL
         if address == NULL:
             return
-        cdef uint64_t done = 0
-        # Collapsing needs one page to start from, and allocates the rest.
-        while (start + done + HUGE_PAGE <= end
-               and fallocate(self.fd, 0, start + done + HUGE_PAGE - PAGE, PAGE) == 0
-               and madvise(address + done, HUGE_PAGE, COLLAPSE) == 0):
-            done += HUGE_PAGE
+        cdef Collapse work = Collapse(self.fd, address, start, (end - start) // HUGE_PAGE, 0)
+        cdef pthread_t helper
+        # Clearing that much memory takes long enough to be worth a second thread.
+        cdef bint has_helper = size >= VAST and pthread_create(&helper, NULL, collapse, &work) == 0
+        collapse(&work)
+        if has_helper:
+            pthread_join(helper, NULL)
         munmap(address, end - start)
 
     cdef int allocate(self, uint64_t offset, uint64_t size) except -1:

@@ -27,7 +27,7 @@ cdef struct Table:
     uint64_t bytes_needed
 
 cdef bint has_sound_counts(Extent* extent) noexcept nogil
-cdef int64_t count_entries(Table* table, uint64_t first, uint64_t end) noexcept nogil
+cdef int64_t count_entries(Table* table) noexcept nogil
 cdef bint follow(Table* table) noexcept nogil
 cdef void unmap(Table* table) noexcept nogil
 cdef uint64_t live_heap_bytes(View* view) noexcept nogil

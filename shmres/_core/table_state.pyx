@@ -155,7 +155,7 @@ cdef void discard(Table* table) noexcept nogil:
 
 cdef bint repair(Table* table) noexcept nogil:
     cdef Extent* extent = table.view.extent
-    cdef uint64_t size = count_entries(table, 0, extent.bucket_count)
+    cdef uint64_t size = count_entries(table)
     if size > entries_for(extent.bucket_count):
         table.error = BEYOND_REPAIR
         return False
@@ -172,12 +172,12 @@ cdef bint has_sound_counts(Extent* extent) noexcept nogil:
             and extent.heap_used <= extent.heap_bytes < <uint64_t>1 << (64 - LENGTH_BITS))
 
 
-cdef int64_t count_entries(Table* table, uint64_t first, uint64_t end) noexcept nogil:
-    """In a range of buckets. -1 if one refers to bytes that are not in the heap."""
+cdef int64_t count_entries(Table* table) noexcept nogil:
+    """-1 if one refers to bytes that are not in the heap."""
     cdef View* view = &table.view
     cdef int64_t count = 0
     cdef Bucket* bucket
-    for number in range(first, end):
+    for number in range(view.bucket_count):
         bucket = &view.buckets[number]
         count += SLOTS - bit_count(match(bucket.tags, 0))
         for index in range(<int>SLOTS if view.text_keys or not view.inline_bytes else 0):

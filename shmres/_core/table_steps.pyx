@@ -146,7 +146,7 @@ cdef Outcome export(Table* table, Job* job) noexcept nogil:
 cdef Outcome audit(Table* table, Job* job) noexcept nogil:
     """Enough checks that no call can stray outside the extent."""
     cdef Extent* extent = table.view.extent
-    cdef uint64_t size = count_entries(table, 0, extent.bucket_count)
+    cdef uint64_t size = count_entries(table)
     cdef uint64_t most = entries_for(extent.bucket_count)
     if size == extent.size <= most and extent.room <= most - size:
         return DONE

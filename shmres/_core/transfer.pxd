@@ -2,7 +2,8 @@ from libc.stdint cimport uint64_t
 
 
 cdef enum:
-    CHUNK_BYTES = 256 << 10     # small enough to stay in the cache between two passes over it
+    BLOCK_BYTES = 256 << 10     # of the format: each has a checksum, taken while it is cached
+    LONGEST_CALL = 64 << 20     # to read or write; so that the meter moves
 
 
 cdef class Meter:
@@ -14,7 +15,7 @@ cdef class Sink:
     cdef int error
     cdef Meter meter
     cdef uint64_t written, buffered
-    cdef char[CHUNK_BYTES] buffer
+    cdef char[BLOCK_BYTES] buffer
 
     cdef void put(self, const char* data, uint64_t size) noexcept nogil
     cdef void put_through(self, const char* data, uint64_t size) noexcept nogil
@@ -24,7 +25,7 @@ cdef class Source:
     cdef object read_into
     cdef readonly uint64_t left
     cdef uint64_t start, end    # the bytes of the buffer that have been read ahead
-    cdef char[CHUNK_BYTES] buffer
+    cdef char[BLOCK_BYTES] buffer
 
     cdef int get(self, char* data, uint64_t size) except -1
     cdef int get_through(self, char* data, uint64_t size) except -1

@@ -3,6 +3,8 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+BLOCK: int
+
 def start_writeback(fd: int, offset: int, size: int) -> None: ...
 
 class Meter:

@@ -14,8 +14,7 @@ cdef extern from "<fcntl.h>" nogil:
     enum: SYNC_FILE_RANGE_WRITE
     int sync_file_range(int fd, off_t offset, off_t size, unsigned int flags)
 
-cdef enum:
-    LONGEST_WRITE = 32 << 20    # so that the meter moves
+BLOCK = BLOCK_BYTES
 
 
 def start_writeback(int fd, off_t offset, off_t size):
@@ -48,10 +47,10 @@ cdef class Sink:
         return self.written
 
     cdef void put(self, const char* data, uint64_t size) noexcept nogil:
-        if self.buffered + size > CHUNK_BYTES:
+        if self.buffered + size > BLOCK_BYTES:
             self.put_through(self.buffer, self.buffered)
             self.buffered = 0
-        if size > CHUNK_BYTES:
+        if size > BLOCK_BYTES:
             self.put_through(data, size)
         else:
             memcpy(self.buffer + self.buffered, data, size)
@@ -60,7 +59,7 @@ cdef class Sink:
     cdef void put_through(self, const char* data, uint64_t size) noexcept nogil:
         cdef ssize_t written
         while size and not self.error:
-            written = write(self.fd, data, min(size, <uint64_t>LONGEST_WRITE))
+            written = write(self.fd, data, min(size, <uint64_t>LONGEST_CALL))
             if written >= 0:
                 data, size = data + written, size - written
                 self.written += written
@@ -70,7 +69,7 @@ cdef class Sink:
 
 
 cdef class Source:
-    """The `left` bytes that calls of `read_into(view)` give. Asking for more is a ValueError."""
+    """The `left` bytes that calls of `read_into(view)` give, in whole blocks but for the last."""
 
     def __init__(self, read_into, uint64_t size):
         self.read_into, self.left = read_into, size
@@ -80,12 +79,12 @@ cdef class Source:
             raise ValueError("the data ends early")
         cdef uint64_t run
         while size:
-            if self.start == self.end and size >= CHUNK_BYTES:
-                run = CHUNK_BYTES
+            if self.start == self.end and size >= BLOCK_BYTES:
+                run = min(size - size % BLOCK_BYTES, <uint64_t>LONGEST_CALL)
                 self.get_through(data, run)
             else:
                 if self.start == self.end:
-                    self.start, self.end = 0, min(self.left, <uint64_t>CHUNK_BYTES)
+                    self.start, self.end = 0, min(self.left, <uint64_t>BLOCK_BYTES)
                     self.get_through(self.buffer, self.end)
                 run = min(size, self.end - self.start)
                 memcpy(data, self.buffer + self.start, run)

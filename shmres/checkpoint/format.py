@@ -13,7 +13,7 @@ from shmres.store.spec import Settings
 _FORMAT = 1
 _MAGIC = b"\x89shmckp\n"
 # The same in every format, so that any release can tell a newer file from a damaged one.
-_FIELDS = struct.Struct("<8s4Q")  # magic, format, and the manifest's offset, length and checksum
+_FIELDS = struct.Struct("<8s4Q16x")  # magic, format; the manifest's offset, length and checksum
 HEADER_BYTES = _FIELDS.size + 8
 
 
@@ -67,12 +67,19 @@ def read_manifest(file: BinaryIO, label: str) -> list[Entry]:
         raise damaged(label, f"its manifest is malformed ({error!r})") from None
 
 
+def read_block(fd: int, block: memoryview, offset: int) -> bytes:
+    """Fill `block`, and return its checksum. That of an entry's data is the checksum of these."""
+    if os.preadv(fd, [block], offset) != len(block):
+        raise ValueError("the file was cut short while it was being read")
+    return _seal(block)
+
+
 def damaged(label: str, how: str) -> DataLossError:
     return DataLossError(f"{label} is damaged: {how}; nothing was restored, so use an earlier one")
 
 
-def _seal(fields: bytes) -> bytes:
-    return checksum(fields).to_bytes(8, "little")
+def _seal(data: bytes | memoryview) -> bytes:
+    return checksum(data).to_bytes(8, "little")
 
 
 def _checked(resource: Any, end: int) -> Entry:

@@ -2,19 +2,22 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-import xxhash
+from xxhash import xxh3_64_intdigest as checksum
 
-from shmres._core.transfer import Meter, Source
+from shmres._core.transfer import BLOCK, Meter, Source
 from shmres._core.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate
-from shmres.checkpoint.format import Entry, damaged, read_manifest
+from shmres.checkpoint.format import Entry, damaged, read_block, read_manifest
 from shmres.errors import AlreadyExistsError, InvalidArgumentError, ShmresError
 from shmres.kinds import blank
 from shmres.store.identity import Identity, resolve_container
 from shmres.store.resource import Resource
 from shmres.store.segment_file import SegmentFile, claim, sweep
+
+_WORTH_A_THREAD = 32  # blocks
 
 
 def restore(
@@ -57,7 +60,7 @@ def restore_metered(
                 stack.enter_context(
                     resource._creating(file, identity, attributes, details, persist)
                 )
-                _load(resource, entry, stream, meter)
+                _load(resource, entry, stream.fileno(), meter)
         # Commit, last first. Killed in between: of the persistent ones, those committed remain.
         stack.close()
     return restored
@@ -98,17 +101,30 @@ def _damage_reported(label: str, entry: Entry) -> Iterator[None]:
         raise damaged(label, f"in {entry.key!r}, {error}") from None
 
 
-def _load(resource: Resource, entry: Entry, stream: BinaryIO, meter: Meter) -> None:
-    hasher = xxhash.xxh3_64()
+def _load(resource: Resource, entry: Entry, fd: int, meter: Meter) -> None:
+    sums, offset = bytearray(), entry.offset
 
     def read_into(view: memoryview) -> None:
-        if stream.readinto(view) != len(view):  # type: ignore[attr-defined]
-            raise ValueError("the file was cut short while it was being read")
-        hasher.update(view)
+        nonlocal offset
+        sums.extend(_read_blocks(fd, view, offset))
+        offset += len(view)
         meter.done += len(view)
 
-    stream.seek(entry.offset)
     source = Source(read_into, entry.length)
     resource._load(source, entry.state)
-    if source.left or hasher.intdigest() != entry.checksum:
+    if source.left or checksum(sums) != entry.checksum:
         raise ValueError("the data fails its checksum")
+
+
+def _read_blocks(fd: int, view: memoryview, offset: int) -> bytes:
+    """Fill `view`, with a second thread if it is long. Returns the checksums of its blocks."""
+
+    def read(starts: range) -> bytes:
+        return b"".join(read_block(fd, view[at : at + BLOCK], offset + at) for at in starts)
+
+    starts = range(0, len(view), BLOCK)
+    if (half := len(starts) // 2) < _WORTH_A_THREAD:
+        return read(starts)
+    with ThreadPoolExecutor(1) as helper:
+        second_half = helper.submit(read, starts[half:])
+        return read(starts[:half]) + second_half.result()

@@ -1,22 +1,20 @@
 """Writing resources to a checkpoint."""
 
 import collections
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import xxhash
+from xxhash import xxh3_64_intdigest as checksum
 
-from shmres._core.transfer import Meter, Sink, start_writeback
+from shmres._core.transfer import BLOCK, Meter, Sink, start_writeback
 from shmres._core.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate, replacing
-from shmres.checkpoint.format import HEADER_BYTES, Entry, write_manifest
+from shmres.checkpoint.format import HEADER_BYTES, Entry, read_block, write_manifest
 from shmres.errors import InvalidArgumentError
 from shmres.store.resource import Resource
 
 Resources = Mapping[str, Resource] | Iterable[Resource]
 
-_CHUNK = 256 << 10
 _WRITEBACK = 16 << 20
 
 
@@ -56,15 +54,14 @@ def _write(key: str, resource: Resource, sink: Sink, timeout: float | None) -> E
 
 def _read_back(fd: int, entry: Entry, meter: Meter) -> int:
     """The checksum of an entry's data, worked out while the disk is busy with it."""
-    hasher, buffer = xxhash.xxh3_64(), memoryview(bytearray(_CHUNK))
+    sums, buffer = bytearray(), memoryview(bytearray(BLOCK))
     end = entry.offset + entry.length
-    for offset in range(entry.offset, end, _CHUNK):
+    for offset in range(entry.offset, end, BLOCK):
         if (offset - entry.offset) % _WRITEBACK == 0:
             start_writeback(fd, offset, _WRITEBACK)
-        size = os.preadv(fd, [buffer[: end - offset]], offset)
-        hasher.update(buffer[:size])
-        meter.done += size
-    return hasher.intdigest()
+        sums += read_block(fd, block := buffer[: end - offset], offset)
+        meter.done += len(block)
+    return checksum(sums)
 
 
 def _keyed(label: str, resources: Any) -> dict[str, Resource]:

@@ -102,6 +102,9 @@ class Files:
         encoding = self.encodings[number]
         return CompressedSource(*file, encoding) if encoding else RawSource(*file)
 
+    def last_used(self, purpose: str) -> tuple[int, Source | None]:
+        return getattr(self._open, purpose, (0, None))
+
     def give_back(self, purpose: str, number: int, source: Source) -> None:
         vars(self._open)[purpose] = number, source
 

@@ -14,6 +14,7 @@ from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError,
 from shmres.reader import state as states
 from shmres.reader.files import Files, file_encodings, file_names, find_again, survey
 from shmres.reader.records import Bytes, Records
+from shmres.reader.sources import RawSource
 from shmres.reader.state import Position
 from shmres.store import arguments
 from shmres.store.resource import IfExists, Resource
@@ -76,33 +77,13 @@ class FixedLengthRecordReader(Resource):
         A file that turns out damaged, changed or missing raises in one caller, and is then skipped.
         """
         n = arguments.integer(self._label, "n", n)
-        deadline = deadline_after(timeout, self._label)
         files, cursor = self._files, self._core
-        while True:
-            version, (number, start, produced, completed) = cursor.load()
-            if n == 0:
-                return self._no_records(min(number, len(files.names) - 1), start)
-            if number >= len(files.names):
-                raise OutOfRangeError(f"{self._label} has read all of its {produced:,} records")
-            try:
-                source = files.borrow("cursor", number)
-                count = source.prepare(start, n)
-            except (DataLossError, FailedPreconditionError, NotFoundError):
-                if cursor.replace(version, (number + 1, 0, produced, completed), deadline):
-                    raise
-                continue
-            files.give_back("cursor", number, source)
-            position = (number, start + count, produced + count, completed)
-            if count < n and source.length is not None:
-                next_file = (number + 1, 0, produced + count, completed + 1)
-                try:
-                    source.warn_of_left_over_bytes()
-                    position = next_file
-                except RuntimeWarning:  # Warnings are errors: the records first, then the error.
-                    if count == 0 and cursor.replace(version, next_file, deadline):
-                        raise
-            if cursor.replace(version, position, deadline) and count:
-                return Records(source.take(start, count), files.names[number], start)
+        number, source = files.last_used("cursor")
+        if n and type(source) is RawSource:  # The usual case: more of the same file.
+            start = cursor.advance(number, source.count, n, timeout)
+            if start is not None:
+                return Records(source.take(start, n), files.names[number], start)
+        return self._read_on(n, deadline_after(timeout, self._label))
 
     def batches(self, n: int, *, timeout: float | None = None) -> Iterator[Records]:
         """Iterate over `read_up_to(n)` until the end."""
@@ -165,6 +146,34 @@ class FixedLengthRecordReader(Resource):
             "files_completed": position.completed,
             "records_produced": position.produced,
         }
+
+    def _read_on(self, n: int, deadline: int) -> Records:
+        files, cursor = self._files, self._core
+        while True:
+            version, (number, start, produced, completed) = cursor.load()
+            if n == 0:
+                return self._no_records(min(number, len(files.names) - 1), start)
+            if number >= len(files.names):
+                raise OutOfRangeError(f"{self._label} has read all of its {produced:,} records")
+            try:
+                source = files.borrow("cursor", number)
+                count = source.prepare(start, n)
+            except (DataLossError, FailedPreconditionError, NotFoundError):
+                if cursor.replace(version, (number + 1, 0, produced, completed), deadline):
+                    raise
+                continue
+            files.give_back("cursor", number, source)
+            position = (number, start + count, produced + count, completed)
+            if count < n and source.length is not None:
+                next_file = (number + 1, 0, produced + count, completed + 1)
+                try:
+                    source.warn_of_left_over_bytes()
+                    position = next_file
+                except RuntimeWarning:  # Warnings are errors: the records first, then the error.
+                    if count == 0 and cursor.replace(version, next_file, deadline):
+                        raise
+            if cursor.replace(version, position, deadline) and count:
+                return Records(source.take(start, count), files.names[number], start)
 
     def _position(self) -> Position:
         return Position(*self._core.load()[1])

@@ -71,10 +71,10 @@ class Source:
 class RawSource(Source):
     def __init__(self, label: str, path: str, size: int, framing: Framing) -> None:
         super().__init__(label, path, size, framing)
-        self.length, self._count = size, framing.count(size)
+        self.length, self.count = size, framing.count(size)
 
     def prepare(self, start: int, wanted: int) -> int:
-        return max(0, min(wanted, self._count - start))
+        return max(0, min(wanted, self.count - start))
 
     def take(self, start: int, count: int) -> Bytes:
         framing = self.framing
