@@ -56,6 +56,8 @@ def assign_while_read(size):
     reader = FORK.Process(target=keep_reading)
     reader.start()
     try:
+        for _ in range(4):  # until it has all the buffers that it will need
+            variable.assign(value)
         return calls(partial(variable.assign, value))
     finally:
         reader.kill()

@@ -371,11 +371,9 @@ def test_waiting_calls_do_not_hold_up_a_save(copy_of):
     assert waiting.result(DEADLINE).tolist() == [1, 2]
 
 
-def test_saving_from_a_sigterm_handler_and_at_exit(tmp_path):
+def test_saving_from_a_signal_handler(tmp_path):
     source = """
-        import atexit, os, signal
-        atexit.register(lambda: shmres.save("exit", [variable]))
-        variable = shmres.Variable(7, shared_name="v")
+        import signal
         queue = shmres.FIFOQueue(9, int, (), shared_name="q")
         queue.enqueue_many([1, 2]), queue.dequeue()
         signal.signal(signal.SIGALRM, lambda *_: (shmres.save("signal", [queue]), exit()))
@@ -384,4 +382,14 @@ def test_saving_from_a_sigterm_handler_and_at_exit(tmp_path):
     """
     assert run_script(source, cwd=tmp_path).stderr == ""
     assert shmres.restore(tmp_path / "signal")["q"].dequeue() == 2
-    assert shmres.restore(tmp_path / "exit")["v"].read() == 7
+
+
+def test_saving_and_restoring_for_the_first_time_at_exit(tmp_path):
+    source = """
+        import atexit
+        variable = shmres.Variable(np.ones(5 << 20), shared_name="v")
+        atexit.register(lambda: print(shmres.restore("f", container=variable.container + "2")))
+        atexit.register(lambda: shmres.save("f", [variable]))
+    """
+    result = run_script(source, cwd=tmp_path)
+    assert (result.stderr, "<Variable 'v'" in result.stdout) == ("", True)

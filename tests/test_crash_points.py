@@ -45,6 +45,7 @@ def walk(library, tmp_path):
 
 def assert_passes(result):
     assert result.returncode == 0, result.stderr
+    assert int(result.stdout) > 0
     print(f"{int(result.stdout)} kills")
 
 
@@ -76,6 +77,12 @@ SABOTAGE = {
         "    drop_dead_tickets(queue)\n",
         "",
         ["enqueue-large"],
+    ),
+    "a queue's abandoned growth is kept": (
+        "queue_repair.pyx",
+        "    release_cells(&queue.cells, <Segment>queue.segment, shared.cell_count)\n",
+        "",
+        ["growth-fifo"],
     ),
     "a producer's end is counted twice": (
         "queue_state.pyx",

@@ -309,6 +309,26 @@ def test_fork_while_other_threads_are_inside_calls():
         resource._core.check()
 
 
+def test_a_child_of_a_killed_creator_does_not_keep_its_unfinished_work():
+    children = FIFOQueue(1, int, ())
+
+    def fork_while_creating():
+        def fork_and_die(_):
+            if not os.fork():
+                children.enqueue(os.getpid()), hang()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        Variable._settle = fork_and_die
+        Variable(1, shared_name="v")
+
+    Child(fork_while_creating)
+    orphan = children.dequeue(timeout=DEADLINE)
+    try:
+        assert Variable(2, shared_name="v", timeout=DEADLINE).read() == 2
+    finally:
+        os.kill(orphan, signal.SIGKILL)
+
+
 def full_queue():
     queue = FIFOQueue(1, int, ())
     queue.enqueue_many([1]), queue.dequeue(), queue.enqueue(1)
@@ -398,7 +418,7 @@ def test_a_signal_handler_ends_any_wait(wait, number):
     os.kill(child.pid, number)
     child.result()
     if isinstance(resource, FIFOQueue):
-        until_stat(resource, "dequeues_pending", 0)
+        until_stat(resource, "dequeues_pending", 0), until_stat(resource, "enqueues_pending", 0)
 
 
 def test_exit_with_daemon_threads_blocked_or_busy(container):

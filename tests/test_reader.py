@@ -273,3 +273,12 @@ def test_bad_arguments_name_the_reader(arguments):
     write("f", b"a")
     with pytest.raises(InvalidArgumentError, match="FixedLengthRecordReader 'r'"):
         FixedLengthRecordReader(*arguments, shared_name="r")
+
+
+def test_a_file_cut_short_while_it_is_open_raises_once_and_is_skipped():
+    reader = FixedLengthRecordReader([write("a", b"abcdef"), write("b", b"gh")], 1)
+    reader.read()
+    write("a", b"a")
+    with pytest.raises(DataLossError, match="cut short"):
+        reader.read()
+    assert (reader.read()[0], reader.num_records_produced()) == ("b:0", 2)

@@ -50,6 +50,7 @@ cdef uint64_t end_offset(Cells* cells, uint32_t count) noexcept nogil
 cdef bint map_cells(Cells* cells, Segment segment, uint32_t count) noexcept nogil
 cdef void unmap_cells(Cells* cells) noexcept nogil
 cdef int allocate_cells(Cells* cells, Segment segment, uint32_t start, uint32_t end) noexcept nogil
+cdef void release_cells(Cells* cells, Segment segment, uint32_t start) noexcept nogil
 cdef void populate_cells(Cells* cells, uint32_t start, uint32_t end) noexcept nogil
 
 

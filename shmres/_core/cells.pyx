@@ -2,7 +2,7 @@
 
 from posix.mman cimport munmap
 
-from shmres._core.segment cimport populate, whole_pages
+from shmres._core.segment cimport END_OF_FILE, populate, whole_pages
 
 
 cdef struct Extent:
@@ -35,6 +35,11 @@ cdef int allocate_cells(Cells* cells, Segment segment, uint32_t start, uint32_t 
     """Add memory for the cells from `start` to `end`. Returns 0 or an errno."""
     cdef uint64_t offset = end_offset(cells, start)
     return segment.try_allocate(offset, end_offset(cells, end) - offset)
+
+
+cdef void release_cells(Cells* cells, Segment segment, uint32_t start) noexcept nogil:
+    """Give back the memory of growth that was never committed."""
+    segment.release(end_offset(cells, start), END_OF_FILE)
 
 
 cdef bint map_cells(Cells* cells, Segment segment, uint32_t count) noexcept nogil:

@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t, uint64_t
 from shmres._core.lock cimport Lock, run_locked
 from shmres._core.segment cimport Mapping, Segment, check_usable
 from shmres._core.system cimport commit64, load64
-from shmres._core.waiting cimport deadline_after
 
 
 cdef struct Position:
@@ -51,11 +50,10 @@ cdef class Cursor:
             if version == load64(&self.shared.version):
                 return version, position
 
-    def advance(self, uint64_t file, uint64_t records, uint64_t count, timeout):
+    def advance(self, uint64_t file, uint64_t records, uint64_t count, int64_t deadline):
         """Claim `count` of the `records` of `file`, if they are next. Gives the first, or None."""
         check_usable(self.segment)
         cdef Claim claim = Claim(self.shared, file, records, count, 0)
-        cdef int64_t deadline = deadline_after(timeout, self.segment.label)
         if run_locked(self.segment, &self.shared.lock, try_claim, &claim, deadline):
             return claim.start
 

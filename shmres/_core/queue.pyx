@@ -392,7 +392,7 @@ cdef class QueueCore:
 
     cdef int grow(self, Call* call) except -1:
         cdef Outcome outcome = self.step(call, steps.grow)
-        if outcome == Outcome.FAULT and self.segment.sweep():
+        if outcome == Outcome.FAULT and self.segment.made_room(call.error):
             outcome = self.step(call, steps.grow)
         if outcome != Outcome.DONE:
             raise explain(outcome, call)

@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t
 from libc.stdlib cimport free
 
-from shmres._core.cells cimport FREE
+from shmres._core.cells cimport FREE, release_cells
 from shmres._core.queue_census cimport (
     Census,
     count_claims,
@@ -102,6 +102,7 @@ cdef int repair(Queue* queue) noexcept nogil:
     free(census.used)
     if not census.is_sound:
         return BEYOND_REPAIR
+    release_cells(&queue.cells, <Segment>queue.segment, shared.cell_count)
     read_outlet(queue)
     commit32(&shared.inlet.lock.damaged, False)
     commit32(&shared.outlet.lock.damaged, False)

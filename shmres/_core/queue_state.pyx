@@ -122,7 +122,7 @@ cdef void adopt_cells(Queue* queue, uint32_t count) noexcept nogil:
         widen(queue, FREE, shared.inlet.taken, shared.outlet.freed, positions)
         widen(queue, ARRIVALS, shared.outlet.admitted if queue.shuffled else shared.outlet.dequeued,
               shared.inlet.enqueued, positions)
-    # Commit. Killed before: the next to grow reuses the memory. After: repair frees the new cells.
+    # Commit. Killed before: repair gives the memory back. After: repair frees the new cells.
     commit32(&shared.cell_count, count)
     for cell in range(old_count, count):
         ring_entry(queue, FREE, shared.outlet.freed)[0] = cell

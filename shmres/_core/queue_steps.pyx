@@ -12,6 +12,7 @@ from shmres._core.cells cimport (
     populate_cells,
     prefetch_cell,
     prefetch_chain,
+    release_cells,
 )
 from shmres._core.elements cimport element_bytes, read_fixed_element, write_element
 from shmres._core.queue_call cimport (
@@ -236,6 +237,7 @@ cdef Outcome grow(Queue* queue, Call* call) noexcept nogil:
             call.cells_short = count - old
             return Outcome.FAULT
     if not map_cells(&queue.cells, <Segment>queue.segment, count):
+        release_cells(&queue.cells, <Segment>queue.segment, old)
         return fault(call, NO_MEMORY)
     populate_cells(&queue.cells, old, count)
     adopt_cells(queue, count)

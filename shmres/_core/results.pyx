@@ -12,7 +12,7 @@ from libc.string cimport memcpy, memmove, memset, strcpy
 from posix.mman cimport MADV_HUGEPAGE, madvise
 from posix.stdlib cimport posix_memalign
 
-from shmres._core.system cimport bit_length, round_up
+from shmres._core.system cimport HUGE_PAGE, bit_length, round_up
 
 
 cdef extern from "numpy/arrayobject.h":
@@ -33,7 +33,6 @@ cnp.import_array()
 
 cdef enum:
     LARGE = 64 << 10
-    HUGE_PAGE = 2 << 20
     PREFIX = 64             # holds a block's capacity, and keeps its data on a cache line
     KEPT_BLOCKS = 8
     KEPT_BYTES = 256 << 20

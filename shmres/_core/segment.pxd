@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from shmres._core.tokens cimport Token
 
 
-# The first bytes of every segment. Fields up to `spec_bytes`, and the place of the spec, are the
+# The first bytes of every segment. Fields up to `spec_crc`, and the place of the spec, are the
 # same in every layout, so that any release can list and remove any other release's segments.
 cdef struct Header:
     uint64_t magic          # written last: a segment without it was never finished
@@ -21,6 +21,7 @@ cdef extern from *:
     const int64_t LIFE_TOKEN "1"                    # keep this name alive
     const int64_t KIND_TOKENS "16"                  # from here on, each kind has its own meanings
     const int64_t MEMBER_TOKENS "(INT64_C(1) << 40)"    # plus a member id: its claims are live
+    const uint64_t END_OF_FILE "(UINT64_C(1) << 60)"    # beyond any offset
     const uint32_t NOBODY "UINT32_MAX"              # a member id that is never alive
 
 
@@ -56,6 +57,7 @@ cdef class Segment:
     cdef int try_allocate(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef void prefer_huge_pages(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef int allocate(self, uint64_t offset, uint64_t size) except -1
+    cdef bint made_room(self, int error) except -1
     cdef void release(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef char* try_map(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef Mapping map(self, uint64_t offset, uint64_t size)

@@ -24,7 +24,7 @@ from posix.types cimport off_t
 from posix.unistd cimport close, pread
 
 from shmres._core cimport tokens
-from shmres._core.system cimport commit32, commit64, increment32, round_up
+from shmres._core.system cimport HUGE_PAGE, commit32, commit64, increment32, round_up
 
 from shmres.errors import (
     DataLossError,
@@ -53,7 +53,6 @@ cdef enum:
     LAYOUT = 1
     POPULATE_WRITE = 23     # MADV_POPULATE_WRITE, which older C libraries do not name
     COLLAPSE = 25           # MADV_COLLAPSE, likewise
-    HUGE_PAGE = 2 << 20
     VAST = 64 << 20
     ALLOCATION_STEP = 8 << 20
 
@@ -111,7 +110,7 @@ cdef class Segment:
 
     def __cinit__(self, int fd, str label, sweep):
         self.fd, self.label = fd, label
-        self.sweep = sweep  # called when /dev/shm is full; true if it made room
+        self.sweep = sweep
         self.forks = tokens.fork_counter()
 
     def __dealloc__(self):
@@ -133,6 +132,10 @@ cdef class Segment:
         if header.destroyed:
             return False
         return header.persistent or self.is_attended()
+
+    def is_resource(self):
+        """Under the gate: whether it is live and finished. A dead creator's child may hold it."""
+        return read_header(self.fd).magic != 0 and self.is_live()
 
     def is_attended(self):
         return tokens.is_held(self.fd, LIFE_TOKEN)
@@ -257,8 +260,12 @@ cdef class Segment:
                 code = self.try_allocate(offset, size)
             if code == 0:
                 return 0
-            if not self.sweep():
+            if not self.made_room(code):
                 raise self.error_for(code, size)
+
+    cdef bint made_room(self, int error) except -1:
+        """Whether what failed is worth another try, now that stale segments are gone."""
+        return error == ENOSPC and self.sweep() > 0
 
     cdef void release(self, uint64_t offset, uint64_t size) noexcept nogil:
         """Give a range's memory back. The file never shrinks, since others have it mapped."""

@@ -24,6 +24,7 @@ cdef extern from "system.h" nogil:
 
 
 cdef enum:
+    HUGE_PAGE = 2 << 20
     LONG_COPY = 32768   # from this many bytes on, a copy is worth letting other threads run
 
 

@@ -4,7 +4,6 @@ import numpy as np
 
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from libc.errno cimport ENOSPC
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
@@ -163,7 +162,7 @@ cdef class TableCore:
                 outcome = steps.build(&self.table, &job)
             if outcome != steps.FAULT:
                 return job.done if outcome == steps.CONFLICT else None
-            if is_retry or not self.segment.sweep():
+            if is_retry or not self.segment.made_room(self.table.error):
                 raise self.explain()
 
     def holds_exactly(self, Batch keys, Batch values):
@@ -240,7 +239,7 @@ cdef class TableCore:
             if outcome == steps.MUST_GROW:
                 job.slow = True
                 outcome = self.run_under_lock(job, deadline)
-            if outcome == steps.FAULT and self.table.error == ENOSPC and self.segment.sweep():
+            if outcome == steps.FAULT and self.segment.made_room(self.table.error):
                 outcome = self.run_under_lock(job, deadline)
         elif self.check_readable() and job.slow:
             with nogil:

@@ -22,10 +22,15 @@ from shmres._core.buckets cimport (
     referred,
     value_of,
 )
-from shmres._core.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment, populate, whole_pages
+from shmres._core.segment cimport (
+    BEYOND_REPAIR,
+    END_OF_FILE,
+    NO_MEMORY,
+    Segment,
+    populate,
+    whole_pages,
+)
 from shmres._core.system cimport commit32, commit64, load64, prefetch
-
-cdef uint64_t END_OF_FILE = <uint64_t>1 << 60
 
 
 cdef inline uint64_t extent_bytes(Extent* extent) noexcept nogil:

@@ -305,7 +305,7 @@ cdef class VariableCore:
                                  work >= LONG_COPY)
             if outcome != Outcome.FAULT:
                 break
-            if is_retry or not self.segment.sweep():
+            if is_retry or not self.segment.made_room(self.variable.error):
                 raise self.explain()
         if outcome == Outcome.VIEWED:
             raise errors.FailedPreconditionError(

@@ -3,7 +3,7 @@
 from libc.string cimport memcpy, memmove
 
 from shmres._core.segment cimport BEYOND_REPAIR
-from shmres._core.system cimport commit64, prefetch
+from shmres._core.system cimport commit64, finish_streaming, prefetch, stream
 from shmres._core.transfer cimport Sink
 from shmres._core.variable_state cimport (
     COPY_ON_READ,
@@ -29,6 +29,7 @@ from shmres._core.variable_state cimport (
 
 cdef enum:
     ROWS_AHEAD = 8
+    STREAMED_ARRAY = 32 << 20   # It would not stay in the cache anyway.
     KEPT_LOG = 4 << 20      # or a sixteenth of the value, if that is more
     NEXT_VERSION = 1 << VERSION_SHIFT
 
@@ -109,8 +110,13 @@ cdef Outcome write(Variable* variable, Job* job) noexcept nogil:
     cdef Piece* piece
     for index in range(job.piece_count):
         piece = &job.pieces[index]
-        apply(piece.kernel, variable.maps[new].address + piece.offset,
-              value_of(variable) + piece.offset if old else NULL, piece.data, piece.size)
+        target = variable.maps[new].address + piece.offset
+        if piece.kernel == NULL and new != old and piece.size >= STREAMED_ARRAY:
+            stream(target, piece.data, piece.size)
+            finish_streaming()
+        else:
+            apply(piece.kernel, target, value_of(variable) + piece.offset if old else NULL,
+                  piece.data, piece.size)
     cdef uint64_t head = shared.head - old + new + NEXT_VERSION
     cdef Buffer* buffer = &shared.buffers[new]
     buffer.size, buffer.layout = job.new_size, job.new_layout

@@ -1,8 +1,8 @@
 """Creating resources from a checkpoint: all of them, or none."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from xxhash import xxh3_64_intdigest as checksum
@@ -17,7 +17,7 @@ from shmres.store.identity import Identity, resolve_container
 from shmres.store.resource import Resource
 from shmres.store.segment_file import SegmentFile, claim, sweep
 
-_WORTH_A_THREAD = 32  # blocks
+_WORTH_A_THREAD = 64  # blocks
 
 
 def restore(
@@ -118,13 +118,27 @@ def _load(resource: Resource, entry: Entry, fd: int, meter: Meter) -> None:
 
 def _read_blocks(fd: int, view: memoryview, offset: int) -> bytes:
     """Fill `view`, with a second thread if it is long. Returns the checksums of its blocks."""
-
-    def read(starts: range) -> bytes:
-        return b"".join(read_block(fd, view[at : at + BLOCK], offset + at) for at in starts)
-
     starts = range(0, len(view), BLOCK)
-    if (half := len(starts) // 2) < _WORTH_A_THREAD:
-        return read(starts)
-    with ThreadPoolExecutor(1) as helper:
-        second_half = helper.submit(read, starts[half:])
-        return read(starts[:half]) + second_half.result()
+    sums: dict[int, bytes] = {}
+    unclaimed = iter(starts)
+
+    def read(start: int) -> bytes:
+        return read_block(fd, view[start : start + BLOCK], offset + start)
+
+    def read_unclaimed() -> None:
+        with contextlib.suppress(OSError, ValueError):  # It is tried again below, and raised there.
+            for start in unclaimed:
+                sums[start] = read(start)
+
+    if len(starts) >= _WORTH_A_THREAD:
+        helper = threading.Thread(target=read_unclaimed)
+        try:
+            with contextlib.suppress(RuntimeError):  # No thread can start at exit.
+                helper.start()
+            for start in unclaimed:
+                sums[start] = read(start)
+        finally:
+            list(unclaimed)  # After a failure the memory goes away, so the helper must stop.
+            if helper.is_alive():
+                helper.join()
+    return b"".join(sums.get(start) or read(start) for start in starts)

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from shmres.errors import DeadlineExceededError
+from shmres.kinds import attach
 from shmres.loader.recipe import Cook
 from shmres.loader.sources import RecordFiles
 from shmres.loader.structure import Column, Structure, select
 from shmres.queue import RandomShuffleQueue
-from shmres.store.resource import attach
 from shmres.table import HashTable
 from shmres.variable import Variable
 

@@ -10,7 +10,7 @@ import msgpack
 
 from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from shmres.reader.records import Framing
-from shmres.reader.sources import CompressedSource, RawSource, Source
+from shmres.reader.sources import CompressedSource, FileSource, RawSource
 from shmres.store.arguments import MAX_BYTES
 from shmres.store.spec import Settings
 
@@ -93,19 +93,19 @@ class Files:
                 return number
         raise InvalidArgumentError(f"{self.label}: {file!r} is not one of its files")
 
-    def borrow(self, purpose: str, number: int) -> Source:
+    def borrow(self, purpose: str, number: int) -> FileSource:
         """This thread's source. Only one that is given back is reused, never an interrupted one."""
-        kept: tuple[int, Source] | None = vars(self._open).pop(purpose, None)
+        kept: tuple[int, FileSource] | None = vars(self._open).pop(purpose, None)
         if kept and kept[0] == number:
             return kept[1]
         file = (self.label, self.paths[number], self.sizes[number], self.framing)
         encoding = self.encodings[number]
         return CompressedSource(*file, encoding) if encoding else RawSource(*file)
 
-    def last_used(self, purpose: str) -> tuple[int, Source | None]:
+    def last_used(self, purpose: str) -> tuple[int, FileSource | None]:
         return getattr(self._open, purpose, (0, None))
 
-    def give_back(self, purpose: str, number: int, source: Source) -> None:
+    def give_back(self, purpose: str, number: int, source: FileSource) -> None:
         vars(self._open)[purpose] = number, source
 
     def count_records(self, number: int) -> int:

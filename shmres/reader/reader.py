@@ -14,7 +14,7 @@ from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError,
 from shmres.reader import state as states
 from shmres.reader.files import Files, file_encodings, file_names, find_again, survey
 from shmres.reader.records import Bytes, Records
-from shmres.reader.sources import RawSource
+from shmres.reader.sources import FileSource, RawSource
 from shmres.reader.state import Position
 from shmres.store import arguments
 from shmres.store.resource import IfExists, Resource
@@ -77,13 +77,13 @@ class FixedLengthRecordReader(Resource):
         A file that turns out damaged, changed or missing raises in one caller, and is then skipped.
         """
         n = arguments.integer(self._label, "n", n)
-        files, cursor = self._files, self._core
-        number, source = files.last_used("cursor")
+        deadline = deadline_after(timeout, self._label)
+        number, source = self._files.last_used("cursor")
         if n and type(source) is RawSource:  # The usual case: more of the same file.
-            start = cursor.advance(number, source.count, n, timeout)
+            start = self._core.advance(number, source.count, n, deadline)
             if start is not None:
-                return Records(source.take(start, n), files.names[number], start)
-        return self._read_on(n, deadline_after(timeout, self._label))
+                return self._take(source, number, start, n, deadline)
+        return self._read_on(n, deadline)
 
     def batches(self, n: int, *, timeout: float | None = None) -> Iterator[Records]:
         """Iterate over `read_up_to(n)` until the end."""
@@ -173,7 +173,18 @@ class FixedLengthRecordReader(Resource):
                     if count == 0 and cursor.replace(version, next_file, deadline):
                         raise
             if cursor.replace(version, position, deadline) and count:
-                return Records(source.take(start, count), files.names[number], start)
+                return self._take(source, number, start, count, deadline)
+
+    def _take(self, source: FileSource, number: int, start: int, n: int, deadline: int) -> Records:
+        try:
+            return Records(source.take(start, n), self._files.names[number], start)
+        except DataLossError:  # It was cut short after it was opened.
+            while (loaded := self._core.load())[1][0] == number:
+                version, (_, _, produced, completed) = loaded
+                self._core.replace(
+                    version, (number + 1, 0, max(produced - n, 0), completed), deadline
+                )
+            raise
 
     def _position(self) -> Position:
         return Position(*self._core.load()[1])

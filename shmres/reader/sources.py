@@ -21,7 +21,7 @@ _CHUNK = 256 << 10
 _WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 
 
-class Source:
+class FileSource:
     length: int | None
     """Of the contents, once it is known."""
     _fd = -1
@@ -68,7 +68,7 @@ class Source:
             )
 
 
-class RawSource(Source):
+class RawSource(FileSource):
     def __init__(self, label: str, path: str, size: int, framing: Framing) -> None:
         super().__init__(label, path, size, framing)
         self.length, self.count = size, framing.count(size)
@@ -97,7 +97,7 @@ class RawSource(Source):
             array, offset = array.reshape(-1)[done:], offset + done
 
 
-class CompressedSource(Source):
+class CompressedSource(FileSource):
     """Decompresses forwards, keeping only what was last prepared. Going back starts over."""
 
     def __init__(self, label: str, path: str, size: int, framing: Framing, encoding: str) -> None:

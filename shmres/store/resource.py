@@ -189,7 +189,7 @@ class Resource:
                     f'{self._label} already exists; use another name, or if_exists="attach" or '
                     f'"replace"'
                 )
-            self._spec = _read_spec(file)
+            self._spec = open_spec(file)
             self._check_agreement(attributes)
             attachment = Attachment(file)
         self._join(attachment, file, create=False)
@@ -271,25 +271,11 @@ class _Gone:
         raise self.error(self.message)
 
 
-def attach(
-    name_or_handle: str | ResourceHandle, *, container: str = "", timeout: float | None = 0
-) -> Any:
-    """Attach to a live resource of any kind, without repeating its attributes.
-
-    Waits up to `timeout` seconds (None: for ever) for it to appear, then raises `NotFoundError`.
-    """
-    if isinstance(name_or_handle, ResourceHandle):
-        handle = name_or_handle
-    else:
-        handle = ResourceHandle(name=Identity.existing(container, name_or_handle).name)
-    return _attach(handle, container, timeout, None)
-
-
 def _unpickle(cls: type[Resource], handle: bytes) -> Resource:
-    return _attach(ResourceHandle.parse(handle), "", 0, cls)
+    return attach_by_handle(ResourceHandle.parse(handle), "", 0, cls)
 
 
-def _attach(
+def attach_by_handle(
     handle: ResourceHandle, container: str, timeout: float | None, cls: type[Resource] | None
 ) -> Resource:
     identity = Identity.existing(handle.container or container, handle.name)
@@ -317,7 +303,7 @@ def _attach(
 
 def _hold(file: SegmentFile, deadline: int) -> Attachment | None:
     with file.gate(deadline):
-        return Attachment(file) if file.is_linked() and file.segment.is_live() else None
+        return Attachment(file) if file.is_linked() and file.segment.is_resource() else None
 
 
 def _attach_to_live(
@@ -327,7 +313,7 @@ def _attach_to_live(
     handle: ResourceHandle,
     cls: type[Resource] | None,
 ) -> Resource:
-    spec = _read_spec(file)
+    spec = open_spec(file)
     label = file.segment.label = identity.label(spec.kind)
     if handle.hash_code not in (0, spec.handle.hash_code):
         raise InvalidArgumentError(
@@ -351,17 +337,7 @@ def blank(kind: str, label: str, cls: type[Resource] | None = None) -> Resource:
     return resource
 
 
-def look_at(file: SegmentFile) -> dict[str, Any]:
-    """The stats of a segment that was opened for this, without joining it or taking any lock."""
-    file.segment.onlooker = True
-    spec = _read_spec(file)
-    resource = blank(spec.kind, file.segment.label)
-    resource._spec, resource._file = spec, file
-    resource._bind(file.segment, create=False)
-    return resource.stats()
-
-
-def _read_spec(file: SegmentFile) -> Spec:
+def open_spec(file: SegmentFile) -> Spec:
     spec = Spec.unpack(file.segment.read_spec(), file.segment.label)
     file.segment.open()
     return spec

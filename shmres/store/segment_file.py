@@ -104,7 +104,7 @@ def claim(name: str, label: str, deadline: int, replace: bool = False) -> Iterat
             if not file.is_linked():
                 continue
             is_new = file.is_empty()
-            if not is_new and (replace or not file.segment.is_live()):
+            if not is_new and (replace or not file.segment.is_resource()):
                 file.destroy()
                 continue
             try:

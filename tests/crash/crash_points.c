@@ -62,10 +62,12 @@ typedef long Function(long, long, long, long, long, long);
 #define POINT(name) WRAP(name, reach_point((uintptr_t)wrap_##name))
 
 WRAP(mmap64, if (trace && d & MAP_SHARED) c &= ~PROT_WRITE)
+POINT(chmod)
 POINT(fallocate64)
 POINT(fsync)
 POINT(pwrite64)
 POINT(rename)
 POINT(shm_open)
 POINT(shm_unlink)
+POINT(unlink)
 POINT(write)

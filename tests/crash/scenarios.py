@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import os
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -125,7 +126,19 @@ def enqueue_more_than_fits():
 @scenario(("fifo",), ("shuffled",))
 def growth(order):
     numbers = Numbers(order, "large", capacity=None)
-    return numbers.case(partial(numbers.add, 5, 6, 7, 8, 9), [HELD, [*HELD, 5, 6, 7, 8, 9]])
+    more, (size, cells) = range(5, 18), memory_and_cells(numbers.queue)
+
+    def observe():
+        contents, now = numbers.contents(), memory_and_cells(numbers.queue)
+        assert now[1] > 16 > cells or (contents, now) == (HELD, (size, cells))  # the rings widened
+        return contents
+
+    return numbers.case(partial(numbers.add, *more), [HELD, [*HELD, *more]], observe)
+
+
+def memory_and_cells(queue):
+    cell_count = os.pread(queue._file.segment.fd, 4, 4096 + 512)  # see queue_state.pxd
+    return queue.stats()["bytes"], int.from_bytes(cell_count, "little")
 
 
 def left_by(call, order, size):
@@ -182,6 +195,43 @@ def waking_a_consumer():
     return numbers.case(partial(numbers.add, 5), [([*HELD, 0], []), ([*HELD, 5], [])], observe)
 
 
+@scenario()
+def beside_a_survivors_claim():
+    queue, pool = FIFOQueue(6, object, max_bytes=1024), concurrent.futures.ThreadPoolExecutor(1)
+    queue.enqueue_many(["a", "b", "c"])
+    claimed, resume, component = threading.Event(), threading.Event(), queue._schema.components[0]
+    decode = component.decode
+    component.decode = lambda data: (claimed.set(), resume.wait(), decode(data))[2]
+    survivor = pool.submit(queue.dequeue_many, 3)
+    claimed.wait()
+
+    def observe():
+        queue.enqueue("y" * 100, timeout=PATIENCE), queue._core.check()
+        resume.set(), pool.shutdown()
+        assert survivor.result().tolist() == ["a", "b", "c"]
+        return [text[0] for text in queue.dequeue_up_to(6, timeout=0)]
+
+    return Case(partial(queue.enqueue, "x" * 100), observe, [["y"], ["x", "y"]], queue.stats)
+
+
+@scenario()
+def a_producer_whose_death_is_reported():
+    queue = FIFOQueue(2, int, (), producers=1)
+
+    def operation():
+        with queue.producer():
+            queue.enqueue(1)
+
+    def observe():
+        try:
+            return [int(batch[0]) for batch in queue.batches(1, timeout=0)]
+        except shmres.ShmresError as error:
+            return type(error)
+
+    outcomes = [shmres.DeadlineExceededError, shmres.WorkerError, [1]]
+    return Case(operation, observe, outcomes, queue.stats)
+
+
 @scenario(("plain",), ("cancelling",))
 def close(how):
     numbers = Numbers()
@@ -226,6 +276,17 @@ def reader(call):
 
     after = (2, b"cd") if call == "read" else (0, b"abcd")
     return Case(getattr(reader, call), observe, [(1, b"bcd"), after])
+
+
+@scenario()
+def reader_at_the_end_of_a_file():
+    Path("records").write_bytes(b"ab")
+    reader = shmres.FixedLengthRecordReader(["records"] * 2, 1)
+
+    def observe():
+        return reader.num_work_units_completed(), sum(map(len, reader.batches(9, timeout=PATIENCE)))
+
+    return Case(partial(reader.read_up_to, 9), observe, [(0, 4), (1, 2)])
 
 
 # Tables.
@@ -436,6 +497,21 @@ def save():
 
     resources = {"queue": numbers.queue, "table": table, "variable": variable}
     return Case(partial(shmres.save, "checkpoint", resources), observe, [[], list(resources)])
+
+
+@scenario(("queue",), ("table",))
+def restore_a(kind):
+    with MAKERS[kind]() as resource:
+        resource.enqueue(7) if kind == "queue" else resource.insert([7], [7])
+        shmres.save("checkpoint", [resource])
+        resource.destroy()
+
+    def observe():
+        with contextlib.suppress(shmres.NotFoundError):
+            resource = shmres.attach("it")
+            return resource.dequeue(timeout=0) if kind == "queue" else resource[7]
+
+    return Case(partial(shmres.restore, "checkpoint", persist=True), observe, [None, 7])
 
 
 @scenario()

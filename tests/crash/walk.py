@@ -3,6 +3,7 @@
 Usage, with crash_points.c preloaded: walk.py SCENARIO [--repairs]
 """
 
+import collections
 import contextlib
 import ctypes
 import itertools
@@ -22,6 +23,7 @@ from shmres.table.base import Table
 
 LIBC = ctypes.CDLL(None)
 NEVER = 2**63
+EXIT_CODES = collections.Counter()
 TRACE = (ctypes.c_uint64 * 100_000).from_buffer(mmap.mmap(-1, 800_000))
 
 
@@ -50,6 +52,7 @@ def run_until(point, function):
             os._exit(1)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     assert code in (0, -signal.SIGKILL), f"the child ended with {code}"
+    EXIT_CODES[code] += 1
     return TRACE[1 : 1 + TRACE[0]]
 
 
@@ -60,6 +63,7 @@ def points_of(trace):
         yield from (
             sorted({numbers[0], numbers[len(numbers) // 2], numbers[-1]}) if is_copy else numbers
         )
+    yield from range(len(trace), len(trace) + 2 * bool(trace))  # A patrol may be due only at times.
 
 
 def trial(make, point, repair_point=None):
@@ -92,11 +96,9 @@ def killed_at(*points):
 def walk(make, with_repairs):
     (first, size_before, _), (last, size_after, trace) = trial(make, 0), trial(make, NEVER)
     assert all((first[0], last[1], trace)), "the scenario does not do what it says"
-    kills, repairs_seen = 0, set()
+    repairs_seen = set()
 
     def check(*points):
-        nonlocal kills
-        kills += 1
         with killed_at(*points):
             _, size, repair = trial(make, *points)
             assert size <= max(size_before, size_after), "memory has leaked"
@@ -110,10 +112,10 @@ def walk(make, with_repairs):
             repairs_seen.add(frozenset(repair))
             for repair_point in points_of(repair):
                 check(point, repair_point)
-    return kills
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*(nothing ever dequeued|use of fork)")
     Table._plan = lambda *_: {"seed": 1}  # so that each trial stores the same way
-    print(walk(SCENARIOS[sys.argv[1]], "--repairs" in sys.argv))
+    walk(SCENARIOS[sys.argv[1]], "--repairs" in sys.argv)
+    print(EXIT_CODES[-signal.SIGKILL])
