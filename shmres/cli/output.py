@@ -17,6 +17,7 @@ from rich.text import Text
 from shmres._core.transfer import Meter
 
 _UNLIMITED_WIDTH = 100_000
+_USUAL_WIDTH = 80
 _LONG_NAME = 18
 
 
@@ -49,7 +50,7 @@ def fitted_table(
         for column, *cells in zip(columns, [c.header for c in columns], *rows, strict=True)
     }
     for header in expendable:
-        if sum(widths.values()) + len(widths) > screen.width:
+        if screen.width < min(_USUAL_WIDTH, sum(widths.values()) + len(widths)):
             del widths[header]
     kept = [number for number, column in enumerate(columns) if column.header in widths]
     table = Table(
