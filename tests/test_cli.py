@@ -43,7 +43,13 @@ def on_a_terminal(*arguments, interrupt_at=None, columns=200):
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": str(columns)}
     process = subprocess.Popen(
-        [*COMMAND, *arguments], stdout=terminal, stderr=terminal, env=environment
+        [*COMMAND, *arguments],
+        stdout=terminal,
+        stderr=terminal,
+        env=environment,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # A background job ignores it.
     )
     os.close(terminal)
     shown = b""

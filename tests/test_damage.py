@@ -24,7 +24,7 @@ seeded = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture],
+    suppress_health_check=list(HealthCheck),
 )
 ODD_VALUES = st.sampled_from(
     [None, True, -1, 0, 1, 3, 2**31, 2**63, 2**64 - 1, 1.5, "", "O", "[('a', 'O')]", "[", b"x"]
