@@ -1,9 +1,13 @@
 import multiprocessing
+import signal
 import uuid
 
 import pytest
 
 import shmres
+
+# A background job starts with Ctrl-C ignored, and would pass that on to the tests' processes.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

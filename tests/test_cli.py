@@ -47,9 +47,6 @@ def on_a_terminal(*arguments, interrupt_at=None, columns=200):
         stdout=terminal,
         stderr=terminal,
         env=environment,
-        preexec_fn=lambda: signal.signal(
-            signal.SIGINT, signal.SIG_DFL
-        ),  # A background job ignores it.
     )
     os.close(terminal)
     shown = b""
