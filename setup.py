@@ -20,7 +20,8 @@ extensions = [
         include_dirs=[str(CORE), numpy.get_include()],
         depends=[str(header) for header in CORE.glob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("_GNU_SOURCE", "1")],
-        extra_compile_args=["-O3", "-g0"],
+        # CFLAGS again, so that they have the last word.
+        extra_compile_args=["-O3", "-g0", *os.environ.get("CFLAGS", "").split()],
     )
     for source in sorted(CORE.glob("*.pyx"))
 ]

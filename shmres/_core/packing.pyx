@@ -102,7 +102,8 @@ cdef int describe_piece(Component component, value, Piece* piece, list owners) e
     piece.prefix_size = (1 + rank) * sizeof(int64_t)
     cdef char* prefix = scratch(piece.prefix_size, owners)
     memcpy(prefix, &rank, sizeof(int64_t))
-    memcpy(prefix + sizeof(int64_t), dims, rank * sizeof(int64_t))
+    if rank:    # A scalar's `dims` is NULL.
+        memcpy(prefix + sizeof(int64_t), dims, rank * sizeof(int64_t))
     piece.prefix = prefix
     return 0
 
