@@ -55,6 +55,7 @@ def test_a_killed_operation_happened_wholly_or_not_at_all(name, walk):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_repair_can_be_killed_too(name, walk):
     assert_passes(walk(name, "--repairs"))

@@ -151,6 +151,7 @@ def test_a_full_shm_says_what_is_pinned_and_the_old_value_stands():
     )
 
 
+@pytest.mark.unsanitary
 def test_writing_through_the_read_only_flag_harms_only_the_culprit():
     variable = Variable([1, 2], shared_name="v")
     source = """

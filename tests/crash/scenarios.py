@@ -63,7 +63,7 @@ class Numbers:
         self.width, self.is_ordered = WIDTHS[size], order == "fifo"
         options |= {"dtypes": int, "shapes": (self.width,)}
         if capacity and not self.width:
-            options["max_bytes"] = 16 << 10
+            options["max_bytes"] = 2048
         self.queue = (
             FIFOQueue(capacity, **options)
             if self.is_ordered
@@ -74,7 +74,7 @@ class Numbers:
         self.add(1, 2, 3, 4)
 
     def element(self, number):
-        return np.full(self.width or 9 + number % 3 * 70, number)
+        return np.full(self.width or 2 + number % 3 * 7, number)
 
     def add(self, *numbers, timeout=PATIENCE):
         self.queue.enqueue_many([self.element(number) for number in numbers], timeout=timeout)

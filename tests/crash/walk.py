@@ -93,6 +93,11 @@ def killed_at(*points):
         raise
 
 
+def kind_of(repair):
+    """Damage is of one kind if repair meets it with the same stores, once or more than once."""
+    return frozenset((code, count > 1) for code, count in collections.Counter(repair).items())
+
+
 def walk(make, with_repairs):
     (first, size_before, _), (last, size_after, trace) = trial(make, 0), trial(make, NEVER)
     assert all((first[0], last[1], trace)), "the scenario does not do what it says"
@@ -107,9 +112,8 @@ def walk(make, with_repairs):
     for point in points_of(trace):
         if not with_repairs:
             check(point)
-        # Damage that repair meets with the same instructions is of one kind, and walked once.
-        elif frozenset(repair := check(point, NEVER)) not in repairs_seen:
-            repairs_seen.add(frozenset(repair))
+        elif (kind := kind_of(repair := check(point, NEVER))) not in repairs_seen:
+            repairs_seen.add(kind)
             for repair_point in points_of(repair):
                 check(point, repair_point)
 
