@@ -48,7 +48,7 @@ def find_again(
     label: str, names: tuple[str, ...], paths: tuple[str, ...], sizes: tuple[int, ...]
 ) -> Settings:
     """Survey the files of a saved reader: where they were, or else where their names lead now."""
-    places = zip(names, paths, strict=True)
+    places = zip(names, file_names(label, paths), strict=True)
     details = survey(label, tuple(path if os.path.exists(path) else name for name, path in places))
     for path, size, found in zip(details["paths"], sizes, details["sizes"], strict=True):
         if found != size:
