@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import gc
 import itertools
-import mmap
 import os
 import random
 import signal
@@ -19,18 +18,13 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from support import ledger
 
 import shmres
 from shmres.store.segment_file import all_files
 
 LONGEST_CALL, LONGEST_STOP = 2.0, 0.5
 BATCH, IDS = 5, 2**29  # of each producer; the ledger's untouched pages cost nothing
-
-
-def ledger(*shape, dtype="int64"):
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
-    return np.frombuffer(mmap.mmap(-1, size, flags), dtype).reshape(shape)
 
 
 def record(number, size):

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import mmap
 import multiprocessing
 import os
 import signal
@@ -12,6 +13,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import shmres
@@ -107,6 +109,13 @@ def stopped_with_the_lock(queue):
         queue.dequeue()
         child.resume()
         time.sleep(0.002)  # lets it move on
+
+
+def ledger(*shape, dtype="int64"):
+    """Zeroes that forked children share, outside any resource."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    flags = mmap.MAP_SHARED | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    return np.frombuffer(mmap.mmap(-1, size, flags), dtype).reshape(shape)
 
 
 def script(source):

@@ -2,14 +2,22 @@
 
 import contextlib
 import itertools
-import mmap
 import random
 import signal
 import time
 
 import numpy as np
 import pytest
-from support import DEADLINE, Child, hang, in_thread, stopped_with_the_lock, until, until_stat
+from support import (
+    DEADLINE,
+    Child,
+    hang,
+    in_thread,
+    ledger,
+    stopped_with_the_lock,
+    until,
+    until_stat,
+)
 
 from shmres import FIFOQueue, OutOfRangeError, RandomShuffleQueue
 
@@ -18,19 +26,13 @@ BATCH = 5
 PER_PRODUCER = 2**18  # ids; the ledger's untouched pages cost nothing
 
 
-def shared_zeros(*shape, dtype):
-    return np.frombuffer(mmap.mmap(-1, np.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(
-        shape
-    )
-
-
 class Job:
     """An element is its id, repeated, so that a torn one shows."""
 
     def __init__(self, queue, width):
         self.queue, self.width = queue, width
-        self.acknowledged = shared_zeros(KILLS + 2, dtype="int64")  # by producer
-        self.deliveries = shared_zeros(KILLS + 2, PER_PRODUCER, dtype="uint8")
+        self.acknowledged = ledger(KILLS + 2, dtype="int64")  # by producer
+        self.deliveries = ledger(KILLS + 2, PER_PRODUCER, dtype="uint8")
 
     def element(self, identity):
         return np.full(self.width or 1 + identity * 37 % 900, identity)

@@ -39,7 +39,7 @@ def write_manifest(file: BinaryIO, entries: list[Entry]) -> None:
     file.write(manifest)
     fields = _FIELDS.pack(_MAGIC, _FORMAT, offset, len(manifest), checksum(manifest))
     file.seek(0)
-    file.write(fields + _seal(fields))
+    file.write(fields + _checksum_bytes(fields))
 
 
 def read_manifest(file: BinaryIO, label: str) -> list[Entry]:
@@ -47,7 +47,7 @@ def read_manifest(file: BinaryIO, label: str) -> list[Entry]:
     fields, seal = header[: _FIELDS.size], header[_FIELDS.size :]
     if not _MAGIC.startswith(fields[: len(_MAGIC)]):
         raise DataLossError(f"{label} is damaged, or was not written by shmres.save")
-    if seal != _seal(fields):
+    if seal != _checksum_bytes(fields):
         raise damaged(label, "its header is cut short or changed")
     _, version, offset, length, expected = _FIELDS.unpack(fields)
     if version != _FORMAT:
@@ -71,14 +71,14 @@ def read_block(fd: int, block: memoryview, offset: int) -> bytes:
     """Fill `block`, and return its checksum. That of an entry's data is the checksum of these."""
     if os.preadv(fd, [block], offset) != len(block):
         raise ValueError("the file was cut short while it was being read")
-    return _seal(block)
+    return _checksum_bytes(block)
 
 
 def damaged(label: str, how: str) -> DataLossError:
     return DataLossError(f"{label} is damaged: {how}; nothing was restored, so use an earlier one")
 
 
-def _seal(data: bytes | memoryview) -> bytes:
+def _checksum_bytes(data: bytes | memoryview) -> bytes:
     return checksum(data).to_bytes(8, "little")
 
 

@@ -100,10 +100,8 @@ class RandomShuffleQueue(Queue):
     def _declare_shuffle(
         self, capacity: int | None, min_after_dequeue: int, seed: int | None, seed2: int
     ) -> Settings:
-        name, most = (
-            "min_after_dequeue, being less than the capacity,",
-            (capacity or CELL_LIMIT) - 1,
-        )
+        name = "min_after_dequeue, being less than the capacity,"
+        most = (capacity or CELL_LIMIT) - 1
         return {
             "min_after_dequeue": arguments.integer(self._label, name, min_after_dequeue, most=most),
             "seed": None if seed is None else self._seed("seed", seed),

@@ -179,12 +179,12 @@ class FixedLengthRecordReader(Resource):
         try:
             return Records(source.take(start, n), self._files.names[number], start)
         except DataLossError:  # It was cut short after it was opened.
-            while (loaded := self._core.load())[1][0] == number:
-                version, (_, _, produced, completed) = loaded
-                self._core.replace(
-                    version, (number + 1, 0, max(produced - n, 0), completed), deadline
-                )
-            raise
+            while True:
+                version, (current, _, produced, completed) = self._core.load()
+                if current != number:
+                    raise
+                next_file = (number + 1, 0, max(produced - n, 0), completed)
+                self._core.replace(version, next_file, deadline)
 
     def _position(self) -> Position:
         return Position(*self._core.load()[1])
