@@ -1,7 +1,7 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 KILLS ?= 10000
-CORE := $(wildcard shmres/_core/*.pyx shmres/_core/*.pxd shmres/_core/*.h) setup.py pyproject.toml
+CORE := $(wildcard shmres/_core/*/*.pyx shmres/_core/*/*.pxd shmres/_core/*/*.h) setup.py pyproject.toml
 
 .PHONY: demo test prove soak sanitize lint dist matrix bench clean
 .SECONDARY:
@@ -28,7 +28,7 @@ lint: export PATH := $(CURDIR)/.venv-lint/bin:$(PATH)
 lint: .venv-lint/ready
 	ruff check .
 	ruff format --check .
-	cython-lint shmres/_core/*.pyx shmres/_core/*.pxd
+	cython-lint shmres/_core/*/*.pyx shmres/_core/*/*.pxd
 	mypy --strict
 
 dist:
@@ -47,4 +47,4 @@ bench: .venv-bench/ready
 	touch $@
 
 clean:
-	rm -rf .venv-* build dist *.egg-info shmres/_core/*.so
+	rm -rf .venv-* build dist *.egg-info shmres/_core/*/*.so

@@ -15,15 +15,15 @@ CORE = Path("shmres/_core")
 
 extensions = [
     Extension(
-        f"shmres._core.{source.stem}",
+        ".".join(source.with_suffix("").parts),
         [str(source)],
         include_dirs=[str(CORE), numpy.get_include()],
-        depends=[str(header) for header in CORE.glob("*.h")],
+        depends=[str(header) for header in CORE.glob("*/*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("_GNU_SOURCE", "1")],
         # CFLAGS again, so that they have the last word.
         extra_compile_args=["-O3", "-g0", *os.environ.get("CFLAGS", "").split()],
     )
-    for source in sorted(CORE.glob("*.pyx"))
+    for source in sorted(CORE.glob("*/*.pyx"))
 ]
 
 setup(

@@ -68,43 +68,43 @@ UNDO_ROW = (
 STRIKE_OFF = "            commit64(&undo.count, undo.count - 1)\n"
 SABOTAGE = {
     "a half-done swap is not finished": (
-        "queue_repair.pyx",
+        "queue/repair.pyx",
         "commit32(place, shared.outlet.displaced)",
         "pass",
         ["dequeue_many-shuffled-small"],
     ),
     "the dead keep their claims": (
-        "queue_repair.pyx",
+        "queue/repair.pyx",
         "    drop_dead_tickets(queue)\n",
         "",
         ["enqueue-large"],
     ),
     "a queue's abandoned growth is kept": (
-        "queue_repair.pyx",
+        "queue/repair.pyx",
         "    release_cells(&queue.cells, <Segment>queue.segment, shared.cell_count)\n",
         "",
         ["growth-fifo"],
     ),
     "a producer's end is counted twice": (
-        "queue_state.pyx",
+        "queue/state.pyx",
         "endings[ticket.ending], ticket.ordinal)",
         "endings[ticket.ending], shared.endings[ticket.ending] + 1)",
         ["producer-finishing"],
     ),
     "a table's abandoned extent is kept": (
-        "table_state.pyx",
+        "table/state.pyx",
         "    release_all_but(table, extent)\n",
         "",
         ["insert-str-growing"],
     ),
     "the undo log stops short": (
-        "variable_state.pyx",
+        "variable/state.pyx",
         "while undo.count: ",
         "while undo.count > 1: ",
         ["variable-scatter_add-copying"],
     ),
     "a row is struck off the log before it is put back": (
-        "variable_state.pyx",
+        "variable/state.pyx",
         UNDO_ROW + STRIKE_OFF,
         STRIKE_OFF + UNDO_ROW,
         ["variable-scatter_add-copying", "--repairs"],
@@ -118,7 +118,7 @@ def test_a_broken_repair_is_caught(fault, walk, tmp_path):
     name, right, wrong, arguments = SABOTAGE[fault]
     copy, sources = tmp_path / "broken", TESTS.parent / "shmres/_core"
     shutil.copytree(Path(shmres.__file__).parent, copy / "shmres")
-    for file in copy.glob("shmres/_core/*.pyx"):
+    for file in copy.glob("shmres/_core/*/*.pyx"):
         file.unlink()  # so that only the broken one is built
     source = (sources / name).read_text()
     assert source.count(right) == 1

@@ -7,8 +7,8 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest as checksum
 
-from shmres._core.transfer import BLOCK, Meter, Source
-from shmres._core.waiting import deadline_after
+from shmres._core.base.transfer import BLOCK, Meter, Source
+from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate
 from shmres.checkpoint.format import Entry, damaged, read_block, read_manifest
 from shmres.errors import AlreadyExistsError, InvalidArgumentError, ShmresError

@@ -6,8 +6,8 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest as checksum
 
-from shmres._core.transfer import BLOCK, Meter, Sink, start_writeback
-from shmres._core.waiting import deadline_after
+from shmres._core.base.transfer import BLOCK, Meter, Sink, start_writeback
+from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate, replacing
 from shmres.checkpoint.format import HEADER_BYTES, Entry, read_block, write_manifest
 from shmres.errors import InvalidArgumentError

@@ -14,7 +14,7 @@ import click
 from rich.filesize import decimal
 from rich.live import Live
 
-from shmres._core.waiting import deadline_after
+from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.restoring import restore_metered
 from shmres.checkpoint.saving import save_metered
 from shmres.cli import doctor as checks

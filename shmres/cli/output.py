@@ -14,7 +14,7 @@ from rich.measure import measure_renderables
 from rich.table import Column, Table
 from rich.text import Text
 
-from shmres._core.transfer import Meter
+from shmres._core.base.transfer import Meter
 
 _UNLIMITED_WIDTH = 100_000
 _USUAL_WIDTH = 80

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.results import empty
+from shmres._core.elements.results import empty
 from shmres.errors import InvalidArgumentError
 from shmres.queue import FIFOQueue
-from shmres.store import dtypes
-from shmres.store.convert import Array, from_tensor
+from shmres.values import dtypes
+from shmres.values.convert import Array, from_tensor
 
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 64

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
-from shmres._core.waiting import deadline_after
+from shmres._core.base.waiting import deadline_after
 from shmres.errors import FailedPreconditionError, InvalidArgumentError
 from shmres.loader import tree
 from shmres.loader.channel import object_array

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.loader import claim
+from shmres._core.loader.marks import claim
 from shmres.errors import DeadlineExceededError
 from shmres.loader.crew import WATCH_INTERVAL, Crew, Message
 from shmres.loader.pool import FED_RUN, STAGE, TAKEN, Pool

@@ -10,7 +10,7 @@ import numpy as np
 from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.loader.plan import Plan
 from shmres.loader.shares import Ranks
-from shmres.store.convert import Array
+from shmres.values.convert import Array
 
 _FORMAT = 1
 

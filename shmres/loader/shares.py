@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shmres.store.convert import Array
+from shmres.values.convert import Array
 
 
 def _alone(value: Any) -> list[Any]:

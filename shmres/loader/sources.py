@@ -8,7 +8,7 @@ import numpy as np
 
 from shmres.loader.shares import permutation
 from shmres.reader import FixedLengthRecordReader, Records
-from shmres.store.convert import Array
+from shmres.values.convert import Array
 
 
 def length_of(source: Any) -> int | None:

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shmres._core.results import empty
+from shmres._core.elements.results import empty
 from shmres.errors import InvalidArgumentError
 from shmres.loader import tree
 from shmres.loader.tree import Node, Path
-from shmres.store import dtypes
-from shmres.store.convert import Array, convert, from_tensor
+from shmres.values import dtypes
+from shmres.values.convert import Array, convert, from_tensor
 
 Column = Any
 """An array with a row for each sample; or a list, for blobs and for arrays yet to be padded."""

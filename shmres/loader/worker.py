@@ -10,7 +10,7 @@ import traceback
 import warnings
 from typing import Any
 
-from shmres._core.loader import outlive
+from shmres._core.loader.marks import outlive
 from shmres.errors import (
     FailedPreconditionError,
     InvalidArgumentError,

@@ -6,16 +6,16 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shmres._core.queue import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
-from shmres._core.segment import Segment
-from shmres._core.transfer import Sink, Source
+from shmres._core.base.segment import Segment
+from shmres._core.base.transfer import Sink, Source
+from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
 from shmres.errors import InvalidArgumentError, OutOfRangeError
 from shmres.queue.batch_plan import BatchPlan
 from shmres.queue.geometry import plan_cells
-from shmres.queue.schema import Schema, declare
 from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
+from shmres.values.schema import Schema, declare
 
 
 class Queue(Resource):

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.results import empty
-from shmres.queue.schema import Schema
-from shmres.store.convert import Array, convert
-from shmres.store.value_type import ValueType
+from shmres._core.elements.results import empty
+from shmres.values.convert import Array, convert
+from shmres.values.schema import Schema
+from shmres.values.value_type import ValueType
 
 
 class BatchPlan:

@@ -1,10 +1,10 @@
 """How large a queue's cells are, and how many it starts with and may have."""
 
-from shmres._core.queue import CELL_LIMIT
+from shmres._core.queue.calls import CELL_LIMIT
 from shmres.errors import ResourceExhaustedError
-from shmres.queue.schema import Schema
 from shmres.store.arguments import MAX_BYTES
 from shmres.store.spec import Settings
+from shmres.values.schema import Schema
 
 _FIRST_BYTES = 64 << 10  # of a queue that grows
 

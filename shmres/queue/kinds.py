@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from shmres._core.queue import CELL_LIMIT
-from shmres._core.transfer import Sink
+from shmres._core.base.transfer import Sink
+from shmres._core.queue.calls import CELL_LIMIT
 from shmres.queue.base import Queue
 from shmres.store import arguments
 from shmres.store.resource import IfExists

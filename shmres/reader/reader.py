@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.cursor import Cursor
-from shmres._core.segment import Segment
-from shmres._core.transfer import Sink, Source
-from shmres._core.waiting import deadline_after
+from shmres._core.base.segment import Segment
+from shmres._core.base.transfer import Sink, Source
+from shmres._core.base.waiting import deadline_after
+from shmres._core.reader.cursor import Cursor
 from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError, OutOfRangeError
 from shmres.reader import state as states
 from shmres.reader.files import Files, file_encodings, file_names, find_again, survey

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shmres._core.results import empty
+from shmres._core.elements.results import empty
 from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError
 from shmres.reader.records import Bytes, Framing
 

@@ -1,1 +1,1 @@
-"""What every resource shares: names, segments, lifetimes, handles and value types."""
+"""What every resource shares: names, segments, lifetimes and handles."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shmres._core.waiting import deadline_after
+from shmres._core.base.waiting import deadline_after
 from shmres.errors import DataLossError
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import resolve_container

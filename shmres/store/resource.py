@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
-from shmres._core.segment import Segment
-from shmres._core.transfer import Sink, Source
-from shmres._core.waiting import deadline_after
+from shmres._core.base.segment import Segment
+from shmres._core.base.transfer import Sink, Source
+from shmres._core.base.waiting import deadline_after
 from shmres.errors import (
     AlreadyExistsError,
     DeadlineExceededError,

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 import posix_ipc
 
-from shmres._core.segment import Segment
+from shmres._core.base.segment import Segment
 from shmres.errors import DeadlineExceededError, FailedPreconditionError
 from shmres.store.identity import file_prefix
 

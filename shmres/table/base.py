@@ -6,17 +6,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from shmres._core.results import empty
-from shmres._core.segment import Segment
-from shmres._core.table import TableCore
-from shmres._core.transfer import Sink, Source
+from shmres._core.base.segment import Segment
+from shmres._core.base.transfer import Sink, Source
+from shmres._core.elements.results import empty
+from shmres._core.table.calls import TableCore
 from shmres.errors import InvalidArgumentError
-from shmres.store import arguments, dtypes
-from shmres.store.convert import Array
+from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
-from shmres.store.value_type import declare_type
 from shmres.table.entries import Dims, EntryType, KeyType
+from shmres.values import dtypes
+from shmres.values.convert import Array
+from shmres.values.value_type import declare_type
 
 _ABSENT = object()
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.items import Batch
-from shmres.store.convert import Array
-from shmres.store.value_type import ValueType
+from shmres._core.table.items import Batch
+from shmres.values.convert import Array
+from shmres.values.value_type import ValueType
 
 Dims = tuple[int, ...]
 

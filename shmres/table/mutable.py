@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.items import Batch
+from shmres._core.table.items import Batch
 from shmres.errors import ResourceExhaustedError
 from shmres.store import arguments
 from shmres.store.resource import IfExists

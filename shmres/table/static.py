@@ -8,7 +8,7 @@ from typing import Any
 import farmhash
 import numpy as np
 
-from shmres._core.waiting import deadline_after
+from shmres._core.base.waiting import deadline_after
 from shmres.errors import DeadlineExceededError, FailedPreconditionError
 from shmres.store import arguments
 from shmres.store.resource import IfExists

@@ -11,7 +11,7 @@ import numpy as np
 
 from shmres.errors import InvalidArgumentError, NotFoundError
 from shmres.store import arguments
-from shmres.store.value_type import ValueType
+from shmres.values.value_type import ValueType
 
 WHOLE_LINE = -2
 """As a key or value index: the whole line, delimiters included."""

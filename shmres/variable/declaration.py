@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from shmres.errors import InvalidArgumentError
-from shmres.store import arguments, dtypes
-from shmres.store.convert import Array, from_tensor
+from shmres.store import arguments
 from shmres.store.spec import Settings
-from shmres.store.value_type import ValueType
+from shmres.values import dtypes
+from shmres.values.convert import Array, from_tensor
+from shmres.values.value_type import ValueType
 from shmres.variable.layout import Entry, Layout, part_label
 
 

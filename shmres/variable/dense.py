@@ -5,13 +5,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from shmres._core.results import empty
-from shmres._core.variable import VariableCore
-from shmres._core.waiting import deadline_after
+from shmres._core.base.waiting import deadline_after
+from shmres._core.elements.results import empty
+from shmres._core.variable.calls import VariableCore
 from shmres.errors import DeadlineExceededError, FailedPreconditionError
 from shmres.store import arguments
-from shmres.store.convert import Array
 from shmres.store.resource import Resource
+from shmres.values.convert import Array
 from shmres.variable.declaration import conform
 from shmres.variable.layout import LENGTH_BYTES, Layout
 

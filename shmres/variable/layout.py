@@ -8,11 +8,11 @@ from typing import Any, Self
 import msgpack
 import numpy as np
 
-from shmres._core.variable import Operation
+from shmres._core.variable.calls import Operation
 from shmres.errors import InvalidArgumentError
-from shmres.store.convert import Array
 from shmres.store.spec import damaged
-from shmres.store.value_type import ValueType
+from shmres.values.convert import Array
+from shmres.values.value_type import ValueType
 
 Entry = tuple[str | None, str, tuple[int, ...]]
 """An array's key (None if it is the whole value), type name and shape."""

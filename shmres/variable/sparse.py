@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.results import empty
+from shmres._core.elements.results import empty
 from shmres.errors import InvalidArgumentError
 from shmres.store import arguments
 from shmres.store.arguments import MAX_BYTES
-from shmres.store.convert import Array, convert
-from shmres.store.value_type import ValueType
+from shmres.values.convert import Array, convert
+from shmres.values.value_type import ValueType
 from shmres.variable.dense import DenseCalls
 from shmres.variable.layout import Layout
 

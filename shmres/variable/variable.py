@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.segment import Segment
-from shmres._core.transfer import Sink, Source
-from shmres._core.variable import VariableCore
-from shmres._core.waiting import deadline_after
+from shmres._core.base.segment import Segment
+from shmres._core.base.transfer import Sink, Source
+from shmres._core.base.waiting import deadline_after
+from shmres._core.variable.calls import VariableCore
 from shmres.store import arguments
 from shmres.store.handle import DataType, ResourceHandle
 from shmres.store.identity import Identity

@@ -1,0 +1,22 @@
+from libc.stdint cimport int64_t, uint32_t
+
+from shmres._core.base.segment cimport Segment
+
+
+cdef struct Lock:
+    uint32_t holder     # a member id, or 0
+    uint32_t sleepers   # someone may be asleep on `holder`, or has even been STARVING
+    uint32_t damaged    # a holder died; whoever has repaired what the lock guards clears this
+
+# Work to do under a lock. It cannot take the GIL, so a busy thread never delays other processes.
+ctypedef int (*Step)(void* argument) noexcept nogil
+
+cdef enum:
+    LOCK_BUSY = -2      # the step did not run; a step's own results are never negative
+
+cdef int run_locked(Segment segment, Lock* lock, Step step, void* argument, int64_t deadline,
+                    bint slow=*) except -1
+cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument,
+                         bint slow=*) except -1
+cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
+                        int64_t waited) noexcept nogil

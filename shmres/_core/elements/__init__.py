@@ -1,0 +1,1 @@
+"""Elements in shared memory: their cells, and copying values in and out."""

@@ -1,0 +1,20 @@
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+
+from shmres._core.base.tickets cimport Line
+from shmres._core.queue.state cimport Queue
+
+
+cdef extern from *:
+    const uint64_t MALFORMED "UINT64_MAX"
+
+cdef struct Census:
+    Queue* queue
+    uint8_t* used       # by cell; NULL if there was no memory, else to be freed
+    bint is_sound       # no cell so far was out of range, or counted twice
+
+cdef Census new_census(Queue* queue) noexcept nogil
+cdef uint64_t count_element(Census* census, uint32_t cell) noexcept nogil
+cdef uint32_t count_claims(Census* census, Line* line) noexcept nogil
+cdef bint has_sound_counts(Queue* queue) noexcept nogil
+cdef int find_fault(Queue* queue) noexcept nogil
+cdef uint64_t measure(Queue* queue, uint32_t cell, uint64_t most) noexcept nogil

@@ -1,0 +1,154 @@
+"""Accounting for every cell of a queue, under both locks, and trusting none of its bytes."""
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+
+from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY
+from shmres._core.base.tickets cimport is_sound
+from shmres._core.elements.cells cimport (
+    FREE,
+    NEXT,
+    NO_CELL,
+    SIBLING,
+    Cells,
+    Stream,
+    entry,
+    next_run,
+    read,
+    stream_at,
+)
+from shmres._core.elements.layout cimport FIXED, MAX_RANK, Component
+from shmres._core.queue.state cimport (
+    FAILURE_BYTES,
+    LINES,
+    Shared,
+    admit,
+    line_at,
+    pool_entry,
+    pool_size,
+    ring_entry,
+    room,
+)
+
+
+cdef Census new_census(Queue* queue) noexcept nogil:
+    return Census(queue, <uint8_t*>calloc(queue.shared.cell_count + 1, 1), True)
+
+
+cdef inline bint count_cell(Census* census, uint32_t cell) noexcept nogil:
+    if cell >= census.queue.shared.cell_count or census.used[cell]:
+        census.is_sound = False
+    else:
+        census.used[cell] = True
+    return census.is_sound
+
+
+cdef uint64_t count_element(Census* census, uint32_t cell) noexcept nogil:
+    """Returns the number of its cells."""
+    cdef uint64_t length = 0
+    while count_cell(census, cell):
+        length += 1
+        cell = entry(&census.queue.cells, NEXT, cell)[0] if census.queue.chained else NO_CELL
+        if cell == NO_CELL:
+            break
+    return length
+
+
+cdef uint32_t count_claims(Census* census, Line* line) noexcept nogil:
+    """Returns the number of their elements."""
+    cdef uint32_t total = 0, number = line.head, cell
+    while number != 0:
+        cell = line.tickets[number].first
+        for _ in range(line.tickets[number].claimed):
+            if not count_element(census, cell):
+                return total
+            cell = entry(&census.queue.cells, SIBLING, cell)[0]
+        total, number = total + line.tickets[number].claimed, line.tickets[number].next
+    return total
+
+
+cdef bint has_sound_counts(Queue* queue) noexcept nogil:
+    """What holds at every moment, whoever was killed."""
+    cdef Shared* shared = queue.shared
+    cdef uint64_t most = min(<int64_t>shared.cell_count, queue.capacity)
+    for index in range(<int>LINES):
+        if not is_sound(line_at(shared, index)):
+            return False
+    return (shared.outlet.dequeued <= shared.outlet.admitted <= shared.inlet.enqueued
+            and shared.inlet.enqueued - shared.outlet.dequeued <= most
+            and not (shared.inlet.enqueued | shared.inlet.taken) >> 63
+            and shared.failure_length <= FAILURE_BYTES)
+
+
+cdef int find_fault(Queue* queue) noexcept nogil:
+    """0 if every invariant holds, as it must once any repair is done; else an error."""
+    cdef Shared* shared = queue.shared
+    cdef uint64_t total, length, free_cells = shared.outlet.freed - shared.inlet.taken
+    if not has_sound_counts(queue) or room(queue) < 0 or free_cells > shared.cell_count:
+        return BEYOND_REPAIR
+    cdef Census census = new_census(queue)
+    if census.used == NULL:
+        return NO_MEMORY
+    admit(queue)
+    for index in range(pool_size(queue)):
+        cell = pool_entry(queue, index)[0]
+        length = count_element(&census, cell)
+        if census.is_sound and queue.chained:
+            census.is_sound = measure(queue, cell, length * queue.cells.cell_bytes) != MALFORMED
+    if (count_claims(&census, &shared.enqueuers) != shared.inlet.filling
+            or count_claims(&census, &shared.dequeuers)
+            != shared.outlet.dequeued - shared.outlet.released):
+        census.is_sound = False
+    for total in range(shared.inlet.taken, shared.outlet.freed):
+        count_cell(&census, ring_entry(queue, FREE, total)[0])
+    for cell in range(shared.cell_count):
+        census.is_sound &= census.used[cell]
+    free(census.used)
+    return 0 if census.is_sound else BEYOND_REPAIR
+
+
+cdef uint64_t measure(Queue* queue, uint32_t cell, uint64_t most) noexcept nogil:
+    """The bytes of an element, by its own account. MALFORMED if it is not within `most`."""
+    cdef Cells* cells = &queue.cells
+    cdef Stream stream = stream_at(cells, cell)
+    cdef uint64_t left = most, size, run
+    for index in range(queue.component_count):
+        size = value_bytes(cells, &stream, <Component>queue.components[index], &left)
+        if size == MALFORMED or size > left:
+            return MALFORMED
+        left -= size
+        while size and index + 1 < queue.component_count:
+            run = next_run(cells, &stream, size)
+            stream.at, stream.left, size = stream.at + run, stream.left - run, size - run
+    return most - left
+
+
+cdef uint64_t value_bytes(Cells* cells, Stream* stream, Component component,
+                          uint64_t* left) noexcept nogil:
+    """Read past a value's rank and dimensions, if it has them, and give the size of the rest."""
+    if component.form == FIXED:
+        return component.size
+    cdef int64_t rank = next_number(cells, stream, left), length, axis
+    if not 0 <= rank <= MAX_RANK or component.rank not in (-1, rank):
+        return MALFORMED
+    cdef uint64_t size = component.size
+    cdef bint is_empty = False
+    for axis in range(rank):
+        length = next_number(cells, stream, left)
+        if length < 0 or (component.rank >= 0 and component.dims[axis] not in (-1, length)):
+            return MALFORMED
+        if length == 0:
+            is_empty = True
+        elif size > (MALFORMED >> 1) // length:
+            return MALFORMED
+        else:
+            size *= length
+    return 0 if is_empty else size
+
+
+cdef inline int64_t next_number(Cells* cells, Stream* stream, uint64_t* left) noexcept nogil:
+    cdef int64_t number = -1
+    if left[0] >= sizeof(number):
+        read(cells, stream, <char*>&number, sizeof(number))
+        left[0] -= sizeof(number)
+    return number

@@ -1,0 +1,6 @@
+from shmres._core.queue.state cimport Queue
+
+
+cdef void patrol(Queue* queue, bint force) noexcept nogil
+cdef void probe_producers(Queue* queue) noexcept nogil
+cdef int repair(Queue* queue) noexcept nogil

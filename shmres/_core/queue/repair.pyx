@@ -1,0 +1,129 @@
+"""Finding the dead, and rebuilding a queue from what was committed. All under both locks."""
+
+from libc.stdint cimport int64_t, uint32_t
+from libc.stdlib cimport free
+
+from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
+from shmres._core.base.system cimport commit32, now
+from shmres._core.base.tickets cimport FAILED, Line, leave_line
+from shmres._core.base.waiting cimport MILLISECOND
+from shmres._core.elements.cells cimport FREE, release_cells
+from shmres._core.queue.census cimport (
+    Census,
+    count_claims,
+    count_element,
+    has_sound_counts,
+    new_census,
+)
+from shmres._core.queue.state cimport (
+    LINES,
+    Shared,
+    admit,
+    end_producer,
+    is_closed,
+    line_at,
+    pool_entry,
+    pool_size,
+    read_outlet,
+    ring_entry,
+)
+
+cdef enum:
+    LONGEST_REST = 500 * MILLISECOND
+
+
+cdef uint32_t first_dead(Queue* queue, Line* line, uint32_t number) noexcept nogil:
+    """The first ticket from `number` on whose member is dead, or 0."""
+    while number != 0 and (<Segment>queue.segment).is_alive(line.tickets[number].member):
+        number = line.tickets[number].next
+    return number
+
+
+cdef inline bint is_due(int64_t due, int64_t time) noexcept nogil:
+    return not 0 < due - time <= LONGEST_REST   # Another time namespace may have set it.
+
+
+cdef inline int64_t next_probe(int64_t start) noexcept nogil:
+    """However many there are to probe, probing takes at most a hundredth of the time."""
+    return start + min(max(100 * (now() - start), <int64_t>MILLISECOND), <int64_t>LONGEST_REST)
+
+
+cdef inline bint could_end_quietly(Queue* queue) noexcept nogil:
+    """Closed with a block still open: the end of the data must not hide that producer's death."""
+    return queue.shared.producers.head and is_closed(queue)
+
+
+cdef inline void probe(Queue* queue, Line* line) noexcept nogil:
+    if first_dead(queue, line, line.head):
+        commit32(&queue.shared.outlet.lock.damaged, True)
+
+
+cdef void patrol(Queue* queue, bint force) noexcept nogil:
+    """Mark the queue damaged if a ticket's member is dead. Most victims die outside the locks."""
+    cdef Shared* shared = queue.shared
+    cdef int64_t start = now()
+    if force or is_due(shared.patrol_due, start) or could_end_quietly(queue):
+        for index in range(<int>LINES):
+            probe(queue, line_at(shared, index))
+        shared.patrol_due = next_probe(start)
+
+
+cdef void probe_producers(Queue* queue) noexcept nogil:
+    """The same for producer blocks alone. The outlet's lock is enough for this."""
+    cdef int64_t start = now()
+    if is_due(queue.shared.outlet.probe_due, start) or could_end_quietly(queue):
+        probe(queue, &queue.shared.producers)
+        queue.shared.outlet.probe_due = next_probe(start)
+
+
+cdef int repair(Queue* queue) noexcept nogil:
+    """Rebuild all that is derived. It can be killed and run again. Returns 0 or an error."""
+    cdef Shared* shared = queue.shared
+    if not has_sound_counts(queue):
+        return BEYOND_REPAIR
+    cdef Census census = new_census(queue)
+    if census.used == NULL:
+        return NO_MEMORY
+    drop_dead_tickets(queue)
+    admit(queue)
+    cdef uint32_t* place
+    for index in range(pool_size(queue)):
+        place = pool_entry(queue, index)
+        if place[0] < shared.cell_count and census.used[place[0]]:
+            commit32(place, shared.outlet.displaced)
+        count_element(&census, place[0])
+    shared.inlet.filling = count_claims(&census, &shared.enqueuers)
+    shared.outlet.released = shared.outlet.dequeued - count_claims(&census, &shared.dequeuers)
+    shared.outlet.freed = shared.inlet.taken
+    for cell in range(shared.cell_count):
+        if not census.used[cell]:
+            ring_entry(queue, FREE, shared.outlet.freed)[0] = cell
+            shared.outlet.freed += 1
+    free(census.used)
+    if not census.is_sound:
+        return BEYOND_REPAIR
+    release_cells(&queue.cells, <Segment>queue.segment, shared.cell_count)
+    read_outlet(queue)
+    commit32(&shared.inlet.lock.damaged, False)
+    commit32(&shared.outlet.lock.damaged, False)
+    return 0
+
+
+cdef void drop_dead_tickets(Queue* queue) noexcept nogil:
+    cdef Shared* shared = queue.shared
+    cdef Line* line = &shared.producers
+    cdef uint32_t number = line.head
+    while number != 0 and not line.tickets[number].ending:
+        number = line.tickets[number].next
+    if number != 0:     # First, because its ordinal is right only until another block ends.
+        end_producer(queue, number, line.tickets[number].ending, "", 0)
+
+    for index in range(<int>LINES):
+        line = line_at(shared, index)
+        number = first_dead(queue, line, line.head)
+        while number != 0:
+            if line == &shared.producers and line.tickets[number].member != 0:
+                end_producer(queue, number, FAILED, "", 0)
+            else:
+                leave_line(line, number)
+            number = first_dead(queue, line, line.tickets[number].next)

@@ -1,0 +1,148 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from shmres._core.base.lock cimport Lock
+from shmres._core.base.system cimport load64
+from shmres._core.base.tickets cimport FAILED, FINISHED, Line
+from shmres._core.elements.cells cimport ARRIVALS, POOL, Cells, Index, entry, positions_for
+from shmres._core.queue.philox cimport Philox
+
+# A queue has two sides, each with its own lock, so that producers and consumers share few cache
+# lines. They meet in two rings: elements go one way through ARRIVALS, and cells back through FREE.
+# Whatever is rare, repair and growth included, takes both locks, the inlet's first.
+#
+# The truth is `enqueued`, `admitted`, `dequeued`, the entries between them, the chains, and live
+# members' tickets. Every cell is queued, claimed or free, and only one of these. Zeroes are an
+# empty, open queue. Each group of fields fills a pair of cache lines.
+
+cdef enum:
+    FAILURE_BYTES = 16384
+    LINES = 4
+
+cdef enum:
+    OPEN, CLOSED, CANCELLED
+
+cdef struct Inlet:
+    Lock lock
+    uint32_t filling            # derived: the elements that enqueuers have claimed
+    uint64_t taken              # derived: the free cells are FREE[taken:freed]
+    uint64_t freed_seen         # the outlet's totals as last read, which is enough to go on with
+    uint64_t released_seen
+    uint64_t[11] spare
+
+    uint64_t enqueued           # adding to it commits an enqueue
+    uint64_t[15] spare_published
+
+cdef struct Outlet:
+    Lock lock
+    uint32_t displaced          # the element missing from POOL if a swap was cut in half
+    uint64_t dequeued           # adding to it commits a dequeue; also the number of the next draw
+    uint64_t admitted           # `enqueued` as last read; a shuffle has moved those into POOL
+    int64_t probe_due           # when the producers are worth probing again
+    uint64_t[11] spare
+
+    uint64_t freed              # derived
+    uint64_t released           # derived: `dequeued`, less the elements that dequeuers still claim
+    uint64_t[14] spare_published
+
+cdef struct Shared:
+    Inlet inlet
+    Outlet outlet
+
+    # Written under both locks.
+    uint32_t cell_count         # these cells have memory; raising it commits growth
+    uint32_t closing            # OPEN, CLOSED or CANCELLED
+    uint32_t[3] endings         # how many producer blocks have ended, by Ending
+    uint32_t desertions         # how often a producer was blocked with every consumer gone
+    uint64_t deserted_at        # `dequeued` at the last of those
+    int64_t patrol_due          # when the tickets' members are worth probing again
+    uint32_t failure_pid        # of the first producer that failed
+    uint32_t failure_length     # of its traceback; 0 if it died
+    uint64_t restored_at        # `dequeued` in the checkpoint that the queue came from, if any
+    uint64_t[9] spare
+    char[FAILURE_BYTES] failure
+
+    Line enqueuers              # under the inlet's lock
+    Line dequeuers              # under the outlet's
+    Line watchers               # wait_drained(), under both
+    Line producers              # open producer() blocks, under both
+
+# One process's view of a queue: the shared bytes, and what never changes about them.
+cdef struct Queue:
+    Shared* shared
+    void* segment
+    void** components           # the Layout's
+    int component_count
+    Cells cells
+    Philox generator
+    int64_t capacity
+    int64_t floor               # min_after_dequeue
+    uint32_t producers          # 0 if the queue does not close itself
+    bint shuffled
+    bint seeded
+    bint chained                # elements vary in size
+    bint strict                 # on_worker_error="raise"
+
+cdef void read_outlet(Queue* queue) noexcept nogil
+cdef uint32_t take_free_chain(Queue* queue, uint64_t length) noexcept nogil
+cdef void publish(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
+cdef void admit(Queue* queue) noexcept nogil
+cdef void withdraw(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
+cdef uint32_t likely_next(Queue* queue) noexcept nogil
+cdef void put_back(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
+cdef void free_cells(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
+cdef void adopt_cells(Queue* queue, uint32_t count) noexcept nogil
+cdef void end_producer(Queue* queue, uint32_t number, uint32_t ending, const char* traceback,
+                       uint32_t length) noexcept nogil
+
+
+cdef inline Line* line_at(Shared* shared, int index) noexcept nogil:
+    return &shared.enqueuers + index
+
+
+cdef inline int64_t size_of(Queue* queue) noexcept nogil:
+    return load64(&queue.shared.inlet.enqueued) - queue.shared.outlet.dequeued
+
+
+cdef inline int64_t room(Queue* queue) noexcept nogil:
+    """Places for elements, as far as the inlet has seen."""
+    cdef Inlet* inlet = &queue.shared.inlet
+    return queue.capacity - <int64_t>(inlet.enqueued + inlet.filling - inlet.released_seen)
+
+
+cdef inline uint64_t free_count(Queue* queue) noexcept nogil:
+    """Free cells, as far as the inlet has seen."""
+    return queue.shared.inlet.freed_seen - queue.shared.inlet.taken
+
+
+cdef inline uint64_t cells_for_bytes(Queue* queue, uint64_t size) noexcept nogil:
+    return (size - 1) // queue.cells.cell_bytes + 1 if queue.chained else 1
+
+
+cdef inline int64_t pool_size(Queue* queue) noexcept nogil:
+    """Elements, as far as the outlet has seen."""
+    return queue.shared.outlet.admitted - queue.shared.outlet.dequeued
+
+
+cdef inline bint is_closed(Queue* queue) noexcept nogil:
+    return (queue.shared.closing != OPEN
+            or 0 < queue.producers <= queue.shared.endings[<int>FINISHED])
+
+
+cdef inline bint has_failed(Queue* queue) noexcept nogil:
+    return queue.strict and queue.shared.endings[<int>FAILED] != 0
+
+
+cdef inline int64_t floor_now(Queue* queue) noexcept nogil:
+    return 0 if is_closed(queue) else queue.floor
+
+
+cdef inline uint32_t* ring_entry(Queue* queue, Index ring, uint64_t total) noexcept nogil:
+    return entry(&queue.cells, ring,
+                 total & (positions_for(&queue.cells, queue.shared.cell_count) - 1))
+
+
+cdef inline uint32_t* pool_entry(Queue* queue, int64_t place) noexcept nogil:
+    """Where an admitted element is listed. Without a shuffle, it stays among the arrivals."""
+    if queue.shuffled:
+        return entry(&queue.cells, POOL, place)
+    return ring_entry(queue, ARRIVALS, queue.shared.outlet.dequeued + place)

@@ -1,0 +1,109 @@
+"""A queue's elements in a checkpoint: whole cells, or if sizes vary, each after its size."""
+
+from libc.stdint cimport int64_t
+
+from shmres._core.base.system cimport prefetch
+from shmres._core.base.tickets cimport FINISHED
+from shmres._core.base.transfer cimport Sink
+from shmres._core.elements.cells cimport Cells, Stream, cell_data, next_run, positions_for, stream_at
+from shmres._core.queue.census cimport MALFORMED, measure
+from shmres._core.queue.state cimport (
+    CANCELLED,
+    OPEN,
+    Shared,
+    admit,
+    cells_for_bytes,
+    has_failed,
+    pool_entry,
+    pool_size,
+    publish,
+    take_free_chain,
+)
+
+cdef enum:
+    AHEAD = 8
+
+
+cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
+    """Under the outlet's lock, which keeps the elements in their cells. Enqueues may go on."""
+    cdef Save* save = <Save*>call
+    cdef Shared* shared = queue.shared
+    admit(queue)
+    cdef int64_t count = pool_size(queue), place
+    # A failure is not saved, so that its producer can run again, and must not become a quiet end.
+    cdef uint32_t closing = OPEN if has_failed(queue) else shared.closing
+    save.summary = Summary(count, shared.outlet.dequeued, closing, shared.endings[<int>FINISHED],
+                           stride_of(queue))
+    cdef uint64_t size = stride_of(queue)
+    cdef uint32_t cell
+    for place in range(count):
+        if place + AHEAD < count:
+            prefetch(cell_data(&queue.cells, pool_entry(queue, place + AHEAD)[0]))
+        cell = pool_entry(queue, place)[0]
+        if queue.chained:
+            size = measure(queue, cell, MALFORMED)
+            (<Sink>save.sink).put(<char*>&size, sizeof(size))
+        put_element(&queue.cells, cell, size, <Sink>save.sink)
+    return Outcome.DONE
+
+
+cdef inline uint64_t stride_of(Queue* queue) noexcept nogil:
+    return 0 if queue.chained else queue.cells.cell_bytes
+
+
+cdef inline void put_element(Cells* cells, uint32_t cell, uint64_t size, Sink sink) noexcept nogil:
+    cdef Stream stream = stream_at(cells, cell)
+    cdef uint64_t run
+    while size:
+        run = next_run(cells, &stream, size)
+        sink.put(stream.at, run)
+        stream.left, size = 0, size - run
+
+
+cdef int load_summary(Queue* queue, Summary* summary) except -1:
+    """Into a new queue, which nobody else can reach yet."""
+    cdef Shared* shared = queue.shared
+    if (summary.size > <uint64_t>queue.capacity or summary.dequeued >> 62
+            or summary.closing > CANCELLED or summary.producers_finished >> 31
+            or summary.stride != stride_of(queue)):
+        raise ValueError("a count is out of range")
+    shared.inlet.enqueued = shared.inlet.released_seen = shared.restored_at = summary.dequeued
+    shared.outlet.dequeued = shared.outlet.admitted = shared.outlet.released = summary.dequeued
+    shared.closing, shared.endings[<int>FINISHED] = summary.closing, summary.producers_finished
+    return 0
+
+
+cdef int load_cells(Queue* queue, Source source, uint32_t count) except -1:
+    """Elements of a fixed size. A new queue's free cells are in order, so they go in by windows."""
+    cdef uint32_t start = 0, end, cell
+    while start < count:
+        end = min(<uint64_t>count, positions_for(&queue.cells, start + 1))
+        source.get(cell_data(&queue.cells, start), (end - start) * queue.cells.cell_bytes)
+        start = end
+    for _ in range(count):
+        cell = take_free_chain(queue, 1)
+        publish(queue, &cell, 1)
+    return 0
+
+
+cdef uint64_t next_size(Source source) except 0:
+    cdef uint64_t size = 0
+    source.get(<char*>&size, sizeof(size))
+    if not 0 < size <= source.left:
+        raise ValueError("an element's size is out of range")
+    return size
+
+
+cdef int load_chain(Queue* queue, Source source, uint64_t size) except -1:
+    """One element of a size that varies. The caller has seen to it that enough cells are free."""
+    cdef uint32_t cell = take_free_chain(queue, cells_for_bytes(queue, size))
+    cdef Stream stream = stream_at(&queue.cells, cell)
+    cdef uint64_t left = size, run
+    while left:
+        run = next_run(&queue.cells, &stream, left)
+        source.get(stream.at, run)
+        stream.left, left = 0, left - run
+    if measure(queue, cell, size) != size:
+        raise ValueError("an element does not have the queue's shapes")
+    publish(queue, &cell, 1)
+    return 0

@@ -1,0 +1,252 @@
+# A hash table's entries: open addressing over buckets, with a heap for what is larger than a word.
+# A bucket's tags share a cache line, and its slots their page, so a lookup costs one TLB miss.
+
+from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memcpy
+
+from shmres._core.base.system cimport commit8, commit64, prefetch
+from shmres._core.table.items cimport Items, Span, item
+
+
+cdef extern from "table/hashing.h" nogil:
+    uint64_t scale "shm_scale"(uint64_t hash, uint64_t range)
+    uint64_t hash_word "shm_hash_word"(uint64_t word, uint64_t seed)
+    uint64_t hash_bytes "shm_hash_bytes"(const char* data, uint64_t size, uint64_t seed)
+    uint64_t read_word "shm_read"(const char* data, size_t size)
+    bint equal_bytes "shm_equal"(const char* a, const char* b, uint64_t size)
+    uint32_t match "shm_match"(const uint8_t* tags, uint8_t tag)
+    int lowest_bit "__builtin_ctz"(uint32_t mask)
+    int bit_count "__builtin_popcount"(uint32_t mask)
+
+cdef enum:
+    SLOTS = 15
+    CHUNK = 64              # keys whose cache misses overlap, in a change
+    FIND_CHUNK = 512        # and in a lookup,
+    AHEAD = 24              # where each stage runs this far ahead of the next
+    # A word that refers to the heap is an offset above a length. From LONG up, the length is
+    # in the eight bytes at the offset instead.
+    LENGTH_BITS = 24
+    LONG = (1 << 24) - 1
+
+cdef struct Slot:
+    uint64_t key            # an integer, or a reference
+    uint64_t value          # up to eight bytes, or a reference
+
+cdef struct Bucket:
+    uint8_t[SLOTS] tags     # 0 if the slot is empty, else a byte of its key's hash
+    uint8_t overflow        # a bit for each class of hash of which an entry went to a later bucket
+    Slot[SLOTS] slots
+
+# One generation of a table, in shared memory: buckets, then a heap that is only appended to.
+cdef struct Extent:
+    uint64_t offset, bucket_count, heap_bytes, seed
+    uint64_t heap_used      # raised before the bytes are referred to
+    uint64_t size           # derived: the tags that are not 0
+    uint64_t room           # entries that may be added before probes get long; at most those empty
+    uint64_t spare
+
+# One process's view of an extent.
+cdef struct View:
+    Extent* extent
+    Bucket* buckets
+    char* heap
+    uint64_t bucket_count, seed
+    bint text_keys
+    uint64_t inline_bytes   # of a value that is kept in its slot; 0 if values are in the heap
+
+cdef struct Place:
+    Bucket* bucket          # NULL if the key is absent
+    int index
+
+
+cdef inline Span referred(View* view, uint64_t word) noexcept nogil:
+    cdef char* data = view.heap + (word >> LENGTH_BITS)
+    if word & LONG == LONG:
+        return Span(data + 8, read_word(data, 8))
+    return Span(data, word & LONG)
+
+
+cdef inline Span key_of(View* view, Slot* slot) noexcept nogil:
+    return referred(view, slot.key) if view.text_keys else Span(<char*>&slot.key, 8)
+
+
+cdef inline Span value_of(View* view, Slot* slot) noexcept nogil:
+    if view.inline_bytes:
+        return Span(<char*>&slot.value, view.inline_bytes)
+    return referred(view, slot.value)
+
+
+cdef inline bint same(Span a, Span b) noexcept nogil:
+    return a.size == b.size and equal_bytes(a.data, b.data, a.size)
+
+
+cdef inline bint holds(View* view, Slot* slot, Span key) noexcept nogil:
+    if view.text_keys:
+        return same(referred(view, slot.key), key)
+    return slot.key == read_word(key.data, 8)
+
+
+cdef inline uint64_t hash_of(View* view, Span key) noexcept nogil:
+    if view.text_keys:
+        return hash_bytes(key.data, key.size, view.seed)
+    return hash_word(read_word(key.data, 8), view.seed)
+
+
+cdef inline Bucket* home(View* view, uint64_t hash) noexcept nogil:
+    return view.buckets + scale(hash, view.bucket_count)
+
+
+cdef inline uint8_t tag_of(uint64_t hash) noexcept nogil:
+    return <uint8_t>hash + (<uint8_t>hash == 0)
+
+
+cdef inline uint8_t overflow_bit(uint64_t hash) noexcept nogil:
+    return 1 << (hash >> 8 & 7)
+
+
+cdef inline Bucket* following(View* view, Bucket* bucket) noexcept nogil:
+    return view.buckets if bucket + 1 == view.buckets + view.bucket_count else bucket + 1
+
+
+cdef inline Place locate(View* view, Span key, uint64_t hash) noexcept nogil:
+    cdef Bucket* bucket = home(view, hash)
+    cdef uint32_t candidates
+    for _ in range(view.bucket_count):
+        candidates = match(bucket.tags, tag_of(hash))
+        while candidates:
+            if holds(view, &bucket.slots[lowest_bit(candidates)], key):
+                return Place(bucket, lowest_bit(candidates))
+            candidates &= candidates - 1
+        if not bucket.overflow & overflow_bit(hash):
+            break
+        bucket = following(view, bucket)
+    return Place(NULL, 0)
+
+
+cdef inline Slot* find(View* view, Span key, uint64_t hash) noexcept nogil:
+    cdef Place place = locate(view, key, hash)
+    return NULL if place.bucket == NULL else &place.bucket.slots[place.index]
+
+
+cdef inline void hash_ahead(View* view, Items* keys, uint64_t start, int count,
+                            uint64_t* hashes) noexcept nogil:
+    cdef int index
+    for index in range(count):
+        hashes[index] = hash_of(view, item(keys, start + index))
+        prefetch(home(view, hashes[index]))
+
+
+cdef inline Slot* likely_slot(Bucket* bucket, uint64_t hash) noexcept nogil:
+    """The first slot with the right tag, or NULL; without a branch, which would be mispredicted."""
+    cdef uint32_t candidates = match(bucket.tags, tag_of(hash))
+    cdef Slot* slot = &bucket.slots[0] + lowest_bit(candidates | 1 << SLOTS)
+    return <Slot*>(<uintptr_t>slot & -<uintptr_t>(candidates != 0))
+
+
+cdef inline void find_chunk(View* view, Items* keys, uint64_t start, int count,
+                            Slot** slots) noexcept nogil:
+    """Find up to FIND_CHUNK keys in stages, each of which prefetches what a later one reads."""
+    cdef uint64_t[FIND_CHUNK] hashes
+    cdef int[FIND_CHUNK] overflowed
+    cdef int index, at, overflow_count = 0
+    cdef Bucket* bucket
+    hash_ahead(view, keys, start, min(count, <int>AHEAD), hashes)
+    for index in range(count):
+        if index + AHEAD < count:
+            hash_ahead(view, keys, start + index + AHEAD, 1, &hashes[index + AHEAD])
+        bucket = home(view, hashes[index])
+        slots[index] = likely_slot(bucket, hashes[index])
+        prefetch(<void*>max(<uintptr_t>slots[index], <uintptr_t>bucket))
+        if (slots[index] == NULL) & (bucket.overflow & overflow_bit(hashes[index]) != 0):
+            prefetch(following(view, bucket))
+            overflowed[overflow_count] = index
+            overflow_count += 1
+
+    for at in range(overflow_count):
+        index = overflowed[at]
+        bucket = following(view, home(view, hashes[index]))
+        slots[index] = likely_slot(bucket, hashes[index])
+        if slots[index] == NULL:
+            slots[index] = find(view, item(keys, start + index), hashes[index])
+        else:
+            prefetch(slots[index])
+
+    for index in range(-AHEAD if view.text_keys else 0, count):
+        if view.text_keys and index + AHEAD < count and slots[index + AHEAD] != NULL:
+            prefetch_span(key_of(view, slots[index + AHEAD]))
+        if index >= 0 and slots[index] != NULL:
+            if not holds(view, slots[index], item(keys, start + index)):
+                slots[index] = find(view, item(keys, start + index), hashes[index])
+
+
+cdef inline void prefetch_span(Span span) noexcept nogil:
+    prefetch(span.data)
+    prefetch(span.data + span.size - 1)
+
+
+# Changes. The caller has checked that there is room.
+
+cdef inline uint64_t heap_cost(Span blob) noexcept nogil:
+    return blob.size + (8 if blob.size >= LONG else 0)
+
+
+cdef inline uint64_t entry_cost(View* view, Span key, Span value) noexcept nogil:
+    cdef uint64_t key_cost = heap_cost(key) if view.text_keys else 0
+    return key_cost if view.inline_bytes else key_cost + heap_cost(value)
+
+
+cdef inline uint64_t store(View* view, Span blob) noexcept nogil:
+    cdef uint64_t offset = view.extent.heap_used
+    commit64(&view.extent.heap_used, offset + heap_cost(blob))  # Killed after: only garbage.
+    if blob.size >= LONG:
+        memcpy(view.heap + offset, &blob.size, 8)
+    memcpy(view.heap + offset + heap_cost(blob) - blob.size, blob.data, blob.size)
+    return offset << LENGTH_BITS | min(blob.size, <uint64_t>LONG)
+
+
+cdef inline uint64_t value_word(View* view, Span value) noexcept nogil:
+    if view.inline_bytes == 8:  # by itself, so that the usual case compiles to one load
+        return read_word(value.data, 8)
+    return read_word(value.data, view.inline_bytes) if view.inline_bytes else store(view, value)
+
+
+cdef inline void add(View* view, Span key, uint64_t hash, Span value) noexcept nogil:
+    cdef Bucket* bucket = home(view, hash)
+    view.extent.room -= 1
+    while not match(bucket.tags, 0):
+        bucket.overflow |= overflow_bit(hash)
+        bucket = following(view, bucket)
+    cdef int index = lowest_bit(match(bucket.tags, 0))
+    bucket.slots[index].key = store(view, key) if view.text_keys else read_word(key.data, 8)
+    bucket.slots[index].value = value_word(view, value)
+    # Commit. Killed before: the slot is still empty. After: the entry is there, whole.
+    commit8(&bucket.tags[index], tag_of(hash))
+    view.extent.size += 1
+
+
+cdef inline void overwrite(View* view, Slot* slot, Span value) noexcept nogil:
+    # Commit. Killed before: the old value stands. After: the new one does.
+    commit64(&slot.value, value_word(view, value))
+
+
+cdef inline bint erase(View* view, Span key, uint64_t hash) noexcept nogil:
+    cdef Place place = locate(view, key, hash)
+    if place.bucket == NULL:
+        return False
+    commit8(&place.bucket.tags[place.index], 0)     # Commit. Killed before: the entry stays.
+    view.extent.size -= 1
+    # Overflow bits are never cleared. Withholding room brings on the rebuild that does it.
+    view.extent.room += not home(view, hash).overflow & overflow_bit(hash)
+    return True
+
+
+cdef inline Slot* next_entry(View* view, uint64_t* position) noexcept nogil:
+    """Iterate: start with a position of 0, and stop at NULL."""
+    cdef Bucket* bucket
+    cdef uint64_t index
+    while position[0] < view.bucket_count * SLOTS:
+        bucket, index = view.buckets + position[0] // SLOTS, position[0] % SLOTS
+        position[0] += 1
+        if bucket.tags[index]:
+            return &bucket.slots[index]
+    return NULL

@@ -1,0 +1,294 @@
+"""A table's calls, from start to end. Only those on a mutable table take the lock."""
+
+import numpy as np
+
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
+from libc.string cimport memset
+
+from shmres._core.base cimport tokens
+from shmres._core.base.lock cimport run_locked, run_locked_soon
+from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
+from shmres._core.base.system cimport load32, load64
+from shmres._core.base.transfer cimport Sink, Source
+from shmres._core.base.waiting cimport deadline_after
+from shmres._core.table cimport steps
+from shmres._core.table.buckets cimport Extent, Slot, find, hash_of, value_of
+from shmres._core.table.items cimport Batch, Items, Span, ascii_span, free_blobs, item, start_blobs
+from shmres._core.table.state cimport Shared, Table, discard, follow, move_to, rebuild, unmap
+from shmres._core.table.steps cimport Action, Job, Outcome
+from shmres._core.table.transfer cimport Save, check_extent, load_extent, save_extent
+
+from shmres import errors
+
+cnp.import_array()
+
+cdef enum:
+    BUILDER_TOKEN = 0   # past KIND_TOKENS; exclusive: I am filling this HashTable
+    MANY_KEYS = 512     # from here on, a call is worth letting other threads run
+
+
+cdef class TableCore:
+    cdef Table table
+    cdef Segment segment
+    cdef Mapping mapping
+    cdef bint mutable
+    cdef bint readable          # a HashTable's contents are committed and mapped
+    cdef object key_type, value_type
+    cdef int64_t least_key, most_key
+    cdef int value_number       # numpy's number for the dtype of scalar values, else -1
+
+    def __init__(self, Segment segment, key_type, value_type, bint mutable, seed, bint create):
+        self.segment, self.key_type, self.value_type = segment, key_type, value_type
+        self.mutable = mutable
+        if create:
+            segment.allocate(segment.body, sizeof(Shared))
+        self.mapping = segment.map(segment.body, sizeof(Shared))
+        cdef Table* table = &self.table
+        table.shared, table.segment = <Shared*>self.mapping.address, <void*>segment
+        table.start = segment.body + whole_pages(sizeof(Shared))
+        table.view.text_keys = key_type.is_text
+        if not value_type.is_blob and value_type.fixed_bytes <= 8:
+            table.view.inline_bytes = value_type.fixed_bytes
+        table.value_bytes = -1 if value_type.is_blob else value_type.fixed_bytes
+        if not key_type.is_text:
+            limits = np.iinfo(key_type.dtype)
+            self.least_key, self.most_key = limits.min, min(limits.max, 2**63 - 1)
+        self.value_number = -1 if value_type.shape else value_type.dtype.num
+        if create:
+            table.shared.extents[0].seed = seed
+            if mutable and not rebuild(table, 0, 0):
+                raise self.explain()
+
+    def __dealloc__(self):
+        unmap(&self.table)
+
+    # Reading.
+
+    def get(self, key, absent):
+        """One key's value as a Python object, or `absent`."""
+        cdef Span span
+        cdef int64_t number
+        cdef Batch batch
+        if not self.point_at(key, &span, &number):
+            batch = self.key_type.one(key)
+            span = item(&batch.items, 0)
+        if self.mutable:
+            return self.get_under_lock(span, absent)
+        self.check_readable()
+        cdef Slot* slot = find(&self.table.view, span, hash_of(&self.table.view, span))
+        return absent if slot == NULL else self.to_python(value_of(&self.table.view, slot))
+
+    cdef object get_under_lock(self, Span key, absent):
+        cdef Items keys = Items(1, <char*>key.data, key.size, NULL, 0), values
+        cdef uint64_t[1] word = [0]
+        cdef Job job = self.new_job(&keys, &values)
+        job.fill = Span(<char*>word, self.table.view.inline_bytes)
+        if self.table.view.inline_bytes:
+            values = Items(1, <char*>word, self.table.view.inline_bytes, NULL, 0)
+            self.run(&job, steps.look_up, None)
+            return absent if job.count else self.to_python(item(&values, 0))
+        try:
+            if not start_blobs(&values, 1):
+                raise MemoryError
+            self.run(&job, steps.look_up, None)
+            return absent if job.count else self.to_python(item(&values, 0))
+        finally:
+            free_blobs(&values)
+
+    def look_up(self, Batch keys, cnp.ndarray out, bytes fill, cnp.ndarray found, timeout):
+        """Return the values, in `out` or else a new Batch, and how many keys were absent."""
+        cdef Batch values = Batch.__new__(Batch) if out is None else Batch.of_array(out, len(keys))
+        if out is None and not start_blobs(&values.items, keys.items.count):
+            raise MemoryError
+        cdef Job job = self.new_job(&keys.items, &values.items)
+        job.fill = Span(fill, len(fill))
+        job.found = NULL if found is None else <uint8_t*>cnp.PyArray_DATA(found)
+        self.run(&job, steps.look_up, timeout)
+        return values, job.count
+
+    def contains(self, Batch keys, cnp.ndarray found, timeout):
+        cdef Job job = self.new_job(&keys.items, NULL)
+        job.found = <uint8_t*>cnp.PyArray_DATA(found)
+        self.run(&job, steps.look_up, timeout)
+
+    def size(self, timeout):
+        if not self.is_initialized():
+            return 0
+        cdef Job job = self.new_job(NULL, NULL)
+        self.run(&job, steps.count, timeout)
+        return job.count
+
+    def size_without_waiting(self):
+        if not self.is_initialized():
+            return 0
+        cdef Shared* shared = self.table.shared
+        cdef Job job = self.new_job(NULL, NULL)
+        job.action = steps.count
+        if self.mutable:    # so that a repair that is due happens first, if it can
+            run_locked_soon(self.segment, &shared.lock, steps.run_action, &job)
+        return shared.extents[load64(&shared.generation) % 2].size
+
+    def export(self, bint with_values, timeout):
+        cdef Batch keys = Batch.__new__(Batch), values = Batch.__new__(Batch)
+        cdef Job job = self.new_job(&keys.items, &values.items if with_values else NULL)
+        job.slow = True
+        self.run(&job, steps.export, timeout)
+        return keys, values
+
+    def check(self, timeout=None, bint distrust=False):
+        """Assert the invariants, after any repair that is due; with `distrust`, only bounds."""
+        cdef Job job = self.new_job(NULL, NULL)
+        job.slow = True
+        if self.is_initialized():
+            self.run(&job, steps.audit if distrust else steps.check, timeout)
+
+    # Filling a HashTable.
+
+    def is_initialized(self):
+        check_usable(self.segment)
+        return self.mutable or bool(load32(&self.table.shared.initialized))
+
+    def take_builder_token(self):
+        return tokens.take(self.segment.fd, KIND_TOKENS + BUILDER_TOKEN, shared=False,
+                           inherited=False)
+
+    def build(self, Batch keys, Batch values):
+        """Fill the table. Returns None, or the index of a key that has two values."""
+        cdef Job job = self.new_job(&keys.items, &values.items)
+        cdef Outcome outcome
+        for is_retry in (False, True):
+            with nogil:
+                outcome = steps.build(&self.table, &job)
+            if outcome != steps.FAULT:
+                return job.done if outcome == steps.CONFLICT else None
+            if is_retry or not self.segment.made_room(self.table.error):
+                raise self.explain()
+
+    def holds_exactly(self, Batch keys, Batch values):
+        cdef Job job = self.new_job(&keys.items, &values.items)
+        return self.run(&job, steps.compare, None) == steps.DONE
+
+    # Changing a mutable table.
+
+    def insert(self, Batch keys, Batch values, uint64_t next_id, timeout):
+        cdef Job job = self.new_job(&keys.items, &values.items)
+        job.next_id = next_id
+        try:
+            self.run(&job, steps.insert, timeout)
+        except errors.ShmresError as error:
+            error.add_note(f"The first {job.done:,} of {job.keys.count:,} entries were inserted.")
+            raise
+
+    def remove(self, Batch keys, timeout):
+        """Return how many keys were absent."""
+        cdef Job job = self.new_job(&keys.items, NULL)
+        self.run(&job, steps.remove, timeout)
+        return job.count
+
+    def assign_ids(self, Batch keys, uint64_t limit, timeout):
+        """Return the ids as uint64, or None if they would reach `limit`."""
+        cdef cnp.ndarray ids = np.empty(len(keys), np.uint64), added = np.empty(len(keys), bool)
+        cdef Batch values = Batch.of_array(ids, len(keys))
+        cdef Job job = self.new_job(&keys.items, &values.items)
+        job.found, job.id_limit = <uint8_t*>cnp.PyArray_DATA(added), limit
+        return ids if self.run(&job, steps.assign_ids, timeout) == steps.DONE else None
+
+    # Checkpoints.
+
+    def save(self, Sink sink, timeout):
+        cdef Save save
+        save.job, save.sink = self.new_job(NULL, NULL), <void*>sink
+        save.job.slow = True
+        self.run(&save.job, save_extent, timeout)
+        cdef dict extent = save.extent
+        del extent["offset"], extent["spare"]
+        return extent | {"next_id": save.job.next_id}
+
+    def load(self, Source source, dict summary):
+        """Into a new table, which nobody else can reach yet."""
+        cdef Extent extent = summary | {"offset": 0, "spare": 0}
+        check_extent(&extent, source)
+        discard(&self.table)
+        cdef bint has_room
+        with nogil:
+            has_room = move_to(&self.table, extent)
+        if not has_room:
+            raise self.explain()
+        load_extent(&self.table, source)
+        self.table.shared.next_id = summary["next_id"]
+        self.table.shared.initialized = not self.mutable
+
+    # Driving a call.
+
+    cdef inline Job new_job(self, Items* keys, Items* values) noexcept:
+        cdef Job job
+        memset(&job, 0, sizeof(Job))
+        job.table, job.keys, job.values = &self.table, keys, values
+        job.slow = keys != NULL and keys.count >= MANY_KEYS
+        return job
+
+    cdef int run(self, Job* job, Action action, timeout) except -1:
+        """Returns DONE, CONFLICT or OUT_OF_IDS."""
+        cdef int64_t deadline = deadline_after(timeout, self.segment.label)
+        cdef int outcome
+        job.action = action
+        if self.mutable:
+            check_usable(self.segment)
+            outcome = self.run_under_lock(job, deadline)
+            if outcome == steps.MUST_GROW:
+                job.slow = True
+                outcome = self.run_under_lock(job, deadline)
+            if outcome == steps.FAULT and self.segment.made_room(self.table.error):
+                outcome = self.run_under_lock(job, deadline)
+        elif self.check_readable() and job.slow:
+            with nogil:
+                outcome = action(&self.table, job)
+        else:
+            outcome = action(&self.table, job)
+        if outcome == steps.FAULT:
+            raise self.explain()
+        return outcome
+
+    cdef inline int run_under_lock(self, Job* job, int64_t deadline) except -1:
+        return run_locked(self.segment, &self.table.shared.lock, steps.run_action, job, deadline,
+                          job.slow)
+
+    cdef inline int check_readable(self) except -1:
+        check_usable(self.segment)
+        if not self.readable:
+            if not load32(&self.table.shared.initialized):
+                raise errors.FailedPreconditionError(
+                    f"{self.segment.label} is not initialized; initialize it, or call "
+                    f"wait_initialized() if another process will")
+            if not follow(&self.table):
+                raise self.explain()
+            self.readable = True
+        return True
+
+    cdef object explain(self):
+        return self.segment.error_for(self.table.error, self.table.bytes_needed)
+
+    # Single keys and values, for the usual types without calling Python.
+
+    cdef inline bint point_at(self, key, Span* span, int64_t* number) except -1:
+        if self.table.view.text_keys:
+            return ascii_span(key, span)
+        if type(key) is not int:
+            return False
+        cdef int overflow
+        number[0] = PyLong_AsLongLongAndOverflow(key, &overflow)
+        span[0] = Span(<char*>number, 8)
+        return not overflow and self.least_key <= number[0] <= self.most_key
+
+    cdef inline object to_python(self, Span value):
+        if self.value_number == cnp.NPY_INT64:
+            return (<int64_t*>value.data)[0]
+        if self.value_number == cnp.NPY_INT32:
+            return (<int32_t*>value.data)[0]
+        if self.value_number == cnp.NPY_FLOAT64:
+            return (<double*>value.data)[0]
+        if self.value_number == cnp.NPY_FLOAT32:
+            return (<float*>value.data)[0]
+        return self.value_type.to_python(value.data[:value.size])

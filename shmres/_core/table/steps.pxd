@@ -1,0 +1,41 @@
+from libc.stdint cimport uint8_t, uint64_t
+
+from shmres._core.table.items cimport Items, Span
+from shmres._core.table.state cimport Table
+
+
+cdef enum Outcome:
+    DONE
+    MUST_GROW
+    CONFLICT        # at `done`, a key has two different values
+    OUT_OF_IDS
+    FAULT           # see the table's `error`
+
+cdef struct Job
+
+ctypedef Outcome (*Action)(Table* table, Job* job) noexcept nogil
+
+cdef struct Job:
+    Table* table
+    Action action
+    Items* keys
+    Items* values
+    uint8_t* found          # by key; may be NULL
+    Span fill               # the value of a key that is absent
+    uint64_t done           # keys
+    uint64_t count          # a result: absent keys, or entries
+    uint64_t next_id        # at least this, before the values are stored
+    uint64_t id_limit
+    bint slow               # it runs without the GIL, and so may rebuild the table
+
+cdef int run_action(void* job) noexcept nogil
+cdef Outcome look_up(Table* table, Job* job) noexcept nogil
+cdef Outcome count(Table* table, Job* job) noexcept nogil
+cdef Outcome export(Table* table, Job* job) noexcept nogil
+cdef Outcome build(Table* table, Job* job) noexcept nogil
+cdef Outcome compare(Table* table, Job* job) noexcept nogil
+cdef Outcome insert(Table* table, Job* job) noexcept nogil
+cdef Outcome remove(Table* table, Job* job) noexcept nogil
+cdef Outcome assign_ids(Table* table, Job* job) noexcept nogil
+cdef Outcome audit(Table* table, Job* job) noexcept nogil
+cdef Outcome check(Table* table, Job* job) noexcept nogil

@@ -1,0 +1,327 @@
+"""What each call does to a table: under the lock if it is mutable, and without the GIL."""
+
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY
+from shmres._core.base.system cimport commit32, commit64, prefetch
+from shmres._core.table.buckets cimport (
+    CHUNK,
+    FIND_CHUNK,
+    Bucket,
+    Extent,
+    Slot,
+    View,
+    add,
+    entry_cost,
+    erase,
+    find,
+    find_chunk,
+    hash_ahead,
+    hash_of,
+    key_of,
+    next_entry,
+    overwrite,
+    same,
+    value_of,
+)
+from shmres._core.table.items cimport append_blob, item, start_blobs
+from shmres._core.table.state cimport (
+    count_entries,
+    discard,
+    entries_for,
+    follow,
+    live_heap_bytes,
+    rebuild,
+    repair,
+)
+
+
+cdef extern from *:
+    """
+    /* The lookup loops are specialised by inlining them where the kind of key is known. */
+    #undef CYTHON_INLINE
+    #define CYTHON_INLINE inline __attribute__((always_inline))
+    """
+
+cdef enum:
+    LEAST_ENTRIES = 128
+    SMALL_TABLE = 1 << 16   # bytes that are not worth giving back
+
+
+cdef int run_action(void* argument) noexcept nogil:
+    """The Step for every call on a mutable table: catch up with rebuilds and deaths, then act."""
+    cdef Job* job = <Job*>argument
+    if not follow(job.table) or (job.table.shared.lock.damaged and not repair(job.table)):
+        return FAULT
+    return job.action(job.table, job)
+
+
+cdef Outcome fault(Job* job, int error) noexcept nogil:
+    job.table.error = error
+    return FAULT
+
+
+cdef inline int chunk_at(Job* job, uint64_t start) noexcept nogil:
+    return min(job.keys.count - start, <uint64_t>CHUNK)
+
+
+# Reading.
+
+cdef Outcome look_up(Table* table, Job* job) noexcept nogil:
+    # Private copies with constants in them, so that the compiler makes a loop for each kind of key.
+    cdef View view = table.view
+    cdef Items keys = job.keys[0]
+    if view.text_keys:
+        view.text_keys = True
+        return look_up_in(view, keys, job)
+    keys.bounds, keys.item_bytes = NULL, 8
+    return look_up_in(view, keys, job)
+
+
+cdef inline Outcome look_up_in(View view, Items keys, Job* job) noexcept nogil:
+    cdef Slot* slots[FIND_CHUNK]
+    cdef uint64_t start = 0, absent = 0
+    cdef int length, index
+    while start < keys.count:
+        length = min(keys.count - start, <uint64_t>FIND_CHUNK)
+        find_chunk(&view, &keys, start, length, slots)
+        for index in range(length):
+            absent += slots[index] == NULL
+        if job.found != NULL:
+            for index in range(length):
+                job.found[start + index] = slots[index] != NULL
+        if job.values != NULL and not copy_values(&view, slots, length, job, start):
+            return fault(job, NO_MEMORY)
+        start += length
+    job.count = absent
+    return DONE
+
+
+cdef inline bint copy_values(View* view, Slot** slots, int length, Job* job,
+                             uint64_t start) noexcept nogil:
+    cdef char* rows = job.values.data + start * job.values.item_bytes
+    cdef Slot absent
+    cdef Span value
+    cdef int index
+    if view.inline_bytes == 8:
+        memcpy(&absent.value, job.fill.data, 8)
+        for index in range(length):
+            source = slots[index] if slots[index] else &absent
+            memcpy(rows + 8 * index, &source.value, 8)
+        return True
+    for index in range(length):
+        if slots[index] != NULL:
+            prefetch(value_of(view, slots[index]).data)
+    for index in range(length):
+        value = job.fill if slots[index] == NULL else value_of(view, slots[index])
+        if job.values.bounds == NULL:
+            memcpy(rows + index * value.size, value.data, value.size)
+        elif not append_blob(job.values, value):
+            return False
+    return True
+
+
+cdef Outcome count(Table* table, Job* job) noexcept nogil:
+    job.count = table.view.extent.size
+    return DONE
+
+
+cdef Outcome export(Table* table, Job* job) noexcept nogil:
+    cdef View* view = &table.view
+    cdef uint64_t position = 0
+    cdef Slot* slot
+    if not start_blobs(job.keys, view.extent.size):
+        return fault(job, NO_MEMORY)
+    if job.values != NULL and not start_blobs(job.values, view.extent.size):
+        return fault(job, NO_MEMORY)
+    while (slot := next_entry(view, &position)) != NULL:
+        if not append_blob(job.keys, key_of(view, slot)):
+            return fault(job, NO_MEMORY)
+        if job.values != NULL and not append_blob(job.values, value_of(view, slot)):
+            return fault(job, NO_MEMORY)
+    return DONE
+
+
+cdef Outcome audit(Table* table, Job* job) noexcept nogil:
+    """Enough checks that no call can stray outside the extent."""
+    cdef Extent* extent = table.view.extent
+    cdef uint64_t size = count_entries(table)
+    cdef uint64_t most = entries_for(extent.bucket_count)
+    if size == extent.size <= most and extent.room <= most - size:
+        return DONE
+    return fault(job, BEYOND_REPAIR)
+
+
+cdef Outcome check(Table* table, Job* job) noexcept nogil:
+    """Those, and the slow one: that every entry is found by its own key."""
+    cdef View* view = &table.view
+    cdef uint64_t position = 0
+    cdef Slot* slot
+    if audit(table, job) != DONE:
+        return FAULT
+    while (slot := next_entry(view, &position)) != NULL:
+        if find(view, key_of(view, slot), hash_of(view, key_of(view, slot))) != slot:
+            return fault(job, BEYOND_REPAIR)
+    return DONE
+
+
+# Filling a HashTable, by the holder of its builder token.
+
+cdef Outcome build(Table* table, Job* job) noexcept nogil:
+    discard(table)
+    cdef Outcome outcome = fill(table, job)
+    if outcome != DONE:
+        discard(table)
+        return outcome
+    # Commit. Killed before: the next builder discards it all. After: it is there for everyone.
+    commit32(&table.shared.initialized, True)
+    return DONE
+
+
+cdef Outcome fill(Table* table, Job* job) noexcept nogil:
+    cdef View* view = &table.view
+    cdef uint64_t[CHUNK] hashes
+    cdef uint64_t heap_bytes = 0, at
+    cdef Slot* slot
+    for at in range(job.keys.count):
+        heap_bytes += entry_cost(view, item(job.keys, at), item(job.values, at))
+    if not rebuild(table, job.keys.count, heap_bytes):
+        return FAULT
+    for at in range(job.keys.count):
+        if at % CHUNK == 0:
+            hash_ahead(view, job.keys, at, chunk_at(job, at), hashes)
+        slot = find(view, item(job.keys, at), hashes[at % CHUNK])
+        if slot == NULL:
+            add(view, item(job.keys, at), hashes[at % CHUNK], item(job.values, at))
+        elif not same(value_of(view, slot), item(job.values, at)):
+            job.done = at
+            return CONFLICT
+    if view.extent.size < job.keys.count - job.keys.count // 32:    # Repeats left it roomy.
+        rebuild(table, view.extent.size, view.extent.heap_used)
+    return DONE
+
+
+cdef Outcome compare(Table* table, Job* job) noexcept nogil:
+    """CONFLICT unless the keys and values are the table's contents, repeats aside."""
+    cdef View* view = &table.view
+    cdef uint8_t* seen = <uint8_t*>calloc(view.bucket_count, sizeof(Bucket) // sizeof(Slot))
+    if seen == NULL:
+        return fault(job, NO_MEMORY)
+    cdef uint64_t distinct = 0, at
+    cdef Slot* slot
+    for at in range(job.keys.count):
+        slot = find(view, item(job.keys, at), hash_of(view, item(job.keys, at)))
+        if slot == NULL or not same(value_of(view, slot), item(job.values, at)):
+            break
+        distinct += not seen[slot - <Slot*>view.buckets]
+        seen[slot - <Slot*>view.buckets] = True
+        job.done += 1
+    free(seen)
+    return DONE if job.done == job.keys.count and distinct == view.extent.size else CONFLICT
+
+
+# Changing a mutable table.
+
+cdef inline bint has_room(View* view, bint is_new, Span key, Span value) noexcept nogil:
+    return (view.extent.room >= <uint64_t>is_new
+            and view.extent.heap_used + entry_cost(view, key, value) <= view.extent.heap_bytes)
+
+
+cdef Outcome make_room(Table* table, Job* job, uint64_t cost) noexcept nogil:
+    """Rebuild at twice what is live, which drops garbage and pays for itself before the next."""
+    if not job.slow:
+        return MUST_GROW
+    cdef View* view = &table.view
+    cdef uint64_t entries = max(2 * view.extent.size, <uint64_t>LEAST_ENTRIES), heap_bytes = 0
+    if view.text_keys or not view.inline_bytes:
+        heap_bytes = 2 * live_heap_bytes(view) + cost + 4 * entries
+    return DONE if rebuild(table, entries, heap_bytes) else FAULT
+
+
+cdef Outcome insert(Table* table, Job* job) noexcept nogil:
+    cdef View* view = &table.view
+    cdef uint64_t[CHUNK] hashes
+    cdef Span key, value
+    cdef Slot* slot
+    cdef int length, index
+    cdef Outcome outcome
+    commit64(&table.shared.next_id, max(table.shared.next_id, job.next_id))
+    while job.done < job.keys.count:
+        length = chunk_at(job, job.done)
+        hash_ahead(view, job.keys, job.done, length, hashes)
+        for index in range(length):
+            key, value = item(job.keys, job.done), item(job.values, job.done)
+            slot = find(view, key, hashes[index])
+            if not has_room(view, slot == NULL, key, value):
+                outcome = make_room(table, job, entry_cost(view, key, value))
+                if outcome != DONE:
+                    return outcome
+                break   # The hashes have changed.
+            if slot == NULL:
+                add(view, key, hashes[index], value)
+            else:
+                overwrite(view, slot, value)
+            job.done += 1
+    return DONE
+
+
+cdef Outcome remove(Table* table, Job* job) noexcept nogil:
+    cdef View* view = &table.view
+    cdef uint64_t[CHUNK] hashes
+    cdef int length, index
+    while job.done < job.keys.count:
+        length = chunk_at(job, job.done)
+        hash_ahead(view, job.keys, job.done, length, hashes)
+        for index in range(length):
+            job.count += not erase(view, item(job.keys, job.done + index), hashes[index])
+        job.done += length
+    if (table.mapped_bytes > SMALL_TABLE and view.extent.size < view.bucket_count
+            and make_room(table, job, 0) == MUST_GROW):
+        return MUST_GROW
+    return DONE     # If there was no room to shrink into, it stays as it is.
+
+
+cdef Outcome assign_ids(Table* table, Job* job) noexcept nogil:
+    """`values` receives the ids, as 64-bit words. On any failure, none is assigned."""
+    cdef View* view = &table.view
+    cdef uint64_t* ids = <uint64_t*>job.values.data
+    cdef uint64_t first_id = table.shared.next_id, at
+    cdef Outcome outcome = try_assign_ids(table, job, ids)
+    if outcome != DONE:
+        for at in range(job.done):
+            if job.found[at]:
+                erase(view, item(job.keys, at), hash_of(view, item(job.keys, at)))
+        commit64(&table.shared.next_id, first_id)   # Nobody saw them: the lock was held.
+        job.done = 0
+    return outcome
+
+
+cdef Outcome try_assign_ids(Table* table, Job* job, uint64_t* ids) noexcept nogil:
+    """Here `found` marks the keys that were added."""
+    cdef View* view = &table.view
+    cdef uint64_t[CHUNK] hashes
+    cdef Span key, value
+    cdef Slot* slot
+    cdef int length, index
+    cdef Outcome outcome
+    while job.done < job.keys.count:
+        length = chunk_at(job, job.done)
+        hash_ahead(view, job.keys, job.done, length, hashes)
+        for index in range(length):
+            key, value = item(job.keys, job.done), Span(<char*>&ids[job.done], view.inline_bytes)
+            slot = find(view, key, hashes[index])
+            ids[job.done] = table.shared.next_id if slot == NULL else slot.value
+            if slot == NULL:
+                if ids[job.done] >= job.id_limit:
+                    return OUT_OF_IDS
+                if not has_room(view, True, key, value):
+                    outcome = make_room(table, job, entry_cost(view, key, value))
+                    if outcome != DONE:
+                        return outcome
+                    break   # The hashes have changed.
+                commit64(&table.shared.next_id, ids[job.done] + 1)  # Killed here: one is skipped.
+                add(view, key, hashes[index], value)
+            job.found[job.done] = slot == NULL
+            job.done += 1
+    return DONE

@@ -1,0 +1,1 @@
+"""What resources hold: dtypes, conversion, and the schemas of elements."""
