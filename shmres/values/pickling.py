@@ -1,0 +1,151 @@
+"""Python values as a pickle and, apart from it, the bytes of their arrays and CPU tensors.
+
+Those bytes are neither copied nor shared here, so the caller can put them where it likes, and a
+stored value does not depend on its sender staying alive.
+"""
+
+import bisect
+import io
+import pickle
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shmres.values import tensors
+from shmres.values.convert import Array
+
+# A view that is spread this thinly over this much memory is packed, and so loses its strides.
+_THIN, _WIDE = 16, 1 << 20
+
+
+def dumps(value: Any) -> tuple[bytes, list[memoryview]]:
+    """The pickle, and flat views of the memory that it refers to."""
+    pickler = _Pickler(value, None)
+    if pickler.is_spread or len(pickler.spans) > 1:
+        regions = _Regions(pickler.spans)
+        if regions.change_anything:
+            pickler = _Pickler(value, regions)
+    return pickler.file.getvalue(), [buffer.raw() for buffer in pickler.buffers]
+
+
+def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+    """Its arrays and tensors view `buffers`, which must be writable."""
+    return pickle.loads(data, buffers=buffers)
+
+
+class _Memory:
+    """Bytes by address. They claim to be writable, or pickle would make the copy read-only."""
+
+    def __init__(self, address: int, size: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+
+
+def _buffer_at(address: int, size: int, owner: object) -> pickle.PickleBuffer:
+    return pickle.PickleBuffer(np.asarray(_Memory(address, size, owner)))
+
+
+class _Regions:
+    """Tensors whose memory overlaps travel as one region, so that they still share it."""
+
+    def __init__(self, spans: list[tuple[int, int, int, Any]]) -> None:
+        merged: list[list[Any]] = []
+        for start, end, used, tensor in sorted(spans, key=lambda span: span[0]):
+            if merged and start < merged[-1][1]:
+                merged[-1][1:3] = max(merged[-1][1], end), merged[-1][2] + used
+                merged[-1][3].append(tensor)
+            else:
+                merged.append([start, end, used, [tensor]])
+        self._merged = merged
+        self._buffers: dict[int, pickle.PickleBuffer] = {}
+        self.change_anything = any(
+            len(owners) > 1 or _is_thin(end - start, used) for start, end, used, owners in merged
+        )
+
+    def find(self, address: int, size: int) -> tuple[Any, int] | None:
+        """The region that holds these bytes, and their offset. None if they are best packed."""
+        place = bisect.bisect(self._merged, address, key=lambda region: region[0]) - 1
+        start, end, used, owners = self._merged[place]
+        if not start <= address <= end - size or _is_thin(end - start, used):
+            return None
+        if place not in self._buffers:  # In a tuple, which pickle's memo knows and sends once.
+            self._buffers[place] = (_buffer_at(start, end - start, owners),)  # type: ignore[assignment]
+        return self._buffers[place], address - start
+
+
+def _is_thin(span: int, used: int) -> bool:
+    return span > max(_WIDE, _THIN * used)
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, value: Any, regions: _Regions | None) -> None:
+        self.file = io.BytesIO()
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.spans: list[tuple[int, int, int, Any]] = []
+        self.is_spread = False
+        self._regions, self._torch = regions, sys.modules.get("torch")
+        super().__init__(self.file, 5, buffer_callback=self.buffers.append)
+        self.dump(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return _reduce_array(value)
+        if (torch := self._torch) is None or not isinstance(value, torch.Tensor):
+            return NotImplemented
+        cls = type(value)
+        if cls is not torch.Tensor or value.requires_grad or value.__dict__:
+            if not (tensors.only_adds_attributes(cls) and tensors.is_plain_memory(value, torch)):
+                return self._reduce_unusual(value, torch)
+            plain = value.as_subclass(torch.Tensor).detach()
+            return tensors.dressed, (plain, cls, value.requires_grad, value.__dict__)
+        if not tensors.is_plain_memory(value, torch):
+            return self._reduce_unusual(value, torch)
+        return self._reduce_tensor(value)
+
+    def _reduce_unusual(self, tensor: Any, torch: Any) -> Any:
+        if type(tensor) is torch.Tensor and str(tensor.layout).startswith("torch.sparse"):
+            return tensors.sparse_tensor, tensors.sparse_parts(tensor, torch)
+        return NotImplemented
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        shape, strides, address = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
+        size = used = tensor.nbytes
+        if not used:
+            return _empty_tensor, (tensor.dtype, shape, strides)
+        if not tensor.is_contiguous():
+            last = sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
+            size = (last + 1) * tensor.itemsize
+            self.is_spread |= _is_thin(size, used)
+        if self._regions is None:
+            self.spans.append((address, address + size, used, tensor))
+            place = (_buffer_at(address, size, tensor),), 0
+        elif not (place := self._regions.find(address, size)):  # type: ignore[assignment]
+            tensor = tensor.clone() if size > used else tensor
+            strides, size = tensor.stride(), min(size, used)
+            place = (_buffer_at(tensor.data_ptr(), size, tensor),), 0
+        return _tensor, (*place, str(tensor.dtype), shape, strides)
+
+
+def _reduce_array(array: Array) -> Any:
+    dtype = array.dtype
+    if dtype.hasobject or not array.nbytes:
+        return array.__reduce__()
+    order = "F" if array.flags.fnc else "C"
+    array = np.asarray(array, order=order)  # type: ignore[call-overload]
+    flat = array.reshape(-1, order=order).view(np.uint8)  # type: ignore[call-overload]
+    if not flat.flags.writeable:
+        flat = np.asarray(_Memory(flat.ctypes.data, flat.size, flat))
+    name = dtype.str if dtype.isbuiltin == 1 else dtype
+    return np.ndarray, (array.shape, name, pickle.PickleBuffer(flat), 0, None, order)
+
+
+def _tensor(region: tuple[Any], offset: int, dtype: str, shape: Any, strides: Any) -> Any:
+    return tensors.tensor_in(region[0], offset, dtype, shape, strides)
+
+
+def _empty_tensor(dtype: Any, shape: Any, strides: Any) -> Any:
+    import torch
+
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")

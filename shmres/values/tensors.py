@@ -1,0 +1,90 @@
+"""torch's tensors as arrays and as plain memory. torch is imported only by those who have some."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from shmres.values.convert import Array
+
+_FROM_ML_DTYPES = 2  # what `isbuiltin` says of a dtype that another package defined
+_PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
+
+
+def to_tensor(array: Array) -> Any:
+    """Without a copy, bfloat16 included."""
+    import torch
+
+    if array.dtype.isbuiltin != _FROM_ML_DTYPES:
+        return torch.from_numpy(array)
+    bits = array.view(np.int16 if array.itemsize == 2 else np.uint8)
+    return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+
+
+def tensor_in(
+    buffer: Any, offset: int, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...] | None
+) -> Any:
+    """A tensor that views `buffer`, and keeps it alive. `strides` count items."""
+    carrier, from_carrier = _carrier(dtype)
+    steps = strides and tuple(stride * carrier.itemsize for stride in strides)
+    return from_carrier(np.ndarray(shape, carrier, buffer, offset, steps))
+
+
+@functools.cache
+def _carrier(name: str) -> tuple[np.dtype[Any], Any]:
+    """A numpy dtype for the bytes of a torch dtype, and what makes a tensor of such an array."""
+    import torch
+
+    dtype = getattr(torch, name.removeprefix("torch."))
+    try:
+        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype, torch.from_numpy
+    except TypeError:
+        return np.dtype(f"i{dtype.itemsize}"), lambda bits: torch.from_numpy(bits).view(dtype)
+
+
+def is_plain_memory(tensor: Any, torch: Any) -> bool:
+    """Whether its values are just the bytes at `data_ptr()`."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+@functools.cache
+def only_adds_attributes(cls: type) -> bool:
+    """Whether a subclass's instances are rebuilt by `as_subclass` and their `__dict__`."""
+    import torch
+
+    own = [vars(base) for base in cls.__mro__ if base not in torch.Tensor.__mro__]
+    special = (*_PICKLING_METHODS, "__torch_dispatch__", "__slots__")
+    return not any(name in names for names in own for name in special)
+
+
+def dressed(tensor: Any, cls: type, requires_grad: bool, attributes: dict[str, Any]) -> Any:
+    if cls is not type(tensor):
+        tensor = tensor.as_subclass(cls)
+    tensor.requires_grad = requires_grad
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def sparse_parts(tensor: Any, torch: Any) -> tuple[Any, ...]:
+    """The arguments of `sparse_tensor`. torch's own unpickling keeps every one that it made."""
+    plain = tensor.detach()
+    if tensor.layout is torch.sparse_coo:
+        indices, values = torch.ops.aten._indices(plain), torch.ops.aten._values(plain)
+        parts, options = (indices, values), {"is_coalesced": tensor.is_coalesced()}
+    else:
+        by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+        outer = plain.crow_indices() if by_rows else plain.ccol_indices()
+        inner = plain.col_indices() if by_rows else plain.row_indices()
+        parts, options = (outer, inner, plain.values()), {}  # type: ignore[assignment]
+    options["requires_grad"] = tensor.requires_grad
+    return str(tensor.layout).removeprefix("torch."), parts, tuple(tensor.shape), options
+
+
+def sparse_tensor(layout: str, parts: Any, shape: Any, options: dict[str, Any]) -> Any:
+    import torch
+
+    return getattr(torch, f"{layout}_tensor")(*parts, shape, check_invariants=False, **options)
