@@ -1,23 +1,46 @@
+import gc
 import multiprocessing
+import os
 import signal
+import time
 import uuid
+import warnings
 
 import pytest
+from support import segment_paths
 
 import shmres
+from shmres.store.attachment import release_all
+from shmres.store.segment_file import all_files
+
+# Other programs' resources, and those of other xdist workers, cannot be seen from here. It is one
+# for the whole run, since a fork server keeps the environment that it was started with.
+os.environ["SHMRES_NAMESPACE"] = f"tests-{uuid.uuid4().hex}"
 
 # A background job starts with Ctrl-C ignored, and would pass that on to the tests' processes.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
-def container(monkeypatch):
-    """Give each test a default container of its own, and leave no process or segment behind."""
-    name = f"test-{uuid.uuid4().hex}"
-    monkeypatch.setenv("SHMRES_CONTAINER", name)
+def container():
+    """Give each test a default container of its own, and an empty namespace.
+
+    Afterwards its children are killed and its resources destroyed. It fails if some other process
+    that it started still holds one.
+    """
+    name = os.environ["SHMRES_CONTAINER"] = f"test-{uuid.uuid4().hex}"
     yield name
     for child in multiprocessing.active_children():
         child.kill()
         child.join()
-    shmres.reset(name)
-    shmres.gc()
+    files = list(all_files())
+    for used in {handle.container for handle in shmres.list_resources()}:
+        shmres.reset(used, timeout=0)
+    for path in segment_paths():
+        path.unlink(missing_ok=True)
+    with warnings.catch_warnings(action="ignore"):
+        release_all()
+    deadline = time.monotonic() + 5  # Some may be dying.
+    while held := [file.name for file in files if file.segment.is_attended()]:
+        assert time.monotonic() < deadline, f"a process outlived the test, and holds {held}"
+        gc.collect()

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import shmres
-from shmres.store.identity import Identity
+from shmres.store.identity import Identity, file_prefix
 
 DEADLINE = 30
 FORK = multiprocessing.get_context("fork")
@@ -148,6 +148,11 @@ def run_with_small_shm(source, megabytes=16):
 
 def segment_path(name, container=""):
     return Path("/dev/shm", Identity.existing(container, name).file_name)
+
+
+def segment_paths():
+    """All that the running test has in /dev/shm."""
+    return sorted(Path("/dev/shm").glob(f"{file_prefix()}*"))
 
 
 def recorded_cases(name):

@@ -46,6 +46,9 @@ class Identity(NamedTuple):
 
 
 def file_prefix() -> str:
+    """What the files of this user and namespace start with, and those of no other."""
+    if namespace := os.environ.get("SHMRES_NAMESPACE"):
+        return f"shmres-{os.geteuid()}.{hashlib.sha256(os.fsencode(namespace)).hexdigest()[:16]}-"
     return f"shmres-{os.geteuid()}-"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from loader_sources import die_at_77, fail_at_77, flat, numbers_loader, slowly, strided
-from support import DEADLINE, hang, script, until
+from support import DEADLINE, hang, script, segment_paths, until
 
 import shmres
 from shmres import DeadlineExceededError, Loader, WorkerError
@@ -104,7 +104,6 @@ TRAINER = """
     ],
 )
 def test_no_worker_and_no_segment_outlives_the_trainer(number, send):
-    before = set(os.listdir("/dev/shm"))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(script(TRAINER), start_new_session=True, **pipes) as trainer:
         workers = list(map(int, trainer.stdout.readline().split()))
@@ -112,7 +111,7 @@ def test_no_worker_and_no_segment_outlives_the_trainer(number, send):
         output, errors = trainer.communicate(timeout=DEADLINE)
     until(lambda: not any(map(is_running, workers)))
     assert len(workers) == 2
-    assert set(os.listdir("/dev/shm")) <= before
+    assert segment_paths() == []
     assert errors.count("Traceback") == (number in (signal.SIGINT, signal.SIGUSR1))
     assert output == ("[8] 0\n" if number == signal.SIGTERM else "")
 

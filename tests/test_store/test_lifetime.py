@@ -225,7 +225,7 @@ def test_gc_removes_only_what_the_dead_held():
     live = make("live")
     make("kept", persist=True).detach()
     holder.kill()
-    assert shmres.gc() >= 1
+    assert shmres.gc() == 1
     assert not segment_path("dead").exists()
     assert [handle.name for handle in shmres.list_resources("")] == ["kept", "live"]
     assert live.handle in shmres.list_resources()
