@@ -4,10 +4,10 @@ from shmres._core.base.tokens cimport Token
 
 
 # The first bytes of every segment. Fields up to `spec_crc`, and the place of the spec, are the
-# same in every layout, so that any release can list and remove any other release's segments.
+# same in every version, so that any release can list and remove any other release's segments.
 cdef struct Header:
     uint64_t magic          # written last: a segment without it was never finished
-    uint32_t layout
+    uint32_t version        # of the body; each kind counts its own from 1
     uint32_t persistent     # outlives its last attacher
     uint32_t destroyed      # set before the name is unlinked, to tell those still attached
     uint32_t spec_bytes     # the msgpack spec follows the header
@@ -28,7 +28,7 @@ cdef extern from *:
 # What work under a lock reports: these, or the errno of an allocation.
 cdef extern from "<errno.h>":
     enum:
-        NO_MEMORY "ENOMEM"      # in this process
+        NO_MEMORY "EADDRNOTAVAIL"   # in this process; fallocate's own ENOMEM is the machine's
         BEYOND_REPAIR "EBADMSG"     # no kill leaves the bytes like this
 
 
@@ -55,10 +55,11 @@ cdef class Segment:
     cdef int raise_unusable(self) except -1
     cdef bint is_alive(self, uint32_t member) noexcept nogil
     cdef int try_allocate(self, uint64_t offset, uint64_t size) noexcept nogil
+    cdef int try_allocate_zeroes(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef void prefer_huge_pages(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef int allocate(self, uint64_t offset, uint64_t size) except -1
     cdef bint made_room(self, int error) except -1
-    cdef void release(self, uint64_t offset, uint64_t size) noexcept nogil
+    cdef bint release(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef char* try_map(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef Mapping map(self, uint64_t offset, uint64_t size)
     cdef bint reaches(self, uint64_t end) noexcept nogil

@@ -3,7 +3,8 @@
 import os
 import zlib
 
-from libc.errno cimport EINTR, ENOSPC, errno
+from cpython.exc cimport PyErr_SetFromErrno
+from libc.errno cimport EINTR, ENOMEM, ENOSPC, errno
 from libc.stdint cimport uintptr_t
 from libc.string cimport memset
 from posix.mman cimport (
@@ -21,7 +22,7 @@ from posix.mman cimport (
 )
 from posix.stat cimport fstat, struct_stat
 from posix.types cimport off_t
-from posix.unistd cimport close, pread
+from posix.unistd cimport close, pread, pwrite
 
 from shmres._core.base cimport tokens
 from shmres._core.base.system cimport HUGE_PAGE, commit32, commit64, increment32, round_up
@@ -50,7 +51,6 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_join(pthread_t thread, void** result)
 
 cdef enum:
-    LAYOUT = 1
     POPULATE_WRITE = 23     # MADV_POPULATE_WRITE, which older C libraries do not name
     COLLAPSE = 25           # MADV_COLLAPSE, likewise
     VAST = 64 << 20
@@ -146,6 +146,11 @@ cdef class Segment:
     def is_persistent(self):
         return bool(read_header(self.fd).persistent)
 
+    @property
+    def version(self):
+        """Of the body."""
+        return read_header(self.fd).version
+
     def read_spec(self):
         """The spec, or None if the segment is not a finished one of ours."""
         cdef Header header = read_header(self.fd)
@@ -161,25 +166,29 @@ cdef class Segment:
 
     # Creating and opening, under the gate.
 
-    def begin(self, bytes spec):
+    def begin(self, bytes spec, uint32_t version=1):
         """Start a new segment in an empty file."""
         cdef Header header
         memset(&header, 0, sizeof(Header))
-        header.layout, header.spec_bytes, header.spec_crc = LAYOUT, len(spec), zlib.crc32(spec)
-        self.allocate(0, sizeof(Header) + len(spec))
-        os.pwrite(self.fd, (<char*>&header)[:sizeof(Header)] + spec, 0)
-        self.open()
+        header.version, header.spec_bytes, header.spec_crc = version, len(spec), zlib.crc32(spec)
+        cdef bytes start = (<char*>&header)[:sizeof(Header)] + spec
+        self.allocate(0, len(start))
+        if code := write_at(self.fd, start, len(start), 0):
+            raise self.error_for(code, len(start))
+        self.open([version])
 
     def finish(self):
         # Commit. Killed before: the next opener removes the file. After: it is a whole resource.
         commit64(&self.header.magic, MAGIC)
 
-    def open(self):
+    def open(self, versions=(1,)):
+        """Map the header and become a member, if the body has one of these versions."""
         cdef Header header = read_header(self.fd)
-        if header.layout != LAYOUT:
+        if header.version not in versions:
             raise FailedPreconditionError(
-                f"{self.label} has segment layout {header.layout}, but this release of shmres "
-                f"reads layout {LAYOUT}; upgrade shmres, or use another name")
+                f"another release of shmres made {self.label}: it has segment layout "
+                f"{header.version}, and this release reads up to {max(versions)}; upgrade shmres, "
+                f"or use another name")
         self.header_mapping = self.map(0, sizeof(Header))
         self.header = <Header*>self.header_mapping.address
         self.body = whole_pages(sizeof(Header) + header.spec_bytes)
@@ -238,6 +247,20 @@ cdef class Segment:
                 return code
         return 0
 
+    cdef int try_allocate_zeroes(self, uint64_t offset, uint64_t size) noexcept nogil:
+        """The same for a range that may have been used before, and that must read as zeroes."""
+        cdef bint is_clean = self.release(offset, size) or not self.reaches(offset + 1)
+        cdef int code = self.try_allocate(offset, size)
+        if code or is_clean:
+            return code
+        cdef uint64_t into_page = offset % PAGE
+        cdef char* address = self.try_map(offset - into_page, into_page + size)
+        if address == NULL:
+            return NO_MEMORY
+        memset(address + into_page, 0, size)
+        munmap(address, into_page + size)
+        return 0
+
     cdef void prefer_huge_pages(self, uint64_t offset, uint64_t size) noexcept nogil:
         """Random access is much faster on huge pages. Linux 6.1 gives them to whoever asks."""
         cdef uint64_t start = round_up(offset, HUGE_PAGE), end = offset + size
@@ -267,9 +290,15 @@ cdef class Segment:
         """Whether what failed is worth another try, now that stale segments are gone."""
         return error == ENOSPC and self.sweep() > 0
 
-    cdef void release(self, uint64_t offset, uint64_t size) noexcept nogil:
-        """Give a range's memory back. The file never shrinks, since others have it mapped."""
-        fallocate(self.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size)
+    cdef bint release(self, uint64_t offset, uint64_t size) noexcept nogil:
+        """Give a range's memory back. The file never shrinks, since others have it mapped.
+
+        False if the system refused, as gVisor does: the range then keeps its memory and its bytes.
+        """
+        while size and fallocate(self.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size):
+            if errno != EINTR:
+                return False
+        return True
 
     cdef char* try_map(self, uint64_t offset, uint64_t size) noexcept nogil:
         """Map a range, at an address that lines up with the file's huge pages."""
@@ -306,21 +335,45 @@ cdef class Segment:
     cdef object error_for(self, int code, uint64_t size=0):
         if code == BEYOND_REPAIR:
             return DataLossError(
-                f"{self.label} is damaged: something other than shmres changed its segment, or cut "
-                f'it short; create it again with if_exists="replace"')
+                f"something other than shmres changed a segment, or cut it short: {self.label} is "
+                f'damaged; create it again with if_exists="replace"')
         if code == NO_MEMORY:
             return ResourceExhaustedError(
-                f"{self.label} does not fit in this process's memory; check `ulimit -v`")
+                f"out of address space: {self.label} does not fit in this process's memory; check "
+                f"`ulimit -v` and vm.max_map_count")
+        need = f"{self.label} needs {size:,} more bytes of shared memory"
+        if code == ENOMEM:
+            return ResourceExhaustedError(
+                f"the machine or this process's cgroup is out of memory: {need}; make the resource "
+                f"smaller or the memory limit higher (in Docker, with --memory)")
+        if code != ENOSPC:
+            return ResourceExhaustedError(
+                f"{os.strerror(code)}: {need}; make the resource smaller, or check `ulimit -f`")
         space = os.fstatvfs(self.fd)
-        cause = "" if code == ENOSPC else f" ({os.strerror(code)})"
         return ResourceExhaustedError(
-            f"{self.label} needs {size:,} more bytes of shared memory{cause}, and /dev/shm has "
+            f"out of shared memory: {need}, and /dev/shm has "
             f"{space.f_bavail * space.f_frsize:,} bytes free; make the resource smaller or "
             f"/dev/shm larger (in Docker, with --shm-size)")
 
 
-cdef Header read_header(int fd) noexcept:
+cdef int write_at(int fd, const char* data, size_t size, off_t offset) noexcept nogil:
+    """Returns 0 or an errno."""
+    cdef ssize_t written
+    while size:
+        written = pwrite(fd, data, size, offset)
+        if written >= 0:
+            data, size, offset = data + written, size - written, offset + written
+        elif errno != EINTR:
+            return errno
+    return 0
+
+
+cdef Header read_header(int fd) except *:
+    """Zeroes if the file is too short. A failure must not pass for that: it would be removed."""
     cdef Header header
-    if pread(fd, &header, sizeof(Header), 0) != sizeof(Header):
+    cdef ssize_t size = pread(fd, &header, sizeof(Header), 0)
+    if size < 0:
+        PyErr_SetFromErrno(OSError)
+    if size != sizeof(Header):
         memset(&header, 0, sizeof(Header))
     return header

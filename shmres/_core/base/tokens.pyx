@@ -5,13 +5,16 @@ open by a one-page mapping instead of a descriptor, so a token costs no descript
 forked child inherits it is decided by the kernel, atomically with the fork.
 """
 
-from cpython.exc cimport PyErr_SetFromErrno
-from libc.errno cimport EACCES, EAGAIN, errno
+import os
+
+from libc.errno cimport EACCES, EAGAIN, EMFILE, ENFILE, ENOMEM, errno
 from libc.stdio cimport SEEK_SET, snprintf
 from libc.string cimport memset
 from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK, O_CLOEXEC, O_RDWR, fcntl, flock, open
 from posix.mman cimport MADV_DONTFORK, MAP_FAILED, MAP_SHARED, PROT_NONE, madvise, mmap, munmap
 from posix.unistd cimport close
+
+from shmres.errors import ResourceExhaustedError
 
 
 cdef extern from "<fcntl.h>":
@@ -28,7 +31,8 @@ cdef void count_fork() noexcept nogil:
     forks += 1
 
 
-pthread_atfork(NULL, NULL, count_fork)
+if pthread_atfork(NULL, NULL, count_fork):
+    raise MemoryError
 
 
 cdef unsigned long* fork_counter() noexcept:
@@ -37,13 +41,20 @@ cdef unsigned long* fork_counter() noexcept:
 
 
 cdef class Token:
-    """Held until `drop()`, garbage collection or death."""
+    """Held until `drop()`, the end of its `with` block, garbage collection or death."""
 
     cpdef void drop(self) noexcept:
         # A child lacks its parent's private pages, and may have mapped something else there.
         if self.page != NULL and (self.inherited or self.forks_at_birth == forks):
             munmap(self.page, 1)  # Not F_UNLCK, which would also take it from those who inherited.
         self.page = NULL
+
+    # In C, so that Ctrl-C cannot fall between the end of a block and the drop.
+    def __enter__(self):
+        pass
+
+    def __exit__(self, *exception):
+        self.drop()
 
     def __dealloc__(self):
         Token.drop(self)
@@ -54,6 +65,18 @@ cdef flock lock_on(int64_t byte, short kind) noexcept nogil:
     memset(&lock, 0, sizeof(lock))
     lock.l_type, lock.l_whence, lock.l_start, lock.l_len = kind, SEEK_SET, byte, 1
     return lock
+
+
+cdef object error_for(int code):
+    if code in (EMFILE, ENFILE):
+        return ResourceExhaustedError(
+            f"out of file descriptors ({os.strerror(code)}): shmres needs one for each attachment "
+            f"and one to spare; detach from some resources, or raise `ulimit -n`")
+    if code == ENOMEM:
+        return ResourceExhaustedError(
+            "out of address space: this process cannot map another page; check `ulimit -v` and "
+            "vm.max_map_count")
+    return OSError(code, os.strerror(code))
 
 
 cpdef Token take(int fd, int64_t byte, bint shared, bint inherited):
@@ -67,18 +90,20 @@ cpdef Token take(int fd, int64_t byte, bint shared, bint inherited):
     snprintf(path, sizeof(path), "/proc/self/fd/%d", fd)
     cdef int description = open(path, O_RDWR | O_CLOEXEC)
     if description < 0:
-        PyErr_SetFromErrno(OSError)
+        raise error_for(errno)
     try:
         if fcntl(description, F_OFD_SETLK, &lock) < 0:
             if errno in (EAGAIN, EACCES):
                 return None
-            PyErr_SetFromErrno(OSError)
+            raise error_for(errno)
         page = mmap(NULL, 1, PROT_NONE, MAP_SHARED, description, 0)
         if page == MAP_FAILED:
-            PyErr_SetFromErrno(OSError)
+            raise error_for(errno)
         token.page, token.inherited, token.forks_at_birth = page, inherited, forks
         if not inherited and madvise(page, 1, MADV_DONTFORK) < 0:
-            PyErr_SetFromErrno(OSError)
+            code = errno
+            token.drop()    # now, since the traceback would keep it
+            raise error_for(code)
         return token
     finally:
         close(description)
