@@ -1,11 +1,8 @@
 """Stateful resources in named shared memory, for processes that may be killed at any moment."""
 
-import importlib
-import os
-import threading
 from typing import TYPE_CHECKING
 
-from shmres import errors
+from shmres import errors, importing
 from shmres.errors import (
     AlreadyExistsError,
     CancelledError,
@@ -66,7 +63,7 @@ __all__ = [
     "save",
 ]
 
-# Each is imported at its first use, since every spawned worker pays for what is imported here.
+# Each is imported at its first use.
 _NAMES = {
     "checkpoint": ("restore", "save"),
     "kinds": ("attach",),
@@ -80,21 +77,12 @@ _NAMES = {
     "variable": ("Snapshot", "Variable"),
 }
 
-# A child that was forked in the middle of another thread's import would wait for it for ever.
-_importing = threading.RLock()
-os.register_at_fork(
-    before=_importing.acquire,
-    after_in_parent=_importing.release,
-    after_in_child=_importing.release,
-)
-
 if not TYPE_CHECKING:  # which would take any misspelt name for a lazy one
 
     def __getattr__(name: str) -> object:
         for module, names in _NAMES.items():
             if name in names:
-                with _importing:
-                    globals()[name] = getattr(importlib.import_module(f"shmres.{module}"), name)
+                globals()[name] = getattr(importing.import_module(f"shmres.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'shmres' has no attribute {name!r}")
 

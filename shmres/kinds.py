@@ -1,14 +1,18 @@
-"""What needs every kind of resource to be known: importing one is what registers it."""
+"""Every kind of resource, and the module to import when one is first met."""
 
 from typing import Any
 
-from shmres import queue, reader, table, variable  # noqa: F401
+from shmres.store.attaching import attach_by_handle
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
-from shmres.store.resource import attach_by_handle, blank, open_spec
-from shmres.store.segment_file import SegmentFile
+from shmres.store.kind import find_kind, register
 
-__all__ = ["attach", "blank", "look_at"]
+__all__ = ["attach", "find_kind"]
+
+register("shmres.queue", "FIFOQueue", "RandomShuffleQueue")
+register("shmres.reader", "FixedLengthRecordReader")
+register("shmres.table", "HashTable", "MutableHashTable")
+register("shmres.variable", "Variable")
 
 
 def attach(
@@ -23,13 +27,3 @@ def attach(
     else:
         handle = ResourceHandle(name=Identity.existing(container, name_or_handle).name)
     return attach_by_handle(handle, container, timeout, None)
-
-
-def look_at(file: SegmentFile) -> dict[str, Any]:
-    """The stats of a segment that was opened for this, without joining it or taking any lock."""
-    file.segment.onlooker = True
-    spec = open_spec(file)
-    resource = blank(spec.kind, file.segment.label)
-    resource._spec, resource._file = spec, file
-    resource._bind(file.segment, create=False)
-    return resource.stats()

@@ -12,10 +12,11 @@ from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate
 from shmres.checkpoint.format import Entry, damaged, read_block, read_manifest
 from shmres.errors import AlreadyExistsError, InvalidArgumentError, ShmresError
-from shmres.kinds import blank
+from shmres.kinds import find_kind
+from shmres.store.access import creating, kind_of
 from shmres.store.identity import Identity, resolve_container
 from shmres.store.resource import Resource
-from shmres.store.segment_file import SegmentFile, claim, sweep
+from shmres.store.segment_file import SegmentFile, opening, sweep
 
 _WORTH_A_THREAD = 64  # blocks
 
@@ -44,21 +45,25 @@ def restore_metered(
     with contextlib.ExitStack() as stack:
         stack.enter_context(explained(f"{label} cannot be read"))
         stream = stack.enter_context(open(target, "rb"))
-        places = _places(label, read_manifest(stream, label), container)
-        meter.total = sum(entry.length for entry in places.values())
+        entries = _by_identity(label, read_manifest(stream, label), container)
+        meter.total = sum(entry.length for entry in entries.values())
         sweep()  # What the run before left behind may be as large as what is coming.
         # In one order for everyone, so that two restores cannot wait for each other.
         files = {
-            identity: stack.enter_context(_vacant(identity, places[identity].kind, deadline))
-            for identity in sorted(places)
+            identity: stack.enter_context(_vacant(identity, entries[identity].kind, deadline))
+            for identity in sorted(entries)
         }
-        for identity, entry in places.items():
-            restored[entry.key] = resource = blank(entry.kind, identity.label(entry.kind))
+        for identity, entry in entries.items():
+            kind = find_kind(entry.kind, f"{identity.label(entry.kind)} in {label}")
+            restored[entry.key] = resource = kind.blank(identity.label(entry.kind))
             with _damage_reported(label, entry):
-                attributes, details = resource._recall(entry.attributes, entry.state)
+                if not kind.holds_data:
+                    raise ValueError(f"a {kind.name} has no data to restore")
+                stored = kind.from_stored(entry.attributes, f"{entry.key!r} in {label}")
+                attributes, details = kind.check_saved(resource, stored, entry.state)
                 file = files[identity]
                 stack.enter_context(
-                    resource._creating(file, identity, attributes, details, persist)
+                    creating(resource, file, identity, attributes, details, persist)
                 )
                 _load(resource, entry, stream.fileno(), meter)
         # Commit, last first. Killed in between: of the persistent ones, those committed remain.
@@ -66,29 +71,34 @@ def restore_metered(
     return restored
 
 
-def _places(label: str, entries: list[Entry], container: str | None) -> dict[Identity, Entry]:
+def _by_identity(label: str, saved: list[Entry], container: str | None) -> dict[Identity, Entry]:
     chosen = None if container is None else resolve_container(container)
-    places: dict[Identity, Entry] = {}
-    for entry in entries:
+    entries: dict[Identity, Entry] = {}
+    for entry in saved:
         identity = Identity.existing(chosen or entry.container, entry.shared_name)
-        if identity in places:
+        if identity in entries:
             raise InvalidArgumentError(
                 f"{label} has two resources named {identity.name!r}, which cannot both be in "
                 f"container {identity.container!r}; restore it without container="
             )
-        places[identity] = entry
-    return places
+        entries[identity] = entry
+    return entries
 
 
 @contextlib.contextmanager
 def _vacant(identity: Identity, kind: str, deadline: int) -> Iterator[SegmentFile]:
-    with claim(identity.file_name, identity.label(kind), deadline) as file:
-        if not file.is_empty():
-            raise AlreadyExistsError(
-                f"{identity.label('resource')} is live, so nothing was restored; destroy it "
-                f"first, or restore into another container"
-            )
-        yield file
+    for file in opening(identity.file_name, identity.label(kind)):
+        with file.gate(deadline):
+            if not file.is_current():
+                continue
+            if not file.is_empty():
+                raise AlreadyExistsError(
+                    f"{identity.label('resource')} is live, so nothing was restored; destroy it "
+                    f"first, or restore into another container"
+                )
+            with file.removed_on_failure():
+                yield file
+            return
 
 
 @contextlib.contextmanager
@@ -111,7 +121,7 @@ def _load(resource: Resource, entry: Entry, fd: int, meter: Meter) -> None:
         meter.done += len(view)
 
     source = Source(read_into, entry.length)
-    resource._load(source, entry.state)
+    kind_of(resource).load(resource, source, entry.state)
     if source.left or checksum(sums) != entry.checksum:
         raise ValueError("the data fails its checksum")
 
@@ -120,25 +130,25 @@ def _read_blocks(fd: int, view: memoryview, offset: int) -> bytes:
     """Fill `view`, with a second thread if it is long. Returns the checksums of its blocks."""
     starts = range(0, len(view), BLOCK)
     sums: dict[int, bytes] = {}
-    unclaimed = iter(starts)
+    remaining = iter(starts)
 
     def read(start: int) -> bytes:
         return read_block(fd, view[start : start + BLOCK], offset + start)
 
-    def read_unclaimed() -> None:
+    def read_remaining() -> None:
         with contextlib.suppress(OSError, ValueError):  # It is tried again below, and raised there.
-            for start in unclaimed:
+            for start in remaining:
                 sums[start] = read(start)
 
     if len(starts) >= _WORTH_A_THREAD:
-        helper = threading.Thread(target=read_unclaimed)
+        helper = threading.Thread(target=read_remaining)
         try:
             with contextlib.suppress(RuntimeError):  # No thread can start at exit.
                 helper.start()
-            for start in unclaimed:
+            for start in remaining:
                 sums[start] = read(start)
         finally:
-            list(unclaimed)  # After a failure the memory goes away, so the helper must stop.
+            list(remaining)  # After a failure the memory goes away, so the helper must stop.
             if helper.is_alive():
                 helper.join()
     return b"".join(sums.get(start) or read(start) for start in starts)

@@ -11,6 +11,7 @@ from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate, replacing
 from shmres.checkpoint.format import HEADER_BYTES, Entry, read_block, write_manifest
 from shmres.errors import InvalidArgumentError
+from shmres.store.access import attributes_of, kind_of, label_of
 from shmres.store.resource import Resource
 
 Resources = Mapping[str, Resource] | Iterable[Resource]
@@ -34,7 +35,7 @@ def save_metered(path: FilePath, resources: Resources, timeout: float | None, me
     target, label = locate(path)
     keyed = _keyed(label, resources)
     deadline_after(timeout, label)
-    meter.total = 2 * sum(resource._saved_bytes() for resource in keyed.values())
+    meter.total = 2 * sum(kind_of(one).saved_bytes(one) for one in keyed.values())
     with explained(f"{label} was not written"), replacing(target) as file:
         fd = file.fileno()
         sink = Sink(fd, meter)
@@ -46,10 +47,11 @@ def save_metered(path: FilePath, resources: Resources, timeout: float | None, me
 
 
 def _write(key: str, resource: Resource, sink: Sink, timeout: float | None) -> Entry:
-    start = sink.flush()
-    state = resource._save(sink, timeout)
-    names = resource._kind, resource.container, resource.shared_name
-    return Entry(key, *names, resource._spec.attributes, state, start, sink.flush() - start, 0)
+    kind, start = kind_of(resource), sink.flush()
+    state = kind.save(resource, sink, timeout)
+    names = kind.name, resource.container, resource.shared_name
+    attributes = kind.to_stored(attributes_of(resource))
+    return Entry(key, *names, attributes, state, start, sink.flush() - start, 0)
 
 
 def _read_back(fd: int, entry: Entry, meter: Meter) -> int:
@@ -78,12 +80,16 @@ def _keyed(label: str, resources: Any) -> dict[str, Resource]:
             raise InvalidArgumentError(f"{label}: each key must be a string, not {key!r}")
         if not isinstance(resource, Resource):
             raise InvalidArgumentError(
-                f"{label} can hold queues, tables, variables and readers, not a "
+                f"{label} can hold shmres's resources, not a "
                 f"{type(resource).__name__}; put an array in a Variable, and save a loader's "
                 f"state_dict() with your model"
             )
+        if not kind_of(resource).holds_data:
+            raise InvalidArgumentError(
+                f"{label} cannot hold {label_of(resource)}, which has no data to save; leave it out"
+            )
     for what, names, remedy in [
-        ("resource", [resource._label for _, resource in pairs], "give it once"),
+        ("resource", [label_of(one) for _, one in pairs], "give it once"),
         ("key", [repr(key) for key, _ in pairs], "give a dict, with a key for each"),
     ]:
         if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:

@@ -1,7 +1,6 @@
 """The commands and their options."""
 
 import contextlib
-import dataclasses
 import io
 import itertools
 import math
@@ -20,12 +19,14 @@ from shmres.checkpoint.saving import save_metered
 from shmres.cli import doctor as checks
 from shmres.cli import inventory
 from shmres.cli.listing_views import details_table, listings_table
-from shmres.cli.output import console, counted, plain, progress_bar, show, show_json
+from shmres.cli.output import console, plain, progress_bar, show, show_json
 from shmres.cli.top import frame, watch
 from shmres.errors import NotFoundError, ShmresError
 from shmres.kinds import attach
 from shmres.store import directory
+from shmres.store.access import kind_of, label_of
 from shmres.store.identity import Identity, resolve_container
+from shmres.store.line import counted
 
 Command = Callable[..., None]
 
@@ -86,7 +87,7 @@ def ls(container: str | None, as_json: bool) -> None:
     """List resources, live and stale."""
     listings = inventory.survey(container)
     if as_json:
-        show_json([dataclasses.asdict(listing) for listing in listings])
+        show_json([listing.as_json() for listing in listings])
     else:
         show(listings_table(listings) if listings else "There are no resources.")
 
@@ -99,7 +100,7 @@ def inspect(name: str, container: str | None, as_json: bool) -> None:
     """Show a resource's attributes, stats and processes."""
     listing = inventory.find(Identity.existing(container or "", name))
     if as_json:
-        show_json(dataclasses.asdict(listing))
+        show_json(listing.as_json())
     else:
         show(details_table(listing))
 
@@ -123,7 +124,7 @@ def top(container: str | None, interval: float, count: int | None, as_json: bool
     with contextlib.suppress(KeyboardInterrupt):  # the usual way to leave
         if as_json:
             for activities in updates:
-                show_json([dataclasses.asdict(activity) for activity in activities])
+                show_json([activity.as_json() for activity in activities])
         elif screen.is_terminal:
             with Live("Measuring...", console=screen, auto_refresh=False) as live:
                 live.refresh()
@@ -178,9 +179,11 @@ def save(
 ) -> None:
     """Write a checkpoint of the named resources, or of a whole container."""
     container = resolve_container(container or "")
-    names = names or tuple(handle.name for handle in directory.list_resources(container))
+    names = names or inventory.names_with_data(container)
     if not names:
-        raise NotFoundError(f"container {container!r} has no live resources; see `shmres ls`")
+        raise NotFoundError(
+            f"container {container!r} has no live resources to save; see `shmres ls`"
+        )
     for name in names:
         inventory.open_file(Identity.existing(container, name))  # for its hint, if there is none
     resources = [attach(name, container=container) for name in names]
@@ -206,7 +209,7 @@ def restore(path: str, container: str | None, timeout: float, as_json: bool) -> 
         show_json({"path": path, "resources": _identities(resources)})
     else:
         for resource in resources:
-            show(plain(f"Restored {resource._label}."))
+            show(plain(f"Restored {label_of(resource)}."))
 
 
 @main.command()
@@ -230,6 +233,6 @@ def _report_removal(count: int, noun: str, as_json: bool) -> None:
 
 def _identities(resources: list[Any]) -> list[dict[str, str]]:
     return [
-        {"container": resource.container, "name": resource.shared_name, "kind": resource._kind}
-        for resource in resources
+        {"container": one.container, "name": one.shared_name, "kind": kind_of(one).name}
+        for one in resources
     ]

@@ -13,7 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from shmres.cli.inventory import survey
-from shmres.cli.output import counted, plain
+from shmres.cli.output import plain
+from shmres.store.line import counted
 from shmres.store.segment_file import DIRECTORY
 
 _SMALL = 256 << 20

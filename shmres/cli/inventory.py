@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from shmres.errors import DataLossError, NotFoundError, ShmresError
-from shmres.kinds import look_at
+from shmres.kinds import find_kind
+from shmres.store.attaching import look_at, read_spec
 from shmres.store.identity import Identity, file_prefix
+from shmres.store.line import Line, Reading
 from shmres.store.segment_file import DIRECTORY, SegmentFile, all_files
 from shmres.store.spec import Settings, Spec
-from shmres.table.entries import EntryType
 
 
 @dataclasses.dataclass
@@ -35,12 +36,33 @@ class Listing:
     problem: str | None = None
     """Why there are no stats."""
 
+    def line(self, earlier: "Listing | None" = None, seconds: float = 0) -> Line:
+        """What its kind makes of it, with rates if it was also seen `seconds` ago."""
+        if not (self.kind and self.stats):
+            return Line()
+        reading = Reading(self.attributes, self.stats, earlier.stats if earlier else {}, seconds)
+        return find_kind(self.kind, self.path).line(reading)
+
+    def as_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"detail": self.line().detail}
+
 
 def survey(container: str | None = None) -> list[Listing]:
     holders = _holders()
     listings = [_describe(file, holders[file.name]) for file in all_files()]
     chosen = [listing for listing in listings if container in (None, listing.container)]
     return sorted(chosen, key=lambda listing: (listing.container or "", listing.name or ""))
+
+
+def names_with_data(container: str) -> tuple[str, ...]:
+    """Those of the live resources that a checkpoint can hold."""
+    return tuple(
+        listing.name
+        for listing in survey(container)
+        if listing.state == "live"
+        and listing.name
+        and find_kind(listing.kind or "", f"resource {listing.name!r}").holds_data
+    )
 
 
 def find(identity: Identity) -> Listing:
@@ -77,8 +99,10 @@ def _describe(file: SegmentFile, pids: set[int]) -> Listing:
         spec = Spec.unpack(packed, segment.label)
         listing.container, listing.name = spec.handle.container, spec.handle.name
         listing.kind = spec.kind
-        listing.stats = {key: value for key, value in look_at(file).items() if key not in _COMMON}
-        listing.attributes = _readable(spec.attributes)
+        kind, spec = read_spec(file)
+        stats = look_at(file, kind, spec)
+        listing.stats = {key: value for key, value in stats.items() if key not in _COMMON}
+        listing.attributes = kind.readable(spec.attributes)
     except (ShmresError, ImportError) as error:
         if not (state == "creating" and isinstance(error, DataLossError)):
             listing.problem = str(error)
@@ -86,13 +110,6 @@ def _describe(file: SegmentFile, pids: set[int]) -> Listing:
 
 
 _COMMON = ("kind", "container", "shared_name", "persist", "bytes")
-
-
-def _readable(attributes: Settings) -> Settings:
-    if (default := attributes.get("default_value")) is None:
-        return attributes
-    values = EntryType("", attributes["value_dtype"], attributes["value_shape"])
-    return attributes | {"default_value": repr(values.to_python(default))}
 
 
 def _holders() -> dict[str, set[int]]:

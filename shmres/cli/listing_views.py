@@ -1,6 +1,5 @@
 """Listings as `ls` and `inspect` show them."""
 
-import dataclasses
 from pathlib import Path
 
 from rich.console import RenderableType
@@ -9,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from shmres.cli.inventory import Listing
-from shmres.cli.output import counted, figures, fitted_table, pairs, plain, words
+from shmres.cli.output import figures, fitted_table, pairs, plain, words
 
 _COLOURS = {"live": "green", "stale": "yellow", "creating": "cyan"}
 
@@ -26,7 +25,7 @@ def listings_table(listings: list[Listing]) -> Table:
             plain(listing.name or Path(listing.path).name),
             plain(listing.kind or "?"),
             decimal(listing.bytes),
-            fill(listing),
+            plain(listing.line().fill),
             processes(listing),
             _state(listing),
         ]
@@ -36,24 +35,12 @@ def listings_table(listings: list[Listing]) -> Table:
 
 
 def details_table(listing: Listing) -> Table:
-    fields = dataclasses.asdict(listing)
+    fields = listing.as_json()
     nested = fields.pop("stats") | fields.pop("attributes")
-    if not listing.problem:
-        del fields["problem"]
+    for key in ("problem", "detail"):
+        if not fields[key]:
+            del fields[key]
     return pairs((fields | nested).items())
-
-
-def fill(listing: Listing) -> str:
-    stats = listing.stats
-    if "capacity" in stats:
-        return f"{stats['size']:,}" + (f"/{stats['capacity']:,}" if stats["capacity"] else "")
-    if "initialized" in stats:
-        return counted(stats["size"], "key") if stats["initialized"] else "empty"
-    if "version" in stats:
-        return f"version {stats['version']:,}" if stats["version"] else "empty"
-    if "files" in stats:
-        return f"{stats['files_completed']:,}/{counted(stats['files'], 'file')}"
-    return ""
 
 
 def processes(listing: Listing) -> str:

@@ -80,10 +80,6 @@ def pairs(rows: Iterable[tuple[str, object]]) -> Table:
     return table
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 @contextmanager
 def progress_bar(description: str) -> Iterator[Meter]:
     """Follows a meter from another thread, since the work may hold a lock or lack the GIL."""

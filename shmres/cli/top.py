@@ -1,9 +1,8 @@
-"""`shmres top`: rates between two surveys, and which side of each queue holds up the other."""
+"""`shmres top`: rates between two surveys, and which side of each resource holds up the other."""
 
-import dataclasses
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.filesize import decimal
@@ -12,21 +11,19 @@ from rich.table import Column
 from rich.text import Text
 
 from shmres.cli.inventory import Listing, survey
-from shmres.cli.listing_views import fill, processes
-from shmres.cli.output import counted, figures, fitted_table, plain, words
-
-_NOTABLE_WAIT = 0.05  # seconds of waiting in each second
-_NEARLY = 0.9
-_COLOURS = {"producers": "yellow", "consumers": "magenta"}
+from shmres.cli.listing_views import processes
+from shmres.cli.output import figures, fitted_table, plain, words
+from shmres.store.line import NO_BOTTLENECK, Line, counted
 
 
-@dataclasses.dataclass
-class Activity(Listing):
+class Activity(NamedTuple):
+    listing: Listing
+    line: Line
     """A rate is None where it has no meaning, or until a resource has been seen twice."""
 
-    in_per_second: float | None = None
-    out_per_second: float | None = None
-    bottleneck: str | None = None
+    def as_json(self) -> dict[str, Any]:
+        keys = ("in_per_second", "out_per_second", "bottleneck", "detail")
+        return self.listing.as_json() | {key: getattr(self.line, key) for key in keys}
 
 
 def watch(container: str | None, interval: float) -> Iterator[list[Activity]]:
@@ -35,45 +32,13 @@ def watch(container: str | None, interval: float) -> Iterator[list[Activity]]:
     while True:
         time.sleep(interval)
         after, now = survey(container), time.monotonic()
-        earlier = {listing.inode: listing.stats for listing in before}
+        earlier = {listing.inode: listing for listing in before}
         yield [
-            _activity(listing, earlier.get(listing.inode, {}), now - then)
+            Activity(listing, listing.line(earlier.get(listing.inode), now - then))
             for listing in after
             if listing.state == "live"
         ]
         before, then = after, now
-
-
-def _activity(listing: Listing, earlier: dict[str, Any], seconds: float) -> Activity:
-    stats = listing.stats
-    rates = {
-        key: max(0.0, (value - earlier[key]) / seconds)
-        for key, value in stats.items()
-        if key in earlier and isinstance(value, int | float)
-    }
-    return Activity(
-        **vars(listing),
-        in_per_second=rates.get("enqueued", rates.get("version", rates.get("size"))),
-        out_per_second=rates.get("dequeued", rates.get("records_produced")),
-        bottleneck=_bottleneck(listing, rates) if "enqueued" in rates else None,
-    )
-
-
-def _bottleneck(queue: Listing, rates: dict[str, float]) -> str:
-    """The side that the other waits for. Callers that poll never wait, so fill decides for them."""
-    stats = queue.stats
-    producers_wait, consumers_wait = rates["enqueue_wait_seconds"], rates["dequeue_wait_seconds"]
-    if max(producers_wait, consumers_wait) > _NOTABLE_WAIT:
-        return "consumers" if producers_wait > consumers_wait else "producers"
-    if not (rates["enqueued"] or rates["dequeued"]):
-        return "closed" if stats["closed"] else "idle"
-    if stats["closed"] or rates["dequeued"] < _NEARLY * rates["enqueued"]:
-        return "consumers"
-    if stats["capacity"] is None:
-        return "neither"
-    floor = queue.attributes.get("min_after_dequeue", 0)
-    share = (stats["size"] - floor) / (stats["capacity"] - floor)
-    return "consumers" if share > _NEARLY else "producers" if share < 1 - _NEARLY else "neither"
 
 
 def frame(activities: list[Activity]) -> Group:
@@ -85,30 +50,35 @@ def frame(activities: list[Activity]) -> Group:
         Column("Bottleneck", no_wrap=True),
     ]
     rows = [_row(activity) for activity in activities]
-    size = decimal(sum(activity.bytes for activity in activities))
+    size = decimal(sum(listing.bytes for listing, _ in activities))
     heading = f"{time.strftime('%X')}  {counted(len(activities), 'live resource')}, {size}\n"
     table = fitted_table(columns, rows, ["Procs", "", "Fill", "Container", "In/s"])
-    return Group(Text(heading, "bold"), table)
+    details = [
+        plain(f"{listing.name}: {line.detail}", "dim")
+        for listing, line in activities
+        if line.detail
+    ]
+    return Group(Text(heading, "bold"), table, *details)
 
 
 def _row(activity: Activity) -> list[RenderableType]:
-    bottleneck = activity.bottleneck or ""
+    listing, line = activity
     return [
-        plain(activity.container),
-        plain(activity.name),
-        fill(activity),
-        _gauge(activity.stats),
-        _rate(activity.in_per_second),
-        _rate(activity.out_per_second),
-        processes(activity),
-        Text(bottleneck, _COLOURS.get(bottleneck, "dim")),
+        plain(listing.container),
+        plain(listing.name),
+        plain(line.fill),
+        _gauge(line.gauge),
+        _rate(line.in_per_second),
+        _rate(line.out_per_second),
+        processes(listing),
+        plain(line.bottleneck or "", "dim" if line.bottleneck in NO_BOTTLENECK else "yellow"),
     ]
 
 
-def _gauge(stats: dict[str, Any]) -> RenderableType:
-    if not (capacity := stats.get("capacity")):
+def _gauge(share: float | None) -> RenderableType:
+    if share is None:
         return ""
-    return ProgressBar(capacity, stats["size"], 8, complete_style="cyan", finished_style="cyan")
+    return ProgressBar(1, share, 8, complete_style="cyan", finished_style="cyan")
 
 
 def _rate(per_second: float | None) -> str:

@@ -15,6 +15,8 @@ from shmres.loader.recipe import Recipe
 from shmres.loader.sources import Stream
 from shmres.loader.structure import Column, Structure, concatenate, pad, select
 from shmres.queue import RandomShuffleQueue
+from shmres.queue.access import set_floor
+from shmres.store.access import detach_quietly
 from shmres.store.segment_file import polling
 
 # The ranks of a node pass these together before each run.
@@ -86,8 +88,7 @@ class Drawer:
     def close(self) -> None:
         self._ranks[self._place, STAGE] = _GONE
         if self._queue is not None:
-            self._queue._attachment.when_last = None
-            self._queue.detach()
+            detach_quietly(self._queue)
         self._pool.detach()
 
     def _meet(self, stage: int, wait: Callable[[], None]) -> None:
@@ -107,7 +108,7 @@ class Drawer:
 
     def _clear(self) -> None:
         if (queue := self._open_queue()) is not None:
-            queue._core.set_floor(0)
+            set_floor(queue, 0)
             while size := queue.size():
                 queue.dequeue_many(min(size, self._recipe.batch_size), pad=False)
 

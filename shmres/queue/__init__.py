@@ -1,5 +1,5 @@
 """Queues of arrays, strings and objects between processes."""
 
-from shmres.queue.kinds import FIFOQueue, RandomShuffleQueue
+from shmres.queue.queues import FIFOQueue, RandomShuffleQueue
 
 __all__ = ["FIFOQueue", "RandomShuffleQueue"]

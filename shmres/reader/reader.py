@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from shmres._core.base.segment import Segment
-from shmres._core.base.transfer import Sink, Source
 from shmres._core.base.waiting import deadline_after
 from shmres._core.reader.cursor import Cursor
 from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError, OutOfRangeError
 from shmres.reader import state as states
-from shmres.reader.files import Files, file_encodings, file_names, find_again, survey
+from shmres.reader.files import Files, file_encodings, file_names, survey
+from shmres.reader.kind import ReaderKind
 from shmres.reader.records import Bytes, Records
 from shmres.reader.sources import FileSource, RawSource
 from shmres.reader.state import Position
@@ -23,7 +23,7 @@ from shmres.store.spec import Settings
 Path = str | os.PathLike[str]
 
 
-class FixedLengthRecordReader(Resource):
+class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader")):
     """Reads files of equal-sized records. Each record goes to one caller, in whatever process.
 
     - `files`: a path or several, read in that order. They must exist now and not change.
@@ -36,9 +36,6 @@ class FixedLengthRecordReader(Resource):
     explains the other keywords.
     """
 
-    _kind = "FixedLengthRecordReader"
-    _type_name = "N10tensorflow15ReaderInterfaceE"
-    _type_hash = 0xBA7F2CEC59D4098F
     _core: Cursor
 
     def __init__(
@@ -220,21 +217,6 @@ class FixedLengthRecordReader(Resource):
 
     def _audit(self) -> None:
         """Any position is safe to read from."""
-
-    def _save(self, sink: Sink, timeout: float | None) -> Settings:
-        return self._spec.details | {"position": self._position()}
-
-    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        checked = arguments.call_with(self._declare, attributes)
-        files = checked["files"]
-        checked["encoding"] = tuple(
-            file_encodings(self._label, (file,), encoding)[0]
-            for file, encoding in zip(files, attributes["encoding"], strict=True)
-        )
-        return checked, find_again(self._label, files, state["paths"], state["sizes"])
-
-    def _load(self, source: Source, state: Settings) -> None:
-        self._move_to(Position(*state["position"]), None)
 
     def _differences(self, attributes: Settings) -> Settings:
         """Files agree if they are the same files, or the same names that lead nowhere from here."""

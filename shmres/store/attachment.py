@@ -16,7 +16,7 @@ class Attachment:
     """Holds a segment's life token. It is made under the gate."""
 
     file: SegmentFile | None = None
-    when_last: Callable[[], None] | None = None
+    on_last_detach: Callable[[], None] | None = None
     """Called if the resource ends because this attachment left."""
 
     def __init__(self, file: SegmentFile) -> None:
@@ -33,14 +33,14 @@ class Attachment:
 
     def release(self) -> None:
         file, self.file = self.file, None
-        when_last, self.when_last = self.when_last, None
+        on_last_detach, self.on_last_detach = self.on_last_detach, None
         if file is None:
             return
         _kept.discard(self)
         # Drop first and probe after, so that of two who leave together, at least one removes it.
         self._life.drop()
-        if file.remove_if_stale() and when_last:
-            when_last()
+        if file.remove_if_stale() and on_last_detach:
+            on_last_detach()
 
     def __del__(self) -> None:
         self.release()

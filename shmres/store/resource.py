@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 from shmres._core.base.segment import Segment
-from shmres._core.base.transfer import Sink, Source
 from shmres._core.base.waiting import deadline_after
 from shmres.errors import (
     AlreadyExistsError,
@@ -15,15 +14,16 @@ from shmres.errors import (
     InvalidArgumentError,
     NotFoundError,
 )
+from shmres.store.attaching import attach_by_handle, migrate_if_older, read_spec
 from shmres.store.attachment import Attachment
+from shmres.store.flattening import flatten
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
-from shmres.store.segment_file import SegmentFile, claim, polling
+from shmres.store.kind import Kind
+from shmres.store.segment_file import SegmentFile, opening
 from shmres.store.spec import Settings, Spec
 
 IfExists = Literal["attach", "error", "replace"]
-
-_classes: dict[str, type["Resource"]] = {}
 
 
 class Resource:
@@ -38,9 +38,7 @@ class Resource:
     - `timeout`: the seconds to wait while another process is creating it.
     """
 
-    _kind: ClassVar[str]
-    _type_name: ClassVar[str]
-    _type_hash: ClassVar[int]
+    _kind: ClassVar[Kind[Any]]
 
     _core: Any
     _spec: Spec
@@ -51,9 +49,13 @@ class Resource:
     created: bool
     """Whether the call that made this object created the resource, rather than attaching."""
 
-    def __init_subclass__(cls) -> None:
-        if "_kind" in vars(cls):
-            _classes[cls._kind] = cls
+    def __init_subclass__(cls, kind: Kind[Any] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if kind is not None:
+            bases = [base for base in cls.__mro__[1:] if issubclass(base, Resource)]
+            flatten(cls, [b for b in bases if b is not Resource and not hasattr(b, "_kind")])
+            cls._kind = kind
+            kind.define(cls)
 
     @property
     def handle(self) -> ResourceHandle:
@@ -71,7 +73,7 @@ class Resource:
         """A plain dict that describes the resource now. `bytes` is its share of /dev/shm."""
         self._file.segment.check_usable()
         return {
-            "kind": self._kind,
+            "kind": self._kind.name,
             "container": self.container,
             "shared_name": self.shared_name,
             "persist": self._file.segment.is_persistent(),
@@ -114,7 +116,7 @@ class Resource:
     def __repr__(self) -> str:
         return f"<{self._label}>" if hasattr(self, "_label") else super().__repr__()
 
-    # What each kind provides.
+    # What a kind's class overrides. The rest is in its `Kind`.
 
     def _plan(self, attributes: Settings) -> Settings:
         """Work out the spec's details. Only the creator is asked."""
@@ -128,7 +130,7 @@ class Resource:
         """Check a persistent segment that lay unattended, so that damage cannot crash us."""
         self._core.check(0, distrust=True)
 
-    def _settle(self) -> None:
+    def _finish_constructor(self) -> None:
         """What is left of a constructor's work once `_core` can be trusted."""
 
     def _differences(self, attributes: Settings) -> Settings:
@@ -136,30 +138,16 @@ class Resource:
         live = self._spec.attributes
         return {key: (live[key], given) for key, given in attributes.items() if live[key] != given}
 
-    def _save(self, sink: Sink, timeout: float | None) -> Settings:
-        """Write the contents as of one moment, and return the rest of the state."""
-        raise NotImplementedError
-
-    def _saved_bytes(self) -> int:
-        """About how much `_save` will write."""
-        stats = self.stats()
-        size: int = stats.get("bytes_used", stats["bytes"])
-        return size
-
-    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        """The attributes and details to restore with, checked as a constructor's would be."""
-        raise NotImplementedError
-
-    def _load(self, source: Source, state: Settings) -> None:
-        """Fill a new resource with what `_save` gave."""
-        raise NotImplementedError
+    def _on_last_detach(self) -> Callable[[], None] | None:
+        """What to call if the resource ends as this object leaves. It must not refer to `self`."""
+        return None
 
     # Opening.
 
     def _identify(self, container: str, shared_name: str) -> Identity:
         """A constructor's first step, so that messages about its arguments can name it."""
         identity = Identity.declared(container, shared_name)
-        self._label = identity.label(self._kind)
+        self._label = identity.label(self._kind.name)
         return identity
 
     def _open(
@@ -179,19 +167,25 @@ class Resource:
         deadline = deadline_after(timeout, self._label)
         # Planned early, so that bad arguments do not cost the resource that was to be replaced.
         details = self._plan(attributes) if if_exists == "replace" else None
-        with claim(identity.file_name, self._label, deadline, if_exists == "replace") as file:
-            if file.is_empty():
-                details = self._plan(attributes) if details is None else details
-                with self._creating(file, identity, attributes, details, persist):
-                    return
-            if if_exists == "error":
-                raise AlreadyExistsError(
-                    f'{self._label} already exists; use another name, or if_exists="attach" or '
-                    f'"replace"'
-                )
-            self._spec = open_spec(file)
-            self._check_agreement(attributes)
-            attachment = Attachment(file)
+        for file in opening(identity.file_name, self._label):
+            with file.gate(deadline):
+                if not file.is_current(replace=if_exists == "replace"):
+                    continue
+                if file.is_empty():
+                    with file.removed_on_failure():
+                        details = self._plan(attributes) if details is None else details
+                        with self._creating(file, identity, attributes, details, persist):
+                            return
+                if if_exists == "error":
+                    raise AlreadyExistsError(
+                        f"{self._label} already exists; use another name, or "
+                        f'if_exists="attach" or "replace"'
+                    )
+                self._check_agreement(file, attributes)
+                if not migrate_if_older(file, self._kind, self._spec):
+                    file.segment.open(self._kind.versions)
+                    attachment = Attachment(file)
+                    break
         self._join(attachment, file, create=False)
         if persist:
             file.segment.make_persistent()
@@ -205,9 +199,11 @@ class Resource:
         details: Settings,
         persist: bool,
     ) -> Iterator[None]:
-        """Lay out a claimed, empty file. Nobody else can reach it until the block has ended."""
-        self._spec = Spec(self._kind, self._new_handle(identity, attributes), attributes, details)
-        file.segment.begin(self._spec.pack())
+        """Lay out an empty file, under its gate. Nobody can reach it until the block has ended."""
+        kind = self._kind
+        self._spec = Spec(kind.name, self._new_handle(identity, attributes), attributes, details)
+        stored = self._spec._replace(attributes=kind.to_stored(attributes))
+        file.segment.begin(stored.pack(), kind.version)
         self._join(Attachment(file), file, create=True)
         try:
             yield
@@ -220,18 +216,22 @@ class Resource:
         file.segment.finish()
 
     def _new_handle(self, identity: Identity, attributes: Settings) -> ResourceHandle:
-        return ResourceHandle(os.uname().nodename, *identity, self._type_hash, self._type_name)
+        kind = self._kind
+        return ResourceHandle(os.uname().nodename, *identity, kind.type_hash, kind.type_name)
 
-    def _check_agreement(self, attributes: Settings) -> None:
-        if self._spec.kind != self._kind:
-            conflict = f"is a {self._spec.kind}, not a {self._kind}"
-        elif differences := self._differences(attributes):
+    def _check_agreement(self, file: SegmentFile, attributes: Settings) -> None:
+        """Set `_spec` from a live segment, unless that is not what the constructor asked for."""
+        live_kind = Spec.unpack(file.segment.read_spec(), self._label).kind
+        if live_kind != self._kind.name:
+            conflict = f"is a {live_kind}, not a {self._kind.name}"
+        else:
+            _, self._spec = read_spec(file)
+            if not (differences := self._differences(attributes)):
+                return
             conflict = "has " + " and ".join(
                 f"{key}={_brief(live)} (not {_brief(given)})"
                 for key, (live, given) in differences.items()
             )
-        else:
-            return
         raise InvalidArgumentError(
             f"{self._label}: the live resource of that name {conflict}; give the same arguments, "
             f'use another name, or pass if_exists="replace"'
@@ -245,18 +245,14 @@ class Resource:
                 # A timeout means that a call which outlasted its `detach()` is still at work.
                 with contextlib.suppress(DeadlineExceededError):
                     self._audit()
-            self._settle()
+            self._finish_constructor()
         except BaseException:
             if create:
                 file.unlink()  # We hold the gate, which release() would otherwise wait for.
             attachment.release()
             raise
         self.created, self._file, self._attachment = create, file, attachment
-        attachment.when_last = self._farewell()
-
-    def _farewell(self) -> Callable[[], None] | None:
-        """What to call if the resource ends as this object leaves. It must not refer to `self`."""
-        return None
+        attachment.on_last_detach = self._on_last_detach()
 
 
 class _Gone:
@@ -273,74 +269,6 @@ class _Gone:
 
 def _unpickle(cls: type[Resource], handle: bytes) -> Resource:
     return attach_by_handle(ResourceHandle.parse(handle), "", 0, cls)
-
-
-def attach_by_handle(
-    handle: ResourceHandle, container: str, timeout: float | None, cls: type[Resource] | None
-) -> Resource:
-    identity = Identity.existing(handle.container or container, handle.name)
-    label = identity.label("resource")
-    deadline = deadline_after(timeout, label)
-    for _ in polling(deadline):
-        try:
-            file = SegmentFile(identity.file_name, label, create=False)
-        except FileNotFoundError:
-            continue
-        if file.segment.is_live() and (
-            attachment := _hold(file, deadline_after(None, label) if cls else deadline)
-        ):
-            try:
-                return _attach_to_live(attachment, file, identity, handle, cls)
-            except BaseException:
-                attachment.release()
-                raise
-    origin = f" (its handle was made on host {handle.device!r})" if handle.device else ""
-    raise NotFoundError(
-        f"there is no {label} on host {os.uname().nodename!r}{origin}; a resource lasts only "
-        f"while a process is attached, unless persist=True, and timeout= waits for one to appear"
-    )
-
-
-def _hold(file: SegmentFile, deadline: int) -> Attachment | None:
-    with file.gate(deadline):
-        return Attachment(file) if file.is_linked() and file.segment.is_resource() else None
-
-
-def _attach_to_live(
-    attachment: Attachment,
-    file: SegmentFile,
-    identity: Identity,
-    handle: ResourceHandle,
-    cls: type[Resource] | None,
-) -> Resource:
-    spec = open_spec(file)
-    label = file.segment.label = identity.label(spec.kind)
-    if handle.hash_code not in (0, spec.handle.hash_code):
-        raise InvalidArgumentError(
-            f"{label} is not the kind of resource that the handle is for "
-            f"({handle.maybe_type_name}); attach by name to take it as it is"
-        )
-    resource = blank(spec.kind, label, cls)
-    resource._spec = spec
-    resource._join(attachment, file, create=False)
-    return resource
-
-
-def blank(kind: str, label: str, cls: type[Resource] | None = None) -> Resource:
-    """An object of a kind, of the subclass `cls` if that suits, yet to be bound to a segment."""
-    if kind not in _classes:
-        raise FailedPreconditionError(f"{label} was made by a newer shmres; upgrade shmres")
-    if cls is None or cls._kind != kind:
-        cls = _classes[kind]
-    resource = cls.__new__(cls)
-    resource._label = label
-    return resource
-
-
-def open_spec(file: SegmentFile) -> Spec:
-    spec = Spec.unpack(file.segment.read_spec(), file.segment.label)
-    file.segment.open()
-    return spec
 
 
 def _brief(value: object) -> str:

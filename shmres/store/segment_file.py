@@ -80,6 +80,27 @@ class SegmentFile:
         self.segment.mark_destroyed()
         self.unlink()
 
+    def is_current(self, replace: bool = False) -> bool:
+        """Under the gate: whether the name stands for this file, and it is empty or a resource.
+
+        One that is stale or to be replaced is destroyed. If false, open the name afresh.
+        """
+        if not self.is_linked():
+            return False
+        if self.is_empty() or (not replace and self.segment.is_resource()):
+            return True
+        self.destroy()
+        return False
+
+    @contextlib.contextmanager
+    def removed_on_failure(self) -> Iterator[None]:
+        """For the work of filling an empty file. The caller holds the gate."""
+        try:
+            yield
+        except BaseException:
+            self.unlink()
+            raise
+
     def remove_if_stale(self, grace: float = _GATE_GRACE) -> bool:
         """Unlink the file if nothing keeps it alive, and say whether this call did.
 
@@ -94,26 +115,11 @@ class SegmentFile:
         return False
 
 
-@contextlib.contextmanager
-def claim(name: str, label: str, deadline: int, replace: bool = False) -> Iterator[SegmentFile]:
-    """A name's file, under its gate: a live one, or an empty one that a failure removes again."""
+def opening(name: str, label: str) -> Iterator[SegmentFile]:
+    """A name's file, made if there is none, and opened afresh for as long as the caller asks."""
     _sweep_once()
     while True:
-        file = SegmentFile(name, label, create=True)
-        with file.gate(deadline):
-            if not file.is_linked():
-                continue
-            is_new = file.is_empty()
-            if not is_new and (replace or not file.segment.is_resource()):
-                file.destroy()
-                continue
-            try:
-                yield file
-            except BaseException:
-                if is_new:
-                    file.unlink()
-                raise
-            return
+        yield SegmentFile(name, label, create=True)
 
 
 def polling(deadline: int) -> Iterator[None]:

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from shmres._core.base.segment import Segment
-from shmres._core.base.transfer import Sink, Source
 from shmres._core.elements.results import empty
 from shmres._core.table.calls import TableCore
 from shmres.errors import InvalidArgumentError
@@ -23,14 +22,6 @@ _ABSENT = object()
 
 
 class Table(Resource):
-    """Maps integer, `str` or `bytes` keys to values of one type.
-
-    Calls for batches take keys as a scalar, nested lists or an array, and give results in that
-    shape. The dict-like calls take one key and give Python objects.
-    """
-
-    _type_name = "N10tensorflow6lookup15LookupInterfaceE"
-    _type_hash = 0x70A0DEE425DA5A3A
     _mutable: ClassVar[bool]
     _core: TableCore
     _buckets = 0
@@ -111,7 +102,7 @@ class Table(Resource):
 
     def stats(self) -> dict[str, Any]:
         size = self._core.size_without_waiting()
-        return super().stats() | {"size": size, "initialized": self._core.is_initialized()}
+        return Resource.stats(self) | {"size": size, "initialized": self._core.is_initialized()}
 
     def _result(self, key_shape: Dims, out: Any) -> Array:
         shape, dtype = key_shape + self._values.shape, self._values.dtype
@@ -138,7 +129,9 @@ class Table(Resource):
         if shared_name or not use_node_name_sharing:
             return shared_name
         if not name:
-            raise InvalidArgumentError(f"{self._kind}: use_node_name_sharing=True needs a name=")
+            raise InvalidArgumentError(
+                f"{self._kind.name}: use_node_name_sharing=True needs a name="
+            )
         return name
 
     def _declare(self, key_dtype: Any, value_dtype: Any, default: Any, shape: Any) -> Settings:
@@ -156,12 +149,18 @@ class Table(Resource):
         attributes["default_value"] = None if default is None else values.to_bytes(default)
         return attributes
 
+    def _declare_buckets(self, num_oov_buckets: int) -> Settings:
+        buckets = arguments.integer(self._label, "num_oov_buckets", num_oov_buckets)
+        if buckets and not self._values.holds_ids:
+            raise self._values.refusal("num_oov_buckets gives ids, so they must be single integers")
+        return {"num_oov_buckets": buckets}
+
     def _set_types(self, attributes: Settings) -> None:
         self._keys = KeyType(self._label, attributes["key_dtype"])
         self._values = EntryType(self._label, attributes["value_dtype"], attributes["value_shape"])
 
     def _differences(self, attributes: Settings) -> Settings:
-        differences = super()._differences(attributes)
+        differences = Resource._differences(self, attributes)
         defaults = differences.pop("default_value", None)
         if defaults and not differences:  # The types agree, so both can be shown as values.
             shown = [data if data is None else self._values.to_python(data) for data in defaults]
@@ -177,20 +176,6 @@ class Table(Resource):
         self._buckets = self._spec.attributes.get("num_oov_buckets", 0)
         seed = self._spec.details["seed"]
         self._core = TableCore(segment, self._keys, self._values, self._mutable, seed, create)
-
-    def _save(self, sink: Sink, timeout: float | None) -> Settings:
-        return self._core.save(sink, timeout) if self._core.is_initialized() else {}
-
-    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        default, shape = attributes["default_value"], attributes["value_shape"]
-        checked = self._declare(attributes["key_dtype"], attributes["value_dtype"], None, shape)
-        if default is not None and self._values.fixed_bytes not in (None, len(default)):
-            raise ValueError("the default value has the wrong size")
-        return checked | {"default_value": default}, self._plan(checked)
-
-    def _load(self, source: Source, state: Settings) -> None:
-        if state:
-            self._core.load(source, state)
 
 
 def _apart_from(out: Any, given: Any) -> Any:

@@ -9,11 +9,12 @@ from shmres.errors import ResourceExhaustedError
 from shmres.store import arguments
 from shmres.store.resource import IfExists
 from shmres.table.base import Table
+from shmres.table.kind import TableKind
 
 _LAST_ID = 2**64 - 1
 
 
-class MutableHashTable(Table):
+class MutableHashTable(Table, kind=TableKind("MutableHashTable")):
     """A table that any process may change. It grows and shrinks by itself.
 
     Calls take turns, so each sees all or none of another's changes. A killed writer has done a
@@ -21,7 +22,6 @@ class MutableHashTable(Table):
     arguments.
     """
 
-    _kind = "MutableHashTable"
     _mutable = True
 
     def __init__(

@@ -10,16 +10,18 @@ import numpy as np
 
 from shmres._core.base.waiting import deadline_after
 from shmres.errors import DeadlineExceededError, FailedPreconditionError
-from shmres.store import arguments
 from shmres.store.resource import IfExists
 from shmres.store.segment_file import polling
-from shmres.store.spec import Settings
 from shmres.table.base import Table
+from shmres.table.kind import StaticTableKind
 from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
 
 
-class HashTable(Table):
+class HashTable(Table, kind=StaticTableKind("HashTable")):
     """A table that is initialized once, atomically, and then read without any lock.
+
+    Calls for batches take keys as a scalar, nested lists or an array, and give results in that
+    shape. The dict-like calls take one key and give Python objects.
 
     - `key_dtype`: an integer dtype, `str` or `bytes`.
     - `value_dtype`, `value_shape`: a numpy dtype and a fixed shape, or `str`, `bytes` or `object`.
@@ -31,7 +33,6 @@ class HashTable(Table):
     `Resource` explains the other keywords.
     """
 
-    _kind = "HashTable"
     _mutable = False
 
     def __init__(
@@ -111,16 +112,6 @@ class HashTable(Table):
                 f"{self._label}: timed out waiting for it to be initialized"
             )
 
-    def _declare_buckets(self, num_oov_buckets: int) -> Settings:
-        buckets = arguments.integer(self._label, "num_oov_buckets", num_oov_buckets)
-        if buckets and not self._values.holds_ids:
-            raise self._values.refusal("num_oov_buckets gives ids, so they must be single integers")
-        return {"num_oov_buckets": buckets}
-
-    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        checked, details = super()._recall(attributes, state)
-        return checked | self._declare_buckets(attributes["num_oov_buckets"]), details
-
     @contextlib.contextmanager
     def _builder_turn(self, timeout: float | None) -> Iterator[None]:
         """Wait until the table is initialized, or nobody else can be initializing it."""
@@ -170,7 +161,7 @@ class HashTable(Table):
 
     def _values_of_absent(self, keys: list[Any]) -> list[int]:
         if not self._buckets:
-            return super()._values_of_absent(keys)
+            return Table._values_of_absent(self, keys)
         texts = map(self._keys.encode, keys) if self._keys.is_text else (b"%d" % k for k in keys)
         entries = self.size()
         return [entries + farmhash.fingerprint64(text) % self._buckets for text in texts]

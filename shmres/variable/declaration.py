@@ -49,7 +49,7 @@ def conform(
     return Layout(label, entries), arrays
 
 
-def recall(label: str, entries: Sequence[Entry]) -> Layout:
+def saved_layout(label: str, entries: Sequence[Entry]) -> Layout:
     """The layout of a saved value, checked as a declaration would be."""
     checked: list[Entry] = [
         (

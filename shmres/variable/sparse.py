@@ -18,11 +18,6 @@ _INDEX = np.dtype(np.int64)
 
 
 class SparseCalls(DenseCalls):
-    """Each `scatter_*` takes `updates` that are a scalar or have the shape `gather` would give.
-
-    Repeated indices apply one by one, in order. Each returns the new version.
-    """
-
     @property
     def copy_on_read(self) -> bool:
         """The mode. Any sparse call switches it on."""

@@ -6,22 +6,18 @@ from typing import Any
 import numpy as np
 
 from shmres._core.base.segment import Segment
-from shmres._core.base.transfer import Sink, Source
 from shmres._core.base.waiting import deadline_after
 from shmres._core.variable.calls import VariableCore
-from shmres.store import arguments
 from shmres.store.handle import DataType, ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
 from shmres.variable import declaration
-from shmres.variable.layout import Layout
+from shmres.variable.kind import VariableKind
 from shmres.variable.sparse import SparseCalls
 
-_LAST_VERSION = 2**52
 
-
-class Variable(SparseCalls):
+class Variable(SparseCalls, kind=VariableKind("Variable")):
     """An array, or a dict of arrays, with a version. A value that was read never changes.
 
     - `initial_value`: the first value, or a function that returns it, which only the creator calls.
@@ -31,11 +27,10 @@ class Variable(SparseCalls):
 
     Every write is atomic: others see all of it or none, even if the writer is killed, and
     concurrent writes lose no update. `Resource` explains the other keywords.
-    """
 
-    _kind = "Variable"
-    _type_name = "N10tensorflow3VarE"
-    _type_hash = 0xF23C5122FE0979E5
+    Each `scatter_*` takes `updates` that are a scalar or have the shape `gather` would give.
+    Repeated indices apply one by one, in order. Each returns the new version.
+    """
 
     # From the constructor's arguments, until it returns.
     _initial: Any = None
@@ -103,7 +98,7 @@ class Variable(SparseCalls):
         if layout := self._layout(deadline):  # The buffer must reach to the end of its last array.
             self._core.copy_out(layout.hash, [layout.size], [np.empty(0)], deadline, is_value=False)
 
-    def _settle(self) -> None:
+    def _finish_constructor(self) -> None:
         if self._declared is None:
             return
         value = None if callable(self._initial) else self._initial
@@ -120,28 +115,3 @@ class Variable(SparseCalls):
             declaration.check_agreement(self._declared, live)
             if value is not None:
                 declaration.conform(self._label, self._spec.attributes, live, value)
-
-    def _save(self, sink: Sink, timeout: float | None) -> Settings:
-        def save(layout: Layout, deadline: int) -> Settings | None:
-            if (pin := self._core.pin(deadline)) is None:
-                version = self._core.save(sink, layout.hash, layout.ranges, deadline)
-            elif pin.layout == layout.hash:
-                version = pin.version
-                for array in layout.views(pin):
-                    sink.write(array.reshape(-1).view(np.uint8))
-            else:
-                version = None
-            state = {"version": version, "copy_on_read": pin is None, "arrays": layout.entries}
-            return state if version else None
-
-        return self._attempt(save, timeout) if self.is_initialized() else {}
-
-    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        if state:
-            self._last_layout = declaration.recall(self._label, state["arrays"])
-        return declaration.declare(self._label, attributes["dtype"], attributes["shape"]), {}
-
-    def _load(self, source: Source, state: Settings) -> None:
-        if state:
-            version = arguments.integer(self._label, "version", state["version"], 1, _LAST_VERSION)
-            self._core.load(source, self._last_layout, version, state["copy_on_read"])

@@ -19,7 +19,7 @@ from scenarios import SCENARIOS
 
 import shmres
 from shmres.store.segment_file import all_files
-from shmres.table.base import Table
+from shmres.table import HashTable, MutableHashTable
 
 LIBC = ctypes.CDLL(None)
 NEVER = 2**63
@@ -120,6 +120,7 @@ def walk(make, with_repairs):
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", ".*(nothing ever dequeued|use of fork)")
-    Table._plan = lambda *_: {"seed": 1}  # so that each trial stores the same way
+    # So that each trial stores the same way.
+    HashTable._plan = MutableHashTable._plan = lambda *_: {"seed": 1}
     walk(SCENARIOS[sys.argv[1]], "--repairs" in sys.argv)
     print(EXIT_CODES[-signal.SIGKILL])

@@ -318,7 +318,7 @@ def test_a_child_of_a_killed_creator_does_not_keep_its_unfinished_work():
                 children.enqueue(os.getpid()), hang()
             os.kill(os.getpid(), signal.SIGKILL)
 
-        Variable._settle = fork_and_die
+        Variable._finish_constructor = fork_and_die
         Variable(1, shared_name="v")
 
     Child(fork_while_creating)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmres._core.base.segment import Segment
-from shmres._core.base.transfer import Sink, Source
 from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
 from shmres.errors import InvalidArgumentError, OutOfRangeError
 from shmres.queue.batch_plan import BatchPlan
@@ -18,18 +17,7 @@ from shmres.store.spec import Settings
 from shmres.values.schema import Schema, declare
 
 
-class Queue(Resource):
-    """A queue of elements, each of which has one value for every component.
-
-    An element is a dict if the components have names, a tuple if there are several, and otherwise
-    the bare value. A batch has the same structure, with one more leading axis on each value.
-
-    Whichever process is killed, no element is torn or delivered twice, and at most the elements of
-    that process's last call are lost. A `timeout` is in seconds: None waits for ever.
-    """
-
-    _type_name = "N10tensorflow14QueueInterfaceE"
-    _type_hash = 0x7D7774C5E9F44632
+class QueueCalls(Resource):
     _core: QueueCore
 
     def enqueue(self, element: Any, *, timeout: float | None = None) -> None:
@@ -153,7 +141,7 @@ class Queue(Resource):
 
     def stats(self) -> dict[str, Any]:
         """Fill, totals, bytes, time spent waiting, and the state of the producers."""
-        return super().stats() | {"capacity": self.capacity} | self._core.stats()
+        return Resource.stats(self) | {"capacity": self.capacity} | self._core.stats()
 
     def _batch_plan(
         self, n: int, out: Any, pad: bool, pad_value: Any, return_lengths: bool
@@ -202,17 +190,7 @@ class Queue(Resource):
         self._schema = Schema(self._label, attributes)
         self._core = QueueCore(segment, self._schema, attributes, self._spec.details, create)
 
-    def _save(self, sink: Sink, timeout: float | None) -> Settings:
-        return self._core.save(sink, timeout)
-
-    def _recall(self, attributes: Settings, state: Settings) -> tuple[Settings, Settings]:
-        checked = arguments.call_with(self._declare, attributes)
-        return checked, Queue._plan(self, checked)
-
-    def _load(self, source: Source, state: Settings) -> None:
-        self._core.load(source, state)
-
-    def _farewell(self) -> Callable[[], None]:
+    def _on_last_detach(self) -> Callable[[], None]:
         core, label = self._core, self._label
 
         def warn_if_never_read() -> None:

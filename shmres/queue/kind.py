@@ -1,0 +1,83 @@
+"""Queues as the store, checkpoints and the command line see them."""
+
+from typing import TYPE_CHECKING
+
+from shmres._core.base.transfer import Sink, Source
+from shmres.queue.geometry import plan_cells
+from shmres.store import arguments
+from shmres.store.kind import Kind
+from shmres.store.line import Line, Reading
+from shmres.store.spec import Settings
+from shmres.values.schema import Schema
+
+if TYPE_CHECKING:
+    from shmres.queue.calls import QueueCalls
+
+_NOTABLE_WAIT = 0.05  # seconds of waiting in each second
+_NEARLY = 0.9
+
+
+class QueueKind(Kind["QueueCalls"]):
+    type_name = "N10tensorflow14QueueInterfaceE"
+    type_hash = 0x7D7774C5E9F44632
+    required: tuple[str, ...] = (
+        *("dtypes", "shapes", "names"),
+        *("capacity", "producers", "on_worker_error", "max_bytes"),
+    )
+    holds_data = True
+
+    def save(self, resource: "QueueCalls", sink: Sink, timeout: float | None) -> Settings:
+        return resource._core.save(sink, timeout)
+
+    def check_saved(
+        self, resource: "QueueCalls", attributes: Settings, state: Settings
+    ) -> tuple[Settings, Settings]:
+        checked = arguments.call_with(resource._declare, attributes)
+        return checked, plan_cells(Schema(resource._label, checked), checked)
+
+    def load(self, resource: "QueueCalls", source: Source, state: Settings) -> None:
+        resource._core.load(source, state)
+
+    def line(self, reading: Reading) -> Line:
+        size, capacity = reading.stats["size"], reading.stats["capacity"]
+        return Line(
+            fill=f"{size:,}/{capacity:,}" if capacity else f"{size:,}",
+            gauge=size / capacity if capacity else None,
+            in_per_second=reading.rate("enqueued"),
+            out_per_second=reading.rate("dequeued"),
+            bottleneck=_bottleneck(reading) if reading.earlier else None,
+        )
+
+
+class ShuffleQueueKind(QueueKind):
+    required = (*QueueKind.required, "min_after_dequeue", "seed", "seed2")
+
+    def save(self, resource: "QueueCalls", sink: Sink, timeout: float | None) -> Settings:
+        return super().save(resource, sink, timeout) | {"seeds": resource._spec.details["seeds"]}
+
+    def check_saved(
+        self, resource: "QueueCalls", attributes: Settings, state: Settings
+    ) -> tuple[Settings, Settings]:
+        checked, details = super().check_saved(resource, attributes, state)
+        checked |= arguments.call_with(resource._declare_shuffle, attributes)  # type: ignore[attr-defined]
+        return checked, details | {"seeds": state["seeds"]}
+
+
+def _bottleneck(reading: Reading) -> str:
+    """The side that the other waits for. Callers that poll never wait, so fill decides for them."""
+    stats = reading.stats
+    enqueued, dequeued, producers_wait, consumers_wait = (
+        reading.rate(key) or 0
+        for key in ("enqueued", "dequeued", "enqueue_wait_seconds", "dequeue_wait_seconds")
+    )
+    if max(producers_wait, consumers_wait) > _NOTABLE_WAIT:
+        return "consumers" if producers_wait > consumers_wait else "producers"
+    if not (enqueued or dequeued):
+        return "closed" if stats["closed"] else "idle"
+    if stats["closed"] or dequeued < _NEARLY * enqueued:
+        return "consumers"
+    if stats["capacity"] is None:
+        return "neither"
+    floor = reading.attributes.get("min_after_dequeue", 0)
+    share = (stats["size"] - floor) / (stats["capacity"] - floor)
+    return "consumers" if share > _NEARLY else "producers" if share < 1 - _NEARLY else "neither"

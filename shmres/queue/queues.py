@@ -1,0 +1,123 @@
+"""The two kinds of queue, which differ only in the order of their elements."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from shmres._core.queue.calls import CELL_LIMIT
+from shmres.queue.calls import QueueCalls
+from shmres.queue.kind import QueueKind, ShuffleQueueKind
+from shmres.store import arguments
+from shmres.store.resource import IfExists
+from shmres.store.spec import Settings
+
+OnWorkerError = Literal["raise", "continue"]
+
+
+class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
+    """A queue that gives the oldest element first.
+
+    - `capacity`: how many elements it holds; None or a negative number is unbounded.
+    - `dtypes`: for each component a numpy dtype, `bytes`, `str` or `object`. A list, a dict by
+      name, or one bare dtype.
+    - `shapes`: likewise. A dimension of None or -1 varies by element; None allows any shape.
+    - `names`: makes elements dicts.
+    - `producers`: close once this many `producer()` blocks have ended cleanly.
+    - `on_worker_error`: `"raise"` WorkerError when a producer fails, or `"continue"`.
+    - `max_bytes`: the most memory that the elements may take.
+
+    `Resource` explains the other keywords.
+
+    An element is a dict if the components have names, a tuple if there are several, and otherwise
+    the bare value. A batch has the same structure, with one more leading axis on each value.
+
+    Whichever process is killed, no element is torn or delivered twice, and at most the elements of
+    that process's last call are lost. A `timeout` is in seconds: None waits for ever.
+    """
+
+    def __init__(
+        self,
+        capacity: int | None,
+        dtypes: Any,
+        shapes: Any = None,
+        names: Sequence[str] | None = None,
+        *,
+        producers: int | None = None,
+        on_worker_error: OnWorkerError = "raise",
+        max_bytes: int | None = None,
+        container: str = "",
+        shared_name: str = "",
+        persist: bool = False,
+        if_exists: IfExists = "attach",
+        timeout: float | None = None,
+    ) -> None:
+        identity = self._identify(container, shared_name)
+        attributes = self._declare(
+            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes
+        )
+        self._open(identity, attributes, persist, if_exists, timeout)
+
+
+class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")):
+    """A queue that gives a random element each time.
+
+    While it is open, `min_after_dequeue` elements always stay behind, so that there is a pool to
+    draw from. The same `seed`, `seed2` and sequence of calls give TensorFlow's order, bit for bit;
+    `seed=None` is random, and attaches to a queue of any seed.
+
+    `FIFOQueue` explains the other arguments.
+    """
+
+    def __init__(
+        self,
+        capacity: int | None,
+        min_after_dequeue: int,
+        dtypes: Any,
+        shapes: Any = None,
+        names: Sequence[str] | None = None,
+        seed: int | None = None,
+        *,
+        seed2: int = 0,
+        producers: int | None = None,
+        on_worker_error: OnWorkerError = "raise",
+        max_bytes: int | None = None,
+        container: str = "",
+        shared_name: str = "",
+        persist: bool = False,
+        if_exists: IfExists = "attach",
+        timeout: float | None = None,
+    ) -> None:
+        identity = self._identify(container, shared_name)
+        attributes = self._declare(
+            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes
+        )
+        attributes |= self._declare_shuffle(attributes["capacity"], min_after_dequeue, seed, seed2)
+        self._open(identity, attributes, persist, if_exists, timeout)
+
+    @property
+    def min_after_dequeue(self) -> int:
+        floor: int = self._spec.attributes["min_after_dequeue"]
+        return floor
+
+    def _declare_shuffle(
+        self, capacity: int | None, min_after_dequeue: int, seed: int | None, seed2: int
+    ) -> Settings:
+        name = "min_after_dequeue, being less than the capacity,"
+        most = (capacity or CELL_LIMIT) - 1
+        return {
+            "min_after_dequeue": arguments.integer(self._label, name, min_after_dequeue, most=most),
+            "seed": None if seed is None else self._seed("seed", seed),
+            "seed2": self._seed("seed2", seed2),
+        }
+
+    def _seed(self, name: str, value: int) -> int:
+        return arguments.integer(self._label, name, value, -(2**63), 2**64 - 1) % 2**64
+
+    def _plan(self, attributes: Settings) -> Settings:
+        seed = attributes["seed"]
+        seeds = (int.from_bytes(os.urandom(8)) if seed is None else seed, attributes["seed2"])
+        return QueueCalls._plan(self, attributes) | {"seeds": seeds}
+
+    def _differences(self, attributes: Settings) -> Settings:
+        ignored = ("seed", "seed2") if attributes["seed"] is None else ()
+        return super()._differences({k: v for k, v in attributes.items() if k not in ignored})

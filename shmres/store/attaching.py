@@ -1,0 +1,105 @@
+"""Reaching a segment that exists, of whatever kind and version."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from shmres._core.base.waiting import deadline_after
+from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from shmres.store.attachment import Attachment
+from shmres.store.handle import ResourceHandle
+from shmres.store.identity import Identity
+from shmres.store.kind import Kind, find_kind
+from shmres.store.segment_file import SegmentFile, polling
+from shmres.store.spec import Spec
+
+if TYPE_CHECKING:
+    from shmres.store.resource import Resource
+
+
+def attach_by_handle(
+    handle: ResourceHandle, container: str, timeout: float | None, cls: "type[Resource] | None"
+) -> "Resource":
+    """With a `cls`, as for a pickle, the wait for the gate has no limit."""
+    identity = Identity.existing(handle.container or container, handle.name)
+    label = identity.label("resource")
+    deadline = deadline_after(timeout, label)
+    gate_deadline = deadline_after(None, label) if cls else deadline
+    for _ in polling(deadline):
+        if (resource := _attach_if_live(identity, handle, gate_deadline, cls)) is not None:
+            return resource
+    origin = f" (its handle was made on host {handle.device!r})" if handle.device else ""
+    raise NotFoundError(
+        f"there is no {label} on host {os.uname().nodename!r}{origin}; a resource lasts only "
+        f"while a process is attached, unless persist=True, and timeout= waits for one to appear"
+    )
+
+
+def _attach_if_live(
+    identity: Identity, handle: ResourceHandle, deadline: int, cls: "type[Resource] | None"
+) -> "Resource | None":
+    while True:
+        try:
+            file = SegmentFile(identity.file_name, identity.label("resource"), create=False)
+        except FileNotFoundError:
+            return None
+        if not file.segment.is_live():
+            return None
+        with file.gate(deadline):
+            if not file.is_linked():
+                continue
+            if not file.segment.is_resource():
+                return None
+            kind, spec = read_spec(file)
+            label = file.segment.label = identity.label(kind.name)
+            if handle.hash_code not in (0, spec.handle.hash_code):
+                raise InvalidArgumentError(
+                    f"{label} is not the kind of resource that the handle is for "
+                    f"({handle.maybe_type_name}); attach by name to take it as it is"
+                )
+            if migrate_if_older(file, kind, spec):
+                continue
+            resource: Resource = kind.blank(label, cls)
+            resource._spec = spec
+            file.segment.open(kind.versions)
+            attachment = Attachment(file)
+        resource._join(attachment, file, create=False)
+        return resource
+
+
+def read_spec(file: SegmentFile) -> tuple[Kind[Any], Spec]:
+    """A segment's kind, and its spec with every attribute that this release knows."""
+    label = file.segment.label
+    spec = Spec.unpack(file.segment.read_spec(), label)
+    kind = find_kind(spec.kind, label)
+    if not 1 <= file.segment.version <= kind.version:
+        raise FailedPreconditionError(
+            f"{label} has segment layout {file.segment.version}, but this release of shmres "
+            f"reads layout {kind.version}; upgrade shmres, or use another name"
+        )
+    return kind, spec._replace(attributes=kind.from_stored(spec.attributes, label))
+
+
+def migrate_if_older(file: SegmentFile, kind: Kind[Any], spec: Spec) -> bool:
+    """Under the gate. If it did migrate, the name has to be opened afresh."""
+    if file.segment.version in kind.versions:
+        return False
+    if file.segment.is_attended():
+        raise FailedPreconditionError(
+            f"{file.segment.label} is in use by an older release of shmres, whose layout "
+            f"{file.segment.version} can become layout {kind.version} only while no process is "
+            f"attached; let those processes end, or use another name"
+        )
+    kind.migrate(file, spec)
+    return True
+
+
+def look_at(file: SegmentFile, kind: Kind[Any], spec: Spec) -> dict[str, Any]:
+    """The stats of a segment that was opened for this, without joining it or taking any lock."""
+    file.segment.onlooker = True
+    file.segment.open((file.segment.version,))
+    if file.segment.version not in kind.versions:
+        return kind.stats_of_older_body(file, spec)
+    resource: Resource = kind.blank(file.segment.label)
+    resource._spec, resource._file = spec, file
+    resource._bind(file.segment, create=False)
+    return resource.stats()
