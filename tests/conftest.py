@@ -1,21 +1,30 @@
+import functools
 import gc
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 import uuid
 import warnings
 
 import pytest
-from support import segment_paths
+from support import TESTS, segment_paths
 
 import shmres
 from shmres.store.attachment import release_all
 from shmres.store.segment_file import all_files
 
+TIME_TO_DIE = 5
+
 # Other programs' resources, and those of other xdist workers, cannot be seen from here. It is one
 # for the whole run, since a fork server keeps the environment that it was started with.
 os.environ["SHMRES_NAMESPACE"] = f"tests-{uuid.uuid4().hex}"
+
+# The tests start hundreds of programs. Without these, each would compile shmres and start threads.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+multiprocessing.set_forkserver_preload(["numpy", "pytest"])
 
 # A background job starts with Ctrl-C ignored, and would pass that on to the tests' processes.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -40,7 +49,30 @@ def container():
         path.unlink(missing_ok=True)
     with warnings.catch_warnings(action="ignore"):
         release_all()
-    deadline = time.monotonic() + 5  # Some may be dying.
+    deadline = time.monotonic() + TIME_TO_DIE
     while held := [file.name for file in files if file.segment.is_attended()]:
         assert time.monotonic() < deadline, f"a process outlived the test, and holds {held}"
         gc.collect()
+
+
+@pytest.fixture(scope="session")
+def c_library(tmp_path_factory):
+    """Gives the path of a library to preload, compiled once from a C file under tests/."""
+    folder = tmp_path_factory.mktemp("libraries")
+
+    @functools.cache
+    def build(name):
+        path = folder / (TESTS / name).with_suffix(".so").name
+        subprocess.run(
+            ["cc", "-O2", "-shared", "-fPIC", TESTS / name, "-o", path, "-ldl"], check=True
+        )
+        return path
+
+    return build
+
+
+@pytest.fixture
+def no_hole_punching(c_library, container):
+    """The environment for a program whose kernel refuses to punch holes in files."""
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {c_library('no_hole_punching.c')}"
+    return os.environ | {"LD_PRELOAD": preload}

@@ -19,9 +19,20 @@ import pytest
 import shmres
 from shmres.store.identity import Identity, file_prefix
 
+TESTS = Path(__file__).parent
 DEADLINE = 30
 FORK = multiprocessing.get_context("fork")
 START_METHODS = ["fork", "spawn", "forkserver"]
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-qx",
+    "-p",
+    "no:cacheprovider",
+    "-p",
+    "no:hypothesispytest",
+]
 
 
 class Child:
@@ -91,6 +102,32 @@ def hang():
     threading.Event().wait()
 
 
+def stuck(call):
+    """A child that stays for ever inside `call`, which is given a function that hangs."""
+    inside = FORK.Event()
+    child = Child(call, lambda: (inside.set(), hang()))
+    assert inside.wait(DEADLINE)
+    return child
+
+
+def until_asleep(task):
+    """Wait until a process or thread is asleep at two looks, between which the GIL was free."""
+
+    def is_asleep():
+        time.sleep(0.001)
+        return Path(f"/proc/{task}/stat").read_text().rpartition(")")[2].split()[0] == "S"
+
+    until(lambda: is_asleep() and is_asleep())
+
+
+def started(call):
+    """A future for `call` in another thread, once it is waiting."""
+    task = concurrent.futures.Future()
+    future = in_thread(lambda: (task.set_result(threading.get_native_id()), call())[1])
+    until_asleep(task.result(DEADLINE))
+    return future
+
+
 def stopped_with_the_lock(queue):
     """A child that was stopped while it held the queue's lock."""
 
@@ -131,6 +168,11 @@ def run_script(source, *, prefix=(), check=True, **options):
     return result
 
 
+def run_pytest(*arguments, **options):
+    result = subprocess.run([*PYTEST, *arguments], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
 def unshared(*arguments):
     """The prefix that runs a command in namespaces of its own."""
     if subprocess.run(["unshare", *arguments, "true"], capture_output=True).returncode:
@@ -138,12 +180,11 @@ def unshared(*arguments):
     return ["unshare", *arguments]
 
 
-def run_with_small_shm(source, megabytes=16):
+def run_with_small_shm(source, megabytes=16, **options):
     """Run a program that sees a /dev/shm of its own."""
     mount = f'mount -t tmpfs -o size={megabytes}m tmpfs /dev/shm && exec "$@"'
-    return run_script(
-        source, prefix=unshared("--map-root-user", "--mount", "sh", "-c", mount, "sh")
-    )
+    prefix = unshared("--map-root-user", "--mount", "sh", "-c", mount, "sh")
+    return run_script(source, prefix=prefix, **options)
 
 
 def segment_path(name, container=""):
@@ -161,7 +202,7 @@ def recorded_cases(name):
 
 
 def recording(name):
-    return json.loads((Path(__file__).parent / "oracle" / f"{name}.json").read_text())
+    return json.loads((TESTS / "oracle" / f"{name}.json").read_text())
 
 
 def recorded_error(name):

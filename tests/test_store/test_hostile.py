@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from support import (
     DEADLINE,
-    FORK,
     Child,
     hang,
     in_thread,
@@ -18,10 +17,7 @@ from support import (
     run_with_small_shm,
     script,
     segment_path,
-    stopped_with_the_lock,
     unshared,
-    until,
-    until_stat,
 )
 
 import shmres
@@ -327,98 +323,6 @@ def test_a_child_of_a_killed_creator_does_not_keep_its_unfinished_work():
         assert Variable(2, shared_name="v", timeout=DEADLINE).read() == 2
     finally:
         os.kill(orphan, signal.SIGKILL)
-
-
-def full_queue():
-    queue = FIFOQueue(1, int, ())
-    queue.enqueue_many([1]), queue.dequeue(), queue.enqueue(1)
-    return queue
-
-
-def stuck(call):
-    """Has another process stay for ever inside `call`, which is given a function that hangs."""
-    inside = FORK.Event()
-    Child(call, lambda: (inside.set(), hang()))
-    assert inside.wait(DEADLINE)
-
-
-def waiting_for_a_builder():
-    table = HashTable(int, int)
-    stuck(table.initialize_once)
-    return table, lambda: table.initialize([1], [1])
-
-
-def waiting_for_the_lock():
-    queue = FIFOQueue(100_000, int, ())
-    stopped_with_the_lock(queue)
-    return queue, lambda: queue.enqueue(1)
-
-
-def waiting_for_a_creator():
-    stuck(lambda function: Variable(function, shared_name="v"))
-    return None, lambda: Variable(1, shared_name="v")
-
-
-RESOURCE_WAITS = {
-    "dequeue": lambda: (queue := FIFOQueue(1, int, ()), queue.dequeue),
-    "batches": lambda: (queue := FIFOQueue(9, str), lambda: next(queue.batches(2))),
-    "enqueue": lambda: (queue := full_queue(), lambda: queue.enqueue(1)),
-    "wait_drained": lambda: (queue := full_queue(), queue.wait_drained),
-    "wait_newer": lambda: (variable := Variable(1), lambda: variable.wait_newer(1)),
-    "wait_initialized": lambda: (table := HashTable(int, int), table.wait_initialized),
-    "initialize": waiting_for_a_builder,
-    "the lock": waiting_for_the_lock,
-}
-WAITS = RESOURCE_WAITS | {
-    "attach": lambda: (None, lambda: shmres.attach("absent", timeout=None)),
-    "a constructor": waiting_for_a_creator,
-}
-
-
-def asleep(task):
-    """Whether a process or thread is in a timed sleep, as every wait of ours is."""
-    with open(f"/proc/{task}/stat") as stat:
-        return stat.read().rpartition(")")[2].split()[0] == "S"
-
-
-def started(call):
-    """A future for `call` in another thread, once it is waiting."""
-    tasks = []
-    future = in_thread(lambda: (tasks.append(threading.get_native_id()), call()))
-    until(lambda: tasks and all(asleep(tasks[0]) for _ in range(20)))
-    return future
-
-
-@pytest.mark.parametrize("wait", RESOURCE_WAITS)
-@pytest.mark.parametrize(
-    ("end", "error"), [("detach", FailedPreconditionError), ("destroy", NotFoundError)]
-)
-def test_ending_a_resource_while_other_threads_wait(wait, end, error):
-    resource, call = WAITS[wait]()
-    futures = [started(call) for _ in range(3)]
-    getattr(resource, end)()
-    assert [type(future.exception(DEADLINE)) for future in futures] == [error] * 3
-
-
-@pytest.mark.parametrize("wait", WAITS)
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_handler_ends_any_wait(wait, number):
-    resource, call = WAITS[wait]()
-    ready = FORK.Event()
-
-    def wait_until_interrupted():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, lambda *_: (resource and resource.stats(), exit()))
-        with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
-            ready.set(), call()
-
-    child = Child(wait_until_interrupted)
-    assert ready.wait(DEADLINE)
-    until(lambda: asleep(child.pid))
-    os.kill(child.pid, number)
-    child.result()
-    if isinstance(resource, FIFOQueue):
-        until_stat(resource, "dequeues_pending", 0), until_stat(resource, "enqueues_pending", 0)
 
 
 def test_exit_with_daemon_threads_blocked_or_busy(container):

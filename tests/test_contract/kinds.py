@@ -1,0 +1,211 @@
+"""What the contract needs to know of each kind of resource. A new kind adds an entry to KINDS."""
+
+import random
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pytest
+from support import stuck
+
+import shmres
+
+
+class Kind:
+    """How to make and use one kind of resource."""
+
+    cls: type
+    arguments: ClassVar[dict]
+    """For the constructor."""
+    disagreement: tuple
+    """One of `arguments`, and another value for it."""
+    restore_options: ClassVar[dict] = {}
+    waits = ()
+    """The methods that take a new resource, and return a call that waits until its `timeout`."""
+
+    def make(self, name="it", **options):
+        return self.cls(**self.arguments | options, shared_name=name)
+
+    def mark(self, resource, number):
+        """Change a new resource so that it shows a number from 1 to 99."""
+        raise NotImplementedError
+
+    def mark_of(self, resource):
+        """The number that it shows, or 0 if it is new."""
+        raise NotImplementedError
+
+    def churn(self):
+        """Make a resource take memory, give it back and take it again, checking every result."""
+        raise NotImplementedError
+
+
+class FIFOQueue(Kind):
+    cls = shmres.FIFOQueue
+    arguments: ClassVar = {"capacity": 2, "dtypes": int, "shapes": (None,)}
+    disagreement = ("capacity", 5)
+    waits = ("dequeue", "dequeue_many", "batches", "enqueue", "wait_drained")
+    arrange = staticmethod(list)
+
+    def element(self, number):
+        return np.full(1 + number * 37 % 3000, number)
+
+    def number_in(self, element):
+        assert np.array_equal(element, self.element(element[0]))
+        return int(element[0])
+
+    def mark(self, queue, number):
+        queue.enqueue(self.element(number))
+
+    def mark_of(self, queue):
+        if not queue.size():
+            return 0
+        queue.enqueue(element := queue.dequeue(timeout=0))
+        return self.number_in(element)
+
+    def churn(self):
+        queue = self.make(capacity=None)
+        for count in (300, 5, 900, 40):
+            for number in range(count):
+                queue.enqueue(self.element(number))
+            numbers = [self.number_in(queue.dequeue(timeout=0)) for _ in range(count)]
+            assert (self.arrange(numbers), queue.size()) == (list(range(count)), 0)
+
+    def dequeue(self, queue):
+        return queue.dequeue
+
+    def dequeue_many(self, queue):
+        return lambda timeout: queue.dequeue_many(2, timeout=timeout)
+
+    def batches(self, queue):
+        return lambda timeout: next(queue.batches(2, timeout=timeout))
+
+    def enqueue(self, queue):
+        self.mark(queue, 1), self.mark(queue, 2)
+        return lambda timeout: queue.enqueue(self.element(3), timeout=timeout)
+
+    def wait_drained(self, queue):
+        return queue.wait_drained
+
+
+class RandomShuffleQueue(FIFOQueue):
+    cls = shmres.RandomShuffleQueue
+    arguments: ClassVar = {"capacity": 2, "min_after_dequeue": 0, "dtypes": int, "shapes": (600,)}
+    disagreement = ("min_after_dequeue", 1)
+    arrange = staticmethod(sorted)
+
+    def element(self, number):
+        return np.full(600, number)
+
+
+class HashTable(Kind):
+    cls = shmres.HashTable
+    arguments: ClassVar = {"key_dtype": int, "value_dtype": int, "default_value": -1}
+    disagreement = ("default_value", -2)
+    waits = ("wait_initialized", "initialize")
+
+    def mark(self, table, number):
+        table.initialize([0], [number])
+
+    def mark_of(self, table):
+        return table[0] if table.is_initialized() else 0
+
+    def churn(self):
+        keys = np.arange(20_000)
+        for count in (20_000, 9000, 10):
+            table = self.make("")
+            with pytest.raises(shmres.FailedPreconditionError, match="key 0"):
+                table.initialize([*keys, 0], [*keys, 1])  # It fails once all else is written.
+            table.initialize(-keys[:count], keys[:count])
+            assert np.array_equal(table.lookup(-keys), np.where(keys < count, keys, -1))
+            assert not table.contains(keys[1:]).any()
+
+    def wait_initialized(self, table):
+        return table.wait_initialized
+
+    def initialize(self, table):
+        stuck(table.initialize_once)
+        return lambda timeout: table.initialize([1], [1], timeout=timeout)
+
+
+class MutableHashTable(Kind):
+    cls = shmres.MutableHashTable
+    arguments: ClassVar = {"key_dtype": str, "value_dtype": int, "default_value": 0}
+    disagreement = ("default_value", -2)
+
+    def mark(self, table, number):
+        table["mark"] = number
+
+    def mark_of(self, table):
+        return table.get("mark", 0)
+
+    def churn(self):
+        table, model, chance = self.make(), {}, random.Random(0)
+        words = [f"word {number}" for number in range(8000)]
+        for turn in range(1, 25):
+            added = chance.sample(words, chance.choice([30, 700, 6000]))
+            table.insert(added, [turn] * len(added))
+            model |= dict.fromkeys(added, turn)
+            table.remove(removed := chance.sample(list(model), len(model) * 19 // 20))
+            for word in removed:
+                del model[word]
+            assert table.lookup(words).tolist() == [model.get(word, 0) for word in words]
+            assert sorted(table) == sorted(model)
+
+
+class Variable(Kind):
+    cls = shmres.Variable
+    arguments: ClassVar = {"initial_value": [0], "dtype": "int64", "shape": (None,)}
+    disagreement = ("dtype", "int32")
+    waits = ("wait_newer",)
+
+    def mark(self, variable, number):
+        variable.assign([number])
+
+    def mark_of(self, variable):
+        return variable.read()[0]
+
+    def churn(self):
+        variable, held, chance = self.make(), [], random.Random(0)
+        for turn in range(60):
+            expected = np.arange(chance.choice([3, 9000, 70_000])) + turn
+            variable.assign(expected)
+            if turn % 3 == 0:
+                rows = np.arange(0, len(expected), 2)
+                variable.scatter_add(rows, 1), variable.disable_copy_on_read()
+                expected[rows] += 1
+            held.append((variable.read(), expected))
+            assert all(np.array_equal(*pair) for pair in held)
+            if chance.random() < 0.3:
+                held.clear()
+
+    def wait_newer(self, variable):
+        return lambda timeout: variable.wait_newer(1, timeout=timeout)
+
+
+class FixedLengthRecordReader(Kind):
+    cls = shmres.FixedLengthRecordReader
+    arguments: ClassVar = {"files": __file__, "record_bytes": 1}
+    disagreement = ("record_bytes", 2)
+
+    def mark(self, reader, number):
+        reader.read_up_to(number)
+
+    def mark_of(self, reader):
+        return reader.num_records_produced()
+
+    def churn(self):
+        reader = self.make()
+        for size in (7, 1000):
+            pieces = [records.values.tobytes() for records in reader.batches(size)]
+            assert b"".join(pieces) == Path(__file__).read_bytes()
+            reader.reset()
+
+
+KINDS = [
+    FIFOQueue(),
+    RandomShuffleQueue(),
+    HashTable(),
+    MutableHashTable(),
+    Variable(),
+    FixedLengthRecordReader(),
+]
