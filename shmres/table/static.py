@@ -88,15 +88,21 @@ class HashTable(Table, kind=StaticTableKind("HashTable")):
         offset: int = 0,
         skip_lines: int = 0,
         encoding: str = "utf-8-sig",
+        quoting: bool | int | None = None,
         timeout: float | None = None,
     ) -> None:
         """Like `initialize`, with one entry for each line of a file.
 
         Each index is a column's number, `WHOLE_LINE` or `LINE_NUMBER`. Line numbers start at
         `offset`, after the first `skip_lines`. `vocab_size` takes only that many entries.
+
+        Columns of a file named `*.csv` are read by the `csv` module, and elsewhere a quote is part
+        of its token. `quoting` overrides that: True, False, or one of `csv`'s constants.
         """
         indexes = {"key_index": key_index, "value_index": value_index}
-        file = TextFile(self._label, path, indexes, vocab_size, delimiter, offset, skip_lines)
+        file = TextFile(
+            self._label, path, indexes, vocab_size, delimiter, offset, skip_lines, quoting
+        )
         with self._builder_turn(timeout):
             file.read(encoding)
             keys = file.column("key_index", self._keys)

@@ -1,10 +1,12 @@
 """A table's entries from the lines of a text file."""
 
 import array
+import csv
+import decimal
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,15 @@ WHOLE_LINE = -2
 LINE_NUMBER = -1
 """As a key or value index: the number of the line, from `offset`."""
 
-_INTEGER = re.compile(r"\s*[+-]?\d{1,400}\s*", re.ASCII)
+_MOST_DIGITS = 400
+_INTEGER = re.compile(rf"\s*[+-]?\d{{1,{_MOST_DIGITS}}}\s*", re.ASCII)
 _FLOAT = re.compile(
     r"\s*[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.ASCII | re.IGNORECASE
 )
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+_Row = tuple[int, str, list[str] | None]
+"""The number of its first line, its text with the line's end, and its columns if quotes count."""
 
 
 class TextFile:
@@ -35,6 +41,7 @@ class TextFile:
         delimiter: str,
         offset: int,
         skip_lines: int,
+        quoting: bool | int | None,
     ) -> None:
         self._label, self._path, self._delimiter = label, os.fspath(path), delimiter
         self._indexes = {
@@ -50,19 +57,26 @@ class TextFile:
             raise InvalidArgumentError(
                 f"{label}: delimiter must be one character other than a newline, not {delimiter!r}"
             )
+        self._has_columns = max(self._indexes.values()) >= 0
+        self._is_quoted = self._heeds_quotes(quoting) and self._has_columns
+        if self._is_quoted and delimiter in '"\r':
+            raise InvalidArgumentError(f"{label}: delimiter {delimiter!r} needs quoting=False")
         self._lines: list[str] = []
+        self._columns: list[list[str]] = []  # of each entry, if quotes count
         self._numbers = array.array("q")  # of each entry's line, as an editor counts them
 
     def where(self, entry: int) -> str:
         return self._line(self._numbers[entry])
 
     def read(self, encoding: str) -> None:
+        # Outside CSV only "\n" ends a line: U+2028, U+0085 and "\r" are tokens in vocabularies.
+        newline, rows = ("", self._quoted_rows) if self._is_quoted else ("\n", self._plain_rows)
         try:
-            # Only "\n" ends a line: U+2028, U+0085 and "\r" are tokens in real vocabularies.
             with open(
-                self._path, encoding=encoding, errors="surrogateescape", newline="\n"
+                self._path, encoding=encoding, errors="surrogateescape", newline=newline
             ) as file:
-                self._keep_entries(itertools.islice(file, self._skip_lines, None))
+                if self._wanted != 0:
+                    self._keep_entries(rows(itertools.islice(file, self._skip_lines, None)))
         except FileNotFoundError:
             raise NotFoundError(f"{self._label}: file {self._path!r} does not exist") from None
         except (OSError, LookupError, UnicodeError) as error:
@@ -75,13 +89,42 @@ class TextFile:
                 f"ends after {len(self._lines):,} entries, but vocab_size is {self._wanted:,}",
             )
 
-    def _keep_entries(self, lines: Iterable[str]) -> None:
+    def _heeds_quotes(self, quoting: bool | int | None) -> bool:
+        if quoting is None:
+            return os.fsdecode(self._path).lower().endswith(".csv")
+        if isinstance(quoting, bool | np.bool_):  # First, since False equals csv.QUOTE_MINIMAL.
+            return bool(quoting)
+        if quoting not in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC, csv.QUOTE_NONE):
+            raise InvalidArgumentError(
+                f"{self._label}: quoting must be True, False, None or a constant such as "
+                f"csv.QUOTE_NONE, not {quoting!r}"
+            )
+        return quoting != csv.QUOTE_NONE
+
+    def _plain_rows(self, lines: Iterable[str]) -> Iterator[_Row]:
+        return zip(itertools.count(self._skip_lines + 1), lines, itertools.repeat(None))
+
+    def _quoted_rows(self, lines: Iterable[str]) -> Iterator[_Row]:
+        parsed, kept = itertools.tee(lines)
+        reader, lines_done = csv.reader(parsed, delimiter=self._delimiter, strict=True), 0
+        try:
+            for columns in reader:
+                text = "".join(itertools.islice(kept, reader.line_num - lines_done))
+                yield self._skip_lines + lines_done + 1, text, columns
+                lines_done = reader.line_num
+        except csv.Error as error:
+            raise self._refusal(
+                self._line(self._skip_lines + lines_done + 1),
+                f"is not CSV with delimiter={self._delimiter!r} ({error}); check delimiter= and "
+                f"the quotes, or pass quoting=False to keep them in their tokens",
+            ) from None
+
+    def _keep_entries(self, rows: Iterable[_Row]) -> None:
         numbered, first_blank = LINE_NUMBER in self._indexes.values(), 0
-        for number, raw in enumerate(lines, self._skip_lines + 1):
-            if len(self._lines) == self._wanted:
-                return
+        filler = self._delimiter + " \t" if self._has_columns else ""
+        for number, raw, columns in rows:
             line = raw.removesuffix("\n").removesuffix("\r")
-            if not line:
+            if not line.strip(filler) or (columns and not any(columns)):
                 first_blank = first_blank or number
                 continue
             if first_blank and numbered:
@@ -89,13 +132,17 @@ class TextFile:
                     self._line(first_blank),
                     "is blank, which leaves the numbers of the later lines in doubt; delete it",
                 )
-            if number == 1 and "\r" in line and not raw.endswith("\n"):
+            if number == 1 and columns is None and "\r" in line and not raw.endswith("\n"):
                 raise self._refusal(
                     self._line(1),
                     "is the whole file, and holds carriage returns; end lines with LF",
                 )
             self._lines.append(line)
             self._numbers.append(number)
+            if columns:
+                self._columns.append(columns)
+            if len(self._lines) == self._wanted:
+                return
 
     def column(self, argument: str, kind: ValueType) -> Any:
         """The keys or the values."""
@@ -123,7 +170,9 @@ class TextFile:
     def _fields(self, argument: str, index: int) -> list[str]:
         fields = []
         for entry, line in enumerate(self._lines):
-            columns = line.split(self._delimiter, index + 1)
+            columns = (
+                self._columns[entry] if self._is_quoted else line.split(self._delimiter, index + 1)
+            )
             if len(columns) <= index:
                 raise self._refusal(
                     self.where(entry),
@@ -134,16 +183,36 @@ class TextFile:
         return fields
 
     def _numbers_in(self, fields: list[str], kind: ValueType) -> Any:
-        is_float = kind.dtype.kind == "f"
-        pattern, wanted = (_FLOAT, "a number") if is_float else (_INTEGER, "an integer")
+        if kind.dtype.kind != "f":
+            integers = [
+                int(field) if _INTEGER.fullmatch(field) else self._whole_number(entry, field)
+                for entry, field in enumerate(fields)
+            ]
+            return self._integers(integers, kind)
         for entry, field in enumerate(fields):
-            if not pattern.fullmatch(field):
-                hint = "; if it is a header, pass skip_lines=" if entry == 0 else ""
-                raise self._refusal(self.where(entry), f"has {field[:80]!r}, not {wanted}{hint}")
-        if not is_float:
-            return self._integers([int(field) for field in fields], kind)
+            if not _FLOAT.fullmatch(field):
+                raise self._misfit(entry, field, "a number")
         with np.errstate(over="ignore"):  # Overflow gives infinity, as in TensorFlow.
             return np.fromiter(map(float, fields), np.float64).astype(kind.dtype)
+
+    def _whole_number(self, entry: int, field: str) -> int:
+        """An integer written as a float. A float would round it, so it is read as a decimal."""
+        exact = decimal.Context(_MOST_DIGITS, Emax=_MOST_DIGITS, traps=[], flags=[])
+        number = exact.create_decimal(field.strip() if _FLOAT.fullmatch(field) else "nan")
+        is_exact = number.is_finite() and not exact.flags[decimal.Inexact]
+        if not is_exact or number != exact.to_integral_value(number):
+            raise self._misfit(entry, field, "an integer")
+        _, digits, exponent = number.as_tuple()
+        if len(digits) > 1 and int(exponent) > 0:  # as a spreadsheet shortens a long id
+            raise self._refusal(
+                self.where(entry),
+                f"has {field[:80]!r}, which may have been rounded; save it with all its digits",
+            )
+        return int(number)
+
+    def _misfit(self, entry: int, field: str, wanted: str) -> InvalidArgumentError:
+        hint = "; if it is a header, pass skip_lines=" if entry == 0 else ""
+        return self._refusal(self.where(entry), f"has {field[:80]!r}, not {wanted}{hint}")
 
     def _integers(self, numbers: Iterable[int], kind: ValueType) -> Any:
         try:

@@ -1,3 +1,4 @@
+import csv
 import re
 from pathlib import Path
 
@@ -18,11 +19,11 @@ WORDS = Path("/usr/share/dict/american-english")
 
 @pytest.fixture
 def load(tmp_path):
-    def load(data, *indexes, key=str, value=int, **options):
-        (tmp_path / "v.txt").write_bytes(data)
+    def load(data, *indexes, key=str, value=int, name="v.txt", **options):
+        (tmp_path / name).write_bytes(data)
         table = HashTable(key, value)
         try:
-            table.initialize_from_text_file(tmp_path / "v.txt", *indexes, **options)
+            table.initialize_from_text_file(tmp_path / name, *indexes, **options)
         except Exception:
             assert (table.is_initialized(), table.size()) == (False, 0)
             raise
@@ -85,6 +86,83 @@ def test_refusals_name_the_file_the_line_and_the_cause(load, data, indexes, opti
         load(data, *indexes, **options)
 
 
+QUOTED = b'"a",1\n"b ""c""",2\n'
+UNQUOTED, AS_WRITTEN = {"a": 1, 'b "c"': 2}, {'"a"': 1, '"b ""c"""': 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "quoting", "expected"),
+    [
+        ("v.csv", None, UNQUOTED),
+        ("V.CSV", None, UNQUOTED),
+        ("v.txt", None, AS_WRITTEN),
+        ("v.txt", True, UNQUOTED),
+        ("v.txt", csv.QUOTE_MINIMAL, UNQUOTED),
+        ("v.csv", False, AS_WRITTEN),
+        ("v.csv", csv.QUOTE_NONE, AS_WRITTEN),
+    ],
+)
+def test_the_name_or_quoting_says_whether_quotes_count(load, name, quoting, expected):
+    assert load(QUOTED, 0, 1, name=name, delimiter=",", quoting=quoting) == expected
+
+
+def test_whole_lines_of_a_csv_keep_their_quotes_and_separators(load):
+    assert load(b'"\n,\n \n', name="v.csv", delimiter=",") == {'"': 0, ",": 1, " ": 2}
+    rows = load(b'"a\nb",1\r\n', WHOLE_LINE, 1, name="v.csv", delimiter=",")
+    assert rows == {'"a\nb",1': 1}
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_csv_row_may_hold_separators_and_span_lines(load, end):
+    data = end.join(["title", '"a;b";x', f'"c{end}{end}d";x', '" ";', '"";""', ""]).encode()
+    found = load(data, 0, LINE_NUMBER, name="v.csv", delimiter=";", skip_lines=1)
+    assert found == {"a;b": 0, f"c{end}{end}d": 1, " ": 2}
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [(b"c,x\n", "not an integer"), (b'"c,3\nd,4\n', "quoting=False"), (b'"c"d,3', "not CSV")],
+)
+def test_refusals_count_a_csvs_lines_as_an_editor_does(load, last, cause):
+    with pytest.raises(InvalidArgumentError, match=f"line 5 of .*{cause}"):
+        load(b'h\n"a\nb",1\n,\n' + last, 0, 1, name="v.csv", delimiter=",", skip_lines=1)
+
+
+@pytest.mark.parametrize("name", ["v.txt", "v.csv"])
+def test_rows_of_separators_and_spaces_are_blank(load, name):
+    data = b",,\na,1\n , \t\n  \nb,2\n,\n"
+    assert load(data, 0, 1, name=name, delimiter=",") == {"a": 1, "b": 2}
+    with pytest.raises(InvalidArgumentError, match=r"line 1 of .* is blank"):
+        load(data, 0, LINE_NUMBER, name=name, delimiter=",")
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("-3.", -3),
+        (" 7.00 ", 7),
+        ("9007199254740993.0", 2**53 + 1),
+        ("1.20e+1", 12),
+        ("1e5", 10**5),
+    ],
+)
+def test_a_whole_number_is_an_integer_however_it_is_written(load, text, number):
+    assert load(f"{text}\t{text}".encode(), 0, 1, key=int) == {number: number}
+
+
+@pytest.mark.parametrize(
+    "text", ["1.5", "1." + "0" * 500 + "1", "nan", "inf", "1e-9999999", "1e" + "9" * 30, "1e30"]
+)
+def test_other_numbers_are_not(load, text):
+    with pytest.raises(InvalidArgumentError, match=r"not an integer|does not fit"):
+        load(f"a\t{text}".encode(), 0, 1)
+
+
+def test_an_id_that_a_spreadsheet_shortened_is_refused(load):
+    with pytest.raises(InvalidArgumentError, match="rounded"):
+        load(b"a\t1.23457E+11", 0, 1)
+
+
 def test_a_repeated_word_names_both_lines(load):
     with pytest.raises(FailedPreconditionError, match=r"'a'.*line 2 of .*v\.txt.*line 4 of"):
         load(b"h\na\nb\na\n", skip_lines=1)
@@ -92,7 +170,14 @@ def test_a_repeated_word_names_both_lines(load):
 
 @pytest.mark.parametrize(
     "options",
-    [{"delimiter": ", "}, {"key_index": -3}, {"key_index": LINE_NUMBER}, {"value": bool}],
+    [
+        {"delimiter": ", "},
+        {"key_index": -3},
+        {"key_index": LINE_NUMBER},
+        {"value": bool},
+        {"quoting": "yes"},
+        {"key_index": 0, "quoting": True, "delimiter": '"'},
+    ],
 )
 def test_bad_arguments(load, options):
     with pytest.raises(InvalidArgumentError):
