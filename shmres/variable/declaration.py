@@ -1,6 +1,6 @@
 """What a variable's `dtype` and `shape` arguments allow its values to be."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def declare(label: str, dtype: Any, shape: Any) -> Settings:
 
 
 def conform(
-    label: str, declared: Settings, layout: Layout | None, value: Any
+    label: str, declared: Settings, layout: Layout | None, value: Any, resize: Collection[str] = ()
 ) -> tuple[Layout, list[Array]]:
     """A new value's arrays and layout, which is `layout` itself unless a shape has changed."""
     if layout is None:
@@ -39,7 +39,8 @@ def conform(
     entries: list[Entry] = []
     for (key, kind), array in zip(types.items(), arrays, strict=True):
         allowed = declared_for(declared["shape"], key)
-        allowed = kind.shape if allowed is None else allowed
+        if allowed is None and key not in resize:
+            allowed = kind.shape
         if not arguments.fits(array.shape, allowed):
             raise kind.refusal(
                 f"expected shape {allowed}, got shape {array.shape}; a dimension may change only "

@@ -1,6 +1,6 @@
 """A variable's calls on its whole value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -8,15 +8,17 @@ import numpy as np
 from shmres._core.base.waiting import deadline_after
 from shmres._core.elements.results import empty
 from shmres._core.variable.calls import VariableCore
-from shmres.errors import DeadlineExceededError, FailedPreconditionError
+from shmres.errors import DeadlineExceededError, FailedPreconditionError, NotFoundError
 from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.values.convert import Array
+from shmres.values.dtypes import numpy_dtype
 from shmres.variable.declaration import conform
 from shmres.variable.layout import LENGTH_BYTES, Layout
 
 Result = TypeVar("Result")
 _LONGEST_LAYOUT = 2**30  # so that a damaged length is reported, not allocated
+_SMALL_VALUE = 32 << 10  # bytes; copying them costs less than taking the pin
 _BYTE = np.dtype(np.uint8)
 
 
@@ -34,14 +36,44 @@ class DenseCalls(Resource):
         """0 until there is a value, and one more with each write."""
         return self._core.version()
 
+    @property
+    def shape(self) -> Any:
+        """The value's shape now, or a dict of them by key. Without a value, what was declared."""
+        if layout := self._layout(deadline_after(None, self._label)):
+            return layout.join(layout.shapes)
+        return _each(tuple, self._spec.attributes["shape"])
+
+    @property
+    def ndim(self) -> Any:
+        """The length of `shape`, or a dict of them by key."""
+        return _each(len, self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The value's numpy dtype, or a dict of them by key. Without a value, what was declared."""
+        if layout := self._layout(deadline_after(None, self._label)):
+            return layout.join([kind.dtype for kind in layout.types])
+        return _each(numpy_dtype, self._spec.attributes["dtype"])
+
+    def __bool__(self) -> bool:
+        """A scalar bool variable has its value's truth. Any other is true."""
+        try:
+            layout = self._layout(deadline_after(None, self._label))
+        except (
+            FailedPreconditionError,
+            NotFoundError,
+        ):  # It is gone, which matters only to a flag.
+            layout = self._last_layout
+        return bool(self.read()) if layout and layout.entries == ((None, "bool", ()),) else True
+
     def is_initialized(self) -> bool:
         return self.version > 0
 
     def read(self, out: Any = None, *, timeout: float | None = None) -> Any:
         """The value, as read-only arrays that never change, or copied into the arrays of `out`.
 
-        In copy-on-write mode nothing is copied: the result pins its buffer for as long as it, or
-        any view of it, lives.
+        In copy-on-write mode only a small value is copied. A larger one pins its buffer for as long
+        as it, or any view of it, lives.
         """
         if out is None:
             return self.snapshot(timeout=timeout).value
@@ -67,7 +99,10 @@ class DenseCalls(Resource):
         layout = self._last_layout
         if layout is None or layout.hash != pin.layout:
             layout = self._last_layout = Layout.parse(self._label, pin, pin.layout)
-        return Snapshot(layout.join(layout.views(pin)), pin.version)
+        if layout.size <= _SMALL_VALUE:
+            return Snapshot(layout.join(layout.views(bytes(pin))), pin.version)
+        arrays = layout.views_and_tiny_copies(pin) if layout.is_dict else layout.views(pin)
+        return Snapshot(layout.join(arrays), pin.version)
 
     def wait_newer(self, version: int, *, timeout: float | None = None) -> Snapshot:
         """Wait for a version above `version`, and return the latest snapshot."""
@@ -78,10 +113,15 @@ class DenseCalls(Resource):
             )
         return self.snapshot(timeout=timeout)
 
-    def assign(self, value: Any, *, timeout: float | None = None) -> int:
-        """Replace the value, and return the new version."""
+    def assign(
+        self, value: Any, *, resize: Collection[str] = (), timeout: float | None = None
+    ) -> int:
+        """Replace the value, and return the new version.
+
+        `resize` lists keys of a dict whose arrays may take any shape that `shape=` does not forbid.
+        """
         deadline = deadline_after(timeout, self._label)
-        while (version := self._assign(self._layout(deadline), value, deadline)) is None:
+        while (version := self._assign(self._layout(deadline), value, resize, deadline)) is None:
             pass
         return version
 
@@ -106,8 +146,10 @@ class DenseCalls(Resource):
         buffer.flags.writeable = False
         return Snapshot(layout.join(layout.views(buffer)), version)
 
-    def _assign(self, old: Layout | None, value: Any, deadline: int) -> int | None:
-        layout, arrays = conform(self._label, self._spec.attributes, old, value)
+    def _assign(
+        self, old: Layout | None, value: Any, resize: Collection[str], deadline: int
+    ) -> int | None:
+        layout, arrays = conform(self._label, self._spec.attributes, old, value, resize)
         return self._write(old, layout, arrays, None, deadline)
 
     def _combine(self, name: str, delta: Any, timeout: float | None) -> int:
@@ -154,3 +196,9 @@ class DenseCalls(Resource):
                 if self._core.copy_out(live, [0], [header], deadline, is_value=False):
                     self._last_layout = Layout.parse(self._label, header, live)
         return None
+
+
+def _each(function: Callable[[Any], Any], given: Any) -> Any:
+    if isinstance(given, dict):
+        return {key: function(part) for key, part in given.items()}
+    return None if given is None else function(given)

@@ -19,6 +19,7 @@ Entry = tuple[str | None, str, tuple[int, ...]]
 
 LENGTH_BYTES = 8
 _ALIGNMENT = 64
+_TINY_ARRAY = 256
 
 
 def part_label(label: str, key: str | None) -> str:
@@ -66,8 +67,20 @@ class Layout:
             for shape, kind, offset in zip(self.shapes, self.types, self.offsets, strict=True)
         ]
 
-    def join(self, arrays: list[Array]) -> Any:
-        return dict(zip(self.keys, arrays, strict=True)) if self.is_dict else arrays[0]
+    def views_and_tiny_copies(self, buffer: Any) -> list[Array]:
+        """Like `views`, but a step count or a loss that is kept by itself holds no buffer."""
+        data = memoryview(buffer)
+        return [
+            np.ndarray(shape, kind.dtype, buffer, offset)
+            if size > _TINY_ARRAY
+            else np.ndarray(shape, kind.dtype, data[offset : offset + size].tobytes())
+            for shape, kind, (offset, size) in zip(
+                self.shapes, self.types, self.ranges, strict=True
+            )
+        ]
+
+    def join(self, parts: list[Any]) -> Any:
+        return dict(zip(self.keys, parts, strict=True)) if self.is_dict else parts[0]
 
     def split(self, value: Any, what: str = "the value") -> list[Any]:
         """The parts of anything that has this structure, in order."""

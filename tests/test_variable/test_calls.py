@@ -200,16 +200,17 @@ def test_a_dict_is_one_value():
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_reads_are_read_only_or_go_into_out(sparse):
-    variable = Variable([1, 2])
+@pytest.mark.parametrize("size", [2, 5000])
+def test_reads_are_read_only_or_go_into_out(sparse, size):
+    variable = Variable(np.arange(size))
     if sparse:
         variable.gather(0)
-    value, out = np.asarray(variable), np.zeros(2, int)
+    value, out = np.asarray(variable), np.zeros(size, int)
     with pytest.raises(ValueError, match="WRITEABLE"):
         value.flags.writeable = True
-    assert np.shares_memory(value, variable.read()) != sparse
+    assert np.shares_memory(value, variable.read()) == (size > 2 and not sparse)
     assert variable.read(out) is out
-    assert out.tolist() == np.array(variable, float).tolist() == [1, 2]
+    assert out.tolist() == np.array(variable, float).tolist() == list(range(size))
     assert variable.stats()["copies"] == 4 * sparse
     with pytest.raises(InvalidArgumentError, match="out"):
         variable.read(np.zeros(3, int))
@@ -260,3 +261,67 @@ def test_an_unlocked_view_is_the_live_array_and_holds_it_in_place():
     del view
     variable.assign([1])
     variable.disable_copy_on_read()
+
+
+@pytest.mark.parametrize("name", UFUNCS)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_short_floats_match_numpy_when_subnormals_are_flushed(dtype, name):
+    torch = pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
+    values = np.arange(2**16, dtype="u2").view(dtype)
+    others = np.random.default_rng(0).integers(1, 0x800, 2**16, "u2").view(dtype)
+    if name == "div":
+        others = np.full(2**16, 0.75, dtype)
+    variable = Variable(values)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor has no such mode")
+    try:
+        getattr(variable, f"scatter_{name}")(np.arange(2**16), others)
+        with np.errstate(all="ignore"):
+            assert_array_equal(
+                *(a.astype("f4") for a in (variable.read(), UFUNCS[name](values, others)))
+            )
+        assert Variable(3e-5, dtype=dtype).read() == dtype(3e-5) != 0
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_only_a_scalar_bool_variable_can_be_false():
+    flag = Variable(False)
+    assert not flag
+    Child(flag.assign, True).result()
+    assert flag
+    flag.detach()
+    with pytest.raises(FailedPreconditionError, match="detached"):
+        bool(flag)
+    others = [Variable(), Variable(0), Variable([False]), Variable({"stop": False})]
+    assert all(others)
+    for variable in others:
+        variable.detach()
+    assert all(others)
+
+
+def test_shape_dtype_and_ndim_follow_the_value():
+    def described(variable):
+        return variable.shape, variable.dtype, variable.ndim
+
+    assert described(Variable()) == (None, None, None)
+    rows = Variable(dtype="float16", shape=(None, 3))
+    assert described(rows) == ((None, 3), np.float16, 2)
+    for count in (2, 5):
+        Child(rows.assign, np.ones((count, 3))).result()
+        assert described(rows) == ((count, 3), np.float16, 2)
+    assert described(Variable({"a": [True], "b": 1.0})) == (
+        {"a": (1,), "b": ()},
+        {"a": np.bool_, "b": np.float64},
+        {"a": 1, "b": 0},
+    )
+
+
+def test_resize_frees_only_the_named_and_undeclared_shapes():
+    first = {"free": [1], "declared": [1], "other": [1]}
+    variable = Variable(first, shape={"declared": (1,)})
+    variable.assign(first | {"free": [[1, 2]]}, resize=["free"])
+    assert variable.shape["free"] == (1, 2)
+    for key in ("declared", "other"):
+        with pytest.raises(InvalidArgumentError, match=f"'{key}'.*shape"):
+            variable.assign(first | {key: [1, 2]}, resize=["free", "declared"])

@@ -13,6 +13,7 @@ from support import DEADLINE, FORK, Child, hang, in_thread, run_script, run_with
 from shmres import ResourceExhaustedError, Variable
 
 MEGABYTE = 1 << 20
+LARGE = 5000  # numbers, which are too many for a snapshot to copy
 
 
 def buffers(variable):
@@ -121,15 +122,27 @@ def test_sparse_training_needs_one_buffer():
 
 
 def test_too_many_pinned_versions_is_an_error():
-    variable, held = Variable(0), []
+    variable, held = Variable(np.zeros(LARGE)), []
     for number in range(1, 1023):
         held.append(variable.read())
-        variable.assign(number)
+        variable.assign(np.full(LARGE, number))
     with pytest.raises(ResourceExhaustedError, match="1,022 buffers"):
-        variable.assign(-1)
-    assert held == list(range(1022))
+        variable.assign(held[1])
+    assert [value[-1] for value in held] == list(range(1022))
     del held[0]
-    variable.assign(-1)
+    variable.assign(held[1])
+
+
+@pytest.mark.parametrize("is_part", [False, True])
+def test_small_snapshots_and_tiny_parts_of_large_ones_pin_nothing(is_part):
+    variable, history = Variable(), []
+    for step in range(1100):
+        variable.assign({"step": step, "weights": np.zeros(LARGE if is_part else 1000)})
+        history.append(variable.read()["step"] if is_part else variable.read())
+    assert buffers(variable)[1] == 0
+    steps = history if is_part else [value["step"] for value in history]
+    assert steps == list(range(1100))
+    assert not steps[0].flags.writeable
 
 
 def test_a_full_shm_says_what_is_pinned_and_the_old_value_stands():
@@ -153,7 +166,7 @@ def test_a_full_shm_says_what_is_pinned_and_the_old_value_stands():
 
 @pytest.mark.unsanitary
 def test_writing_through_the_read_only_flag_harms_only_the_culprit():
-    variable = Variable([1, 2], shared_name="v")
+    variable = Variable(np.ones(LARGE), shared_name="v")
     source = """
         import ctypes, resource
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -161,7 +174,7 @@ def test_writing_through_the_read_only_flag_harms_only_the_culprit():
         ctypes.memset(value.ctypes.data, 0, 8)
         """
     assert run_script(source, check=False).returncode == -signal.SIGSEGV
-    assert variable.read().tolist() == [1, 2]
+    assert variable.read().min() == 1
 
 
 def test_concurrent_adds_lose_no_update():

@@ -30,8 +30,11 @@ static inline uint16_t to_bfloat(float value) {
 
 static inline float from_half(uint16_t bits) {
     uint32_t shifted = (uint32_t)(bits & 0x7FFF) << 13;
-    /* Scaling moves the exponent's bias from 15 to 127, and normalises subnormals. */
-    uint32_t finite = bits_of(float_of(shifted) * 0x1p112f);
+    uint32_t normal = shifted + (112u << 23); /* moves the exponent's bias from 15 to 127 */
+    /* No float here is subnormal, since the flush-to-zero mode would take that for 0. */
+    uint32_t subnormal = bits_of((float)(bits & 0x3FF) * 0x1p-24f);
+    uint32_t is_small = -(uint32_t)(shifted < 1u << 23);
+    uint32_t finite = (subnormal & is_small) | (normal & ~is_small);
     uint32_t special = -(uint32_t)(shifted >= 0x7C00 << 13) & 0x7F800000;
     return float_of(finite | special | (uint32_t)(bits & 0x8000) << 16);
 }
