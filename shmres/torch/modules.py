@@ -1,18 +1,45 @@
-"""A module's weights, through a Variable."""
+"""A module's state, through a Variable.
 
+The variable has the keys of the `state_dict`. A dense tensor is an array there, and any other entry
+is the bytes that `torch.save` makes of it, in a dtype that no tensor has.
+"""
+
+import collections
+import io
+import pickle
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 
-from shmres.loader.channel import to_tensor
+from shmres.errors import InvalidArgumentError
+from shmres.values.convert import Array
+from shmres.values.tensors import to_tensor
 from shmres.variable import Variable
+
+_SAVED = np.dtype("S1")
 
 
 def publish_module(
     module: torch.nn.Module, variable: Variable, *, timeout: float | None = None
 ) -> int:
-    """Make the module's `state_dict` the variable's next version, and return that."""
-    return variable.assign(module.state_dict(), timeout=timeout)
+    """Make the module's `state_dict` the variable's next version, and return that.
+
+    Entries other than parameters may change shape from one version to the next.
+    """
+    state, dtypes = module.state_dict(), variable.dtype
+    live = dtypes if isinstance(dtypes, dict) and variable.is_initialized() else {}
+    resizable = state.keys() - {key for key, _ in module.named_parameters(remove_duplicate=False)}
+    value = dict(state)
+    for key, entry in state.items():
+        is_array = live[key] != _SAVED if key in live else _is_dense_tensor(entry)
+        if not is_array:
+            value[key] = _saved(entry)
+        elif key in resizable and isinstance(entry, torch.Tensor):
+            value[key] = entry.clone()  # torch never again resizes a tensor that numpy has seen.
+    return variable.assign(value, resize=resizable, timeout=timeout)
 
 
 def load_module(
@@ -20,12 +47,69 @@ def load_module(
     variable: Variable,
     *,
     newer_than: int = 0,
+    allow_pickle: bool = False,
     timeout: float | None = None,
 ) -> int:
-    """Copy the latest version into the module and return it, waiting for one above `newer_than`."""
+    """Copy the latest version into the module and return it, waiting for one above `newer_than`.
+
+    Extra state is read as by `torch.load`: it may hold any class only with `allow_pickle`, since
+    the variable may have come from a file.
+    """
     value, version = variable.wait_newer(newer_than, timeout=timeout)
-    with warnings.catch_warnings():  # The tensors are only read.
+    if not isinstance(value, dict):
+        raise InvalidArgumentError(f"{variable!r} holds one array, not a module's state_dict")
+    own, only_read = module.state_dict(), set(_keys_only_read(module))
+    state: Any = collections.OrderedDict()
+    # Without the versions in here, modules take the state for an old one, and convert it.
+    state._metadata = getattr(own, "_metadata", None)
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        state = {key: to_tensor(array) for key, array in value.items()}
+        for key, array in value.items():
+            if array.dtype == _SAVED:
+                state[key] = _loaded(f"{variable!r}: entry {key!r}", array, allow_pickle)
+            elif type(own.get(key)) in (bool, int, float):  # from Variable(module.state_dict())
+                state[key] = array.tolist()
+            else:
+                state[key] = to_tensor(array if key in only_read else array.copy())
     module.load_state_dict(state)
     return version
+
+
+def _is_dense_tensor(entry: Any) -> bool:
+    return (
+        isinstance(entry, torch.Tensor)
+        and entry.layout is torch.strided
+        and not (entry.is_quantized or entry.is_nested)
+    )
+
+
+def _saved(entry: Any) -> Array:
+    file = io.BytesIO()
+    torch.save(entry, file)
+    return np.frombuffer(file.getbuffer(), _SAVED)
+
+
+def _loaded(label: str, saved: Array, allow_pickle: bool) -> Any:
+    try:
+        return torch.load(io.BytesIO(saved.tobytes()), weights_only=not allow_pickle)
+    except pickle.UnpicklingError as error:
+        if allow_pickle:
+            raise
+        raise InvalidArgumentError(
+            f"{label} holds more than tensors and plain values; if you trust where it came from, "
+            f"pass allow_pickle=True"
+        ) from error
+
+
+def _keys_only_read(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
+    """Entries that only torch's own code will see. Any other may keep a tensor, or write to it."""
+    if module._load_state_dict_pre_hooks or any(
+        getattr(getattr(module, name), "__func__", None) is not getattr(torch.nn.Module, name)
+        for name in ("load_state_dict", "_load_from_state_dict")
+    ):
+        return
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            yield prefix + name
+    for name, child in module.named_children():
+        yield from _keys_only_read(child, f"{prefix}{name}.")

@@ -1,0 +1,135 @@
+"""A module's state, through a variable."""
+
+import copy
+import fractions
+
+import numpy as np
+import pytest
+from support import Child
+
+from shmres import InvalidArgumentError, Variable
+
+torch = pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
+from torch.ao.quantization import PerChannelMinMaxObserver  # noqa: E402
+
+from shmres.torch import load_module, publish_module  # noqa: E402
+
+
+class Noted(torch.nn.Linear):
+    """Keeps whatever extra state it is given."""
+
+    def __init__(self, note=None):
+        super().__init__(2, 2)
+        self.note = note
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+class Adopting(torch.nn.Linear):
+    def _load_from_state_dict(self, state, prefix, *rest):
+        self.weight.data, self.bias.data = state[f"{prefix}weight"], state[f"{prefix}bias"]
+
+
+def adopting_by_hook(*sizes):
+    def adopt(module, state, prefix, *rest):
+        module[0].weight.data = state[f"{prefix}0.weight"]
+
+    module = torch.nn.Sequential(torch.nn.Linear(*sizes))
+    module.register_load_state_dict_pre_hook(adopt)
+    return module
+
+
+def with_sparse_buffer():
+    module = torch.nn.Module()
+    module.register_buffer("links", torch.rand(3).diag().to_sparse())
+    return module
+
+
+def quantized():
+    return torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(3, 2)))
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, torch.Tensor):
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    elif isinstance(ours, dict):
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    else:
+        assert ours == theirs
+
+
+MODULES = {
+    "versioned": lambda: PerChannelMinMaxObserver(eps=2**-9),
+    "versioned by a hook": lambda: torch.nn.utils.spectral_norm(torch.nn.Linear(3, 2)),
+    "scalars": lambda: torch.nn.BatchNorm1d(2).bfloat16(),
+    "extra state": lambda: Noted({"seen": (3, "é", None), "mean": torch.rand(2)}),
+    "a number": lambda: Noted(torch.rand(()).item()),
+    "sparse": with_sparse_buffer,
+    "quantized": quantized,
+    "stateless": torch.nn.ReLU,
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
+def test_a_module_ends_as_load_state_dict_leaves_it(make):
+    learner, actor, expected, variable = make(), make(), make(), Variable()
+    expected.load_state_dict(learner.state_dict())
+    assert publish_module(learner, variable) == load_module(actor, variable) == 1
+    assert_same(actor.state_dict(), expected.state_dict())
+    assert list(variable.read()) == list(learner.state_dict())
+
+
+def test_buffers_and_extra_state_may_change_size_but_parameters_may_not():
+    learner = torch.nn.Sequential(PerChannelMinMaxObserver(), Noted())
+    actor, variable = copy.deepcopy(learner), Variable()
+    publish_module(learner, variable)
+    learner[0](torch.rand(5, 2))
+    learner[1].note = ["longer"] * 1000
+    assert Child(publish_module, learner, variable).result() == load_module(actor, variable) == 2
+    assert_same(actor.state_dict(), learner.state_dict())
+    assert actor[0].min_val.shape == (5,)
+    learner[1].bias = torch.nn.Parameter(torch.ones(3))
+    with pytest.raises(InvalidArgumentError, match=r"'1\.bias'.*shape"):
+        publish_module(learner, variable)
+
+
+@pytest.mark.parametrize("make", [Adopting, adopting_by_hook])
+def test_a_module_that_keeps_its_tensors_gets_its_own(make):
+    learner, actor, variable = make(200, 200), make(200, 200), Variable()
+    publish_module(learner, variable)
+    load_module(actor, variable)
+    assert not any(buffer["pinned"] for buffer in variable.stats()["buffers"])
+    for parameter in actor.parameters():
+        parameter.data.zero_()
+    load_module(actor, variable)
+    assert_same(actor.state_dict(), learner.state_dict())
+
+
+def test_a_variable_made_from_a_state_dict_works_too():
+    actor, variable = Noted(0), Variable(Noted(1).state_dict())
+    publish_module(Noted(2), variable)
+    load_module(actor, variable)
+    assert_same(actor.note, 2)
+
+
+def test_extra_state_of_any_class_needs_allow_pickle():
+    actor, variable = Noted(), Variable()
+    publish_module(Noted(fractions.Fraction(1, 3)), variable)
+    with pytest.raises(InvalidArgumentError, match=r"_extra_state.*allow_pickle=True"):
+        load_module(actor, variable)
+    load_module(actor, variable, allow_pickle=True)
+    assert actor.note == fractions.Fraction(1, 3)
+
+
+def test_one_array_is_no_state():
+    with pytest.raises(InvalidArgumentError, match="one array"):
+        load_module(Noted(), Variable(np.zeros(2)))
