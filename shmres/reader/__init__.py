@@ -1,6 +1,7 @@
 """Reading files of fixed-length records through one shared cursor."""
 
-from shmres.reader.reader import FixedLengthRecordReader
+from shmres.reader.files import Files
+from shmres.reader.reader import FixedLengthRecordReader, files_of
 from shmres.reader.records import Records
 
-__all__ = ["FixedLengthRecordReader", "Records"]
+__all__ = ["Files", "FixedLengthRecordReader", "Records", "files_of"]

@@ -9,8 +9,9 @@ from typing import Any
 import msgpack
 
 from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from shmres.reader.open_files import CompressedFile, OpenFile, RawFile
+from shmres.reader.originals import DIGEST_BYTES, Mark, Original, mark_files
 from shmres.reader.records import Framing
-from shmres.reader.sources import CompressedSource, FileSource, RawSource
 from shmres.store.arguments import MAX_BYTES
 from shmres.store.spec import Settings
 
@@ -39,24 +40,44 @@ def file_encodings(label: str, names: tuple[str, ...], encoding: Any) -> tuple[s
 
 
 def survey(label: str, names: tuple[str, ...]) -> Settings:
-    """Check the files, and note where they are for attachers in other directories."""
+    """Check the files, and note what they hold and where they are, for attachers elsewhere."""
     sizes = tuple(_size(label, os.path.join(os.getcwd(), name)) for name in names)
-    return {"paths": tuple(os.path.realpath(name) for name in names), "sizes": sizes}
+    paths = tuple(os.path.realpath(name) for name in names)
+    try:
+        return {"paths": paths, "sizes": sizes, "marks": mark_files(paths)}
+    except OSError as error:
+        raise InvalidArgumentError(f"{label}: a file cannot be read: {error}") from None
 
 
-def find_again(
-    label: str, names: tuple[str, ...], paths: tuple[str, ...], sizes: tuple[int, ...]
-) -> Settings:
+def find_again(label: str, names: tuple[str, ...], saved: Settings) -> Settings:
     """Survey the files of a saved reader: where they were, or else where their names lead now."""
-    places = zip(names, file_names(label, paths), strict=True)
+    places = zip(names, file_names(label, saved["paths"]), strict=True)
     details = survey(label, tuple(path if os.path.exists(path) else name for name, path in places))
-    for path, size, found in zip(details["paths"], sizes, details["sizes"], strict=True):
+    for path, size, found in zip(details["paths"], saved["sizes"], details["sizes"], strict=True):
         if found != size:
             raise FailedPreconditionError(
                 f"{label}: file {path!r} had {size:,} bytes when the reader was saved, and has "
                 f"{found:,} now; put the old file back"
             )
+    _check_contents(label, details, _contents(saved), "the reader")
     return details
+
+
+def _contents(details: Settings) -> bytes | None:
+    marks = details.get("marks")
+    return b"".join(Mark(*mark).digest for mark in marks) if marks else None
+
+
+def _check_contents(label: str, details: Settings, saved: bytes | None, what: str) -> None:
+    if saved is None or (found := _contents(details)) is None:
+        return
+    for number, path in enumerate(details["paths"]):
+        digest = slice(number * DIGEST_BYTES, (number + 1) * DIGEST_BYTES)
+        if found[digest] != saved[digest]:
+            raise FailedPreconditionError(
+                f"{label}: file {path!r} has other contents than when {what} was saved; put the "
+                f"old file back, or start from the beginning"
+            )
 
 
 def _size(label: str, path: str) -> int:
@@ -72,6 +93,8 @@ def _size(label: str, path: str) -> int:
 
 
 class Files:
+    """A reader's files, and where the records lie in them."""
+
     def __init__(self, label: str, attributes: Settings, details: Settings) -> None:
         self.label = label
         self.names: tuple[str, ...] = attributes["files"]
@@ -83,6 +106,8 @@ class Files:
             name: number for names in (self.paths, self.names) for number, name in enumerate(names)
         }
         self._open = threading.local()
+        self._details = details
+        self._originals: dict[int, Original] = {}
 
     def number(self, file: Any) -> int:
         """The place of a file in the list, given its name or any path to it."""
@@ -93,30 +118,47 @@ class Files:
                 return number
         raise InvalidArgumentError(f"{self.label}: {file!r} is not one of its files")
 
-    def borrow(self, purpose: str, number: int) -> FileSource:
-        """This thread's source. Only one that is given back is reused, never an interrupted one."""
-        kept: tuple[int, FileSource] | None = vars(self._open).pop(purpose, None)
+    def borrow(self, purpose: str, number: int) -> OpenFile:
+        """This thread's open file. It is reused only if given back, never after an interruption."""
+        kept: tuple[int, OpenFile] | None = vars(self._open).pop(purpose, None)
         if kept and kept[0] == number:
             return kept[1]
-        file = (self.label, self.paths[number], self.sizes[number], self.framing)
+        file = (self._original(number), self.framing)
         encoding = self.encodings[number]
-        return CompressedSource(*file, encoding) if encoding else RawSource(*file)
+        return CompressedFile(*file, encoding) if encoding else RawFile(*file)
 
-    def last_used(self, purpose: str) -> tuple[int, FileSource | None]:
+    def last_used(self, purpose: str) -> tuple[int, OpenFile | None]:
         return getattr(self._open, purpose, (0, None))
 
-    def give_back(self, purpose: str, number: int, source: FileSource) -> None:
-        vars(self._open)[purpose] = number, source
+    def give_back(self, purpose: str, number: int, opened: OpenFile) -> None:
+        vars(self._open)[purpose] = number, opened
 
     def count_records(self, number: int) -> int:
         """A compressed file has to be read through for this."""
-        source = self.borrow("count", number)
-        source.prepare(MAX_BYTES, 1)
-        source.warn_of_left_over_bytes()
-        return self.framing.count(source.length or 0)
+        opened = self.borrow("count", number)
+        opened.prepare(MAX_BYTES, 1)
+        opened.warn_of_left_over_bytes()
+        return self.framing.count(opened.length or 0)
 
     def fingerprint(self) -> bytes:
         """Changes with the records, as far as names and sizes tell, but not with their folder."""
         names = [os.fsencode(os.path.basename(name)) for name in self.names]
         summary = msgpack.packb([names, self.sizes, self.encodings, self.framing])
         return hashlib.sha256(summary).digest()[:16]
+
+    def contents(self) -> bytes | None:
+        """Digests of what the files held at first, unless an older release made the reader."""
+        return _contents(self._details)
+
+    def check_contents(self, saved: bytes | None, what: str) -> None:
+        """Raise if a file differs from the `contents()` that were saved with `what`."""
+        _check_contents(self.label, self._details, saved, what)
+
+    def _original(self, number: int) -> Original:
+        if number not in self._originals:
+            marks = self._details.get("marks")
+            mark = Mark(*marks[number]) if marks else None
+            self._originals[number] = Original(
+                self.label, self.paths[number], self.sizes[number], mark, len(self.paths)
+            )
+        return self._originals[number]

@@ -32,7 +32,7 @@ class ReaderKind(Kind["Reader"]):
             file_encodings(label, (file,), encoding)[0]
             for file, encoding in zip(files, attributes["encoding"], strict=True)
         )
-        return checked, find_again(label, files, state["paths"], state["sizes"])
+        return checked, find_again(label, files, state)
 
     def load(self, resource: "Reader", source: Source, state: Settings) -> None:
         resource._move_to(Position(*state["position"]), None)

@@ -13,8 +13,8 @@ from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError,
 from shmres.reader import state as states
 from shmres.reader.files import Files, file_encodings, file_names, survey
 from shmres.reader.kind import ReaderKind
+from shmres.reader.open_files import OpenFile, RawFile
 from shmres.reader.records import Bytes, Records
-from shmres.reader.sources import FileSource, RawSource
 from shmres.reader.state import Position
 from shmres.store import arguments
 from shmres.store.resource import IfExists, Resource
@@ -75,11 +75,11 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         """
         n = arguments.integer(self._label, "n", n)
         deadline = deadline_after(timeout, self._label)
-        number, source = self._files.last_used("cursor")
-        if n and type(source) is RawSource:  # The usual case: more of the same file.
-            start = self._core.advance(number, source.count, n, deadline)
+        number, opened = self._files.last_used("cursor")
+        if n and type(opened) is RawFile:  # The usual case: more of the same file.
+            start = self._core.advance(number, opened.count, n, deadline)
             if start is not None:
-                return self._take(source, number, start, n, deadline)
+                return self._take(opened, number, start, n, deadline)
         return self._read_on(n, deadline)
 
     def batches(self, n: int, *, timeout: float | None = None) -> Iterator[Records]:
@@ -107,15 +107,15 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         start = arguments.integer(self._label, "start", start, 0, arguments.MAX_BYTES)
         if arguments.integer(self._label, "n", n) == 0:
             return self._no_records(number, start)
-        source = self._files.borrow("read_at", number)
-        count = source.prepare(start, n)
-        if count < n and source.length is None:
-            source.prepare(start + count, 1)  # raises what stopped it
-        self._files.give_back("read_at", number, source)
+        opened = self._files.borrow("read_at", number)
+        count = opened.prepare(start, n)
+        if count < n and opened.length is None:
+            opened.prepare(start + count, 1)  # raises what stopped it
+        self._files.give_back("read_at", number, opened)
         if count == 0:
-            total = source.framing.count(source.length or 0)
-            raise OutOfRangeError(f"{source.label} has {total:,} records, so no number {start:,}")
-        return Records(source.take(start, count), self.files[number], start)
+            total = opened.framing.count(opened.length or 0)
+            raise OutOfRangeError(f"{opened.label} has {total:,} records, so no number {start:,}")
+        return Records(opened.take(start, count), self.files[number], start)
 
     def num_records_produced(self) -> int:
         return self._position().produced
@@ -133,7 +133,7 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         return states.serialize(self._files, self._position())
 
     def restore_state(self, state: bytes, *, timeout: float | None = None) -> None:
-        """Go to a saved position. The files may have moved to another folder since."""
+        """Go to a saved position. The files may have been moved or copied, but not changed."""
         self._move_to(states.parse(self._files, state), timeout)
 
     def stats(self) -> dict[str, Any]:
@@ -153,29 +153,29 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
             if number >= len(files.names):
                 raise OutOfRangeError(f"{self._label} has read all of its {produced:,} records")
             try:
-                source = files.borrow("cursor", number)
-                count = source.prepare(start, n)
+                opened = files.borrow("cursor", number)
+                count = opened.prepare(start, n)
             except (DataLossError, FailedPreconditionError, NotFoundError):
                 if cursor.replace(version, (number + 1, 0, produced, completed), deadline):
                     raise
                 continue
-            files.give_back("cursor", number, source)
+            files.give_back("cursor", number, opened)
             position = (number, start + count, produced + count, completed)
-            if count < n and source.length is not None:
+            if count < n and opened.length is not None:
                 next_file = (number + 1, 0, produced + count, completed + 1)
                 try:
-                    source.warn_of_left_over_bytes()
+                    opened.warn_of_left_over_bytes()
                     position = next_file
                 except RuntimeWarning:  # Warnings are errors: the records first, then the error.
                     if count == 0 and cursor.replace(version, next_file, deadline):
                         raise
             if cursor.replace(version, position, deadline) and count:
-                return self._take(source, number, start, count, deadline)
+                return self._take(opened, number, start, count, deadline)
 
-    def _take(self, source: FileSource, number: int, start: int, n: int, deadline: int) -> Records:
+    def _take(self, opened: OpenFile, number: int, start: int, n: int, deadline: int) -> Records:
         try:
-            return Records(source.take(start, n), self._files.names[number], start)
-        except DataLossError:  # It was cut short after it was opened.
+            return Records(opened.take(start, n), self._files.names[number], start)
+        except (DataLossError, FailedPreconditionError):  # It changed after it was opened.
             while True:
                 version, (current, _, produced, completed) = self._core.load()
                 if current != number:
@@ -229,3 +229,8 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
             for name in attributes["files"]
         )
         return differences if given == live else {"files": (live, given)}
+
+
+def files_of(reader: FixedLengthRecordReader) -> Files:
+    """For shmres's other packages."""
+    return reader._files

@@ -8,7 +8,8 @@ import msgpack
 from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.reader.files import Files
 
-_FORMAT = 1
+_FORMAT = 2  # Format 1 has no "contents".
+_FORMATS = (1, 2)
 
 
 class Position(NamedTuple):
@@ -19,7 +20,9 @@ class Position(NamedTuple):
 
 
 def serialize(files: Files, position: Position) -> bytes:
-    body = msgpack.packb({"files": files.fingerprint(), "position": position})
+    body = msgpack.packb(
+        {"files": files.fingerprint(), "contents": files.contents(), "position": position}
+    )
     return msgpack.packb({"format": _FORMAT, "body": body, "crc32": zlib.crc32(body)})
 
 
@@ -28,21 +31,23 @@ def parse(files: Files, state: bytes) -> Position:
     try:
         envelope = msgpack.unpackb(state)
         version = envelope["format"]
-        if version == _FORMAT:
+        if version in _FORMATS:
             if zlib.crc32(envelope["body"]) != envelope["crc32"]:
                 raise damaged
             body = msgpack.unpackb(envelope["body"])
             fingerprint, position = body["files"], Position(*body["position"])
+            contents = body["contents"] if version > 1 else None
     except (KeyError, TypeError, ValueError):
         raise damaged from None
-    if version != _FORMAT:
+    if version not in _FORMATS:
         raise InvalidArgumentError(
             f"{files.label}: the state has format {version!r}, and this release of shmres reads "
-            f"format {_FORMAT}; upgrade shmres"
+            f"formats up to {_FORMAT}; upgrade shmres"
         )
     if fingerprint != files.fingerprint():
         raise InvalidArgumentError(
             f"{files.label}: the state is from a reader with other file names, file sizes or "
             f"record layout; restore it into a reader like that one"
         )
+    files.check_contents(contents, "the state")
     return position

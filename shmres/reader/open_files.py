@@ -2,7 +2,8 @@
 
 Reading is in two steps, `prepare` and `take`, so that the shared cursor can move in between: a
 record is claimed only once it is known to exist. Files are read by offset, so a forked child can
-go on with its parent's descriptors.
+go on with its parent's descriptors. Every read ends with a look at the file's change time, which a
+writer moves before it moves any bytes.
 """
 
 import os
@@ -13,7 +14,9 @@ from collections.abc import Callable
 import numpy as np
 
 from shmres._core.elements.results import empty
-from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError
+from shmres._core.reader.file import read_into
+from shmres.errors import DataLossError, NotFoundError
+from shmres.reader.originals import Original
 from shmres.reader.records import Bytes, Framing
 
 _BYTE = np.dtype(np.uint8)
@@ -21,22 +24,18 @@ _CHUNK = 256 << 10
 _WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 
 
-class FileSource:
+class OpenFile:
     length: int | None
     """Of the contents, once it is known."""
     _fd = -1
 
-    def __init__(self, label: str, path: str, size: int, framing: Framing) -> None:
-        self.label, self.framing = f"{label}: file {path!r}", framing
+    def __init__(self, original: Original, framing: Framing) -> None:
+        self.label, self.framing, self._original = original.label, framing, original
         try:
-            self._fd = os.open(path, os.O_RDONLY)
+            self._fd = os.open(original.path, os.O_RDONLY)
         except FileNotFoundError:
             raise NotFoundError(f"{self.label} no longer exists") from None
-        if (found := os.fstat(self._fd).st_size) != size:
-            raise FailedPreconditionError(
-                f"{self.label} had {size:,} bytes when the reader was created, and has {found:,} "
-                f"now; create a new reader"
-            )
+        self._changed = original.verify(self._fd)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
         if self._fd >= 0:
@@ -53,6 +52,12 @@ class FileSource:
         """A new array of records that were just prepared."""
         raise NotImplementedError
 
+    def _read_into(self, array: Bytes, offset: int) -> None:
+        while (changed := read_into(self._fd, array, offset)) != self._changed:
+            if changed is None:
+                raise DataLossError(f"{self.label} was cut short while it was being read")
+            self._changed = self._original.verify(self._fd)  # It may only have been renamed.
+
     def warn_of_left_over_bytes(self) -> None:
         length = self.length or 0
         if left_over := self.framing.left_over(length):
@@ -68,10 +73,10 @@ class FileSource:
             )
 
 
-class RawSource(FileSource):
-    def __init__(self, label: str, path: str, size: int, framing: Framing) -> None:
-        super().__init__(label, path, size, framing)
-        self.length, self.count = size, framing.count(size)
+class RawFile(OpenFile):
+    def __init__(self, original: Original, framing: Framing) -> None:
+        super().__init__(original, framing)
+        self.length, self.count = original.size, framing.count(original.size)
 
     def prepare(self, start: int, wanted: int) -> int:
         return max(0, min(wanted, self.count - start))
@@ -90,18 +95,12 @@ class RawSource(FileSource):
             rows[...] = framing.view(span, len(rows))
         return values
 
-    def _read_into(self, array: Bytes, offset: int) -> None:
-        while (done := os.preadv(self._fd, [array.data], offset)) < array.size:
-            if done == 0:
-                raise DataLossError(f"{self.label} was cut short while it was being read")
-            array, offset = array.reshape(-1)[done:], offset + done
 
-
-class CompressedSource(FileSource):
+class CompressedFile(OpenFile):
     """Decompresses forwards, keeping only what was last prepared. Going back starts over."""
 
-    def __init__(self, label: str, path: str, size: int, framing: Framing, encoding: str) -> None:
-        super().__init__(label, path, size, framing)
+    def __init__(self, original: Original, framing: Framing, encoding: str) -> None:
+        super().__init__(original, framing)
         self._encoding = encoding
         self._rewind()
 
@@ -152,7 +151,9 @@ class CompressedSource(FileSource):
         """The next bytes of the contents, or none at their end."""
         while True:
             if not self._input:
-                self._input = os.pread(self._fd, _CHUNK // 4, self._input_end)
+                piece = np.empty(min(_CHUNK // 4, self._original.size - self._input_end), _BYTE)
+                self._read_into(piece, self._input_end)
+                self._input = piece.tobytes()
                 self._input_end += len(self._input)
             exhausted = not self._input
             if self._inflater.eof:
