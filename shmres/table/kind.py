@@ -47,6 +47,7 @@ class TableKind(Kind["Table"]):
 
 
 class StaticTableKind(TableKind):
+    version, also_reads = 2, (1,)  # Version 2 has room for a whole waiting line.
     required = (*TableKind.required, "num_oov_buckets")
 
     def check_saved(

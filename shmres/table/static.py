@@ -1,17 +1,14 @@
 """HashTable: filled once, then read without locks."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import farmhash
 import numpy as np
 
-from shmres._core.base.waiting import deadline_after
-from shmres.errors import DeadlineExceededError, FailedPreconditionError
+from shmres.errors import FailedPreconditionError
 from shmres.store.resource import IfExists
-from shmres.store.segment_file import polling
 from shmres.table.base import Table
 from shmres.table.kind import StaticTableKind
 from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
@@ -63,7 +60,7 @@ class HashTable(Table, kind=StaticTableKind("HashTable")):
         Doing it again with the same data does nothing; other data is `FailedPreconditionError`,
         as is a key with two different values.
         """
-        with self._builder_turn(timeout):
+        with self._core.election(timeout):
             self._fill(keys, values)
 
     def initialize_once(
@@ -73,8 +70,8 @@ class HashTable(Table, kind=StaticTableKind("HashTable")):
 
         If that caller's `build` raises, or its process dies, another takes over.
         """
-        with self._builder_turn(timeout):
-            if not self.is_initialized():
+        with self._core.election(timeout) as is_builder:
+            if is_builder:
                 self._fill(*build())
 
     def initialize_from_text_file(
@@ -103,7 +100,7 @@ class HashTable(Table, kind=StaticTableKind("HashTable")):
         file = TextFile(
             self._label, path, indexes, vocab_size, delimiter, offset, skip_lines, quoting
         )
-        with self._builder_turn(timeout):
+        with self._core.election(timeout):
             file.read(encoding)
             keys = file.column("key_index", self._keys)
             self._fill(keys, file.column("value_index", self._values), file.where)
@@ -113,27 +110,7 @@ class HashTable(Table, kind=StaticTableKind("HashTable")):
 
     def wait_initialized(self, *, timeout: float | None = None) -> None:
         """Wait until some process has initialized the table."""
-        if not any(self.is_initialized() for _ in polling(deadline_after(timeout, self._label))):
-            raise DeadlineExceededError(
-                f"{self._label}: timed out waiting for it to be initialized"
-            )
-
-    @contextlib.contextmanager
-    def _builder_turn(self, timeout: float | None) -> Iterator[None]:
-        """Wait until the table is initialized, or nobody else can be initializing it."""
-        token = None
-        for _ in polling(deadline_after(timeout, self._label)):
-            if self.is_initialized() or (token := self._core.take_builder_token()):
-                break
-        else:
-            raise DeadlineExceededError(
-                f"{self._label}: timed out waiting for another caller to finish initializing it"
-            )
-        try:
-            yield
-        finally:
-            if token:
-                token.drop()
+        self._core.wait_initialized(timeout)
 
     def _fill(
         self, keys: Any, values: Any, where: Callable[[int], str] = "position {:,}".format

@@ -8,15 +8,14 @@ cdef struct Lock:
     uint32_t sleepers   # someone may be asleep on `holder`, or has even been STARVING
     uint32_t damaged    # a holder died; whoever has repaired what the lock guards clears this
 
-# Work to do under a lock. It cannot take the GIL, so a busy thread never delays other processes.
-ctypedef int (*Step)(void* argument) noexcept nogil
+ctypedef int (*Work)(void* argument) noexcept nogil
 
 cdef enum:
-    LOCK_BUSY = -2      # the step did not run; a step's own results are never negative
+    LOCK_BUSY = -2      # the work was not done
 
-cdef int run_locked(Segment segment, Lock* lock, Step step, void* argument, int64_t deadline,
+cdef int run_locked(Segment segment, Lock* lock, Work work, void* argument, int64_t deadline,
                     bint slow=*) except -1
-cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument,
+cdef int run_locked_soon(Segment segment, Lock* lock, Work work, void* argument,
                          bint slow=*) except -1
-cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
+cdef int run_within_nap(Segment segment, Lock* lock, Work work, void* argument,
                         int64_t waited) noexcept nogil

@@ -61,8 +61,8 @@ cdef bint sleep_for(Segment segment, Lock* lock, int64_t nanoseconds,
     return True
 
 
-cdef inline int run_and_unlock(Lock* lock, Step step, void* argument) noexcept nogil:
-    cdef int result = step(argument)
+cdef inline int run_and_unlock(Lock* lock, Work work, void* argument) noexcept nogil:
+    cdef int result = work(argument)
     commit32(&lock.holder, 0)
     if load32(&lock.sleepers):
         wake_sleepers(lock)
@@ -78,51 +78,51 @@ cdef void wake_sleepers(Lock* lock) noexcept nogil:
         sched_yield()
 
 
-cdef int run_within_nap(Segment segment, Lock* lock, Step step, void* argument,
+cdef int run_within_nap(Segment segment, Lock* lock, Work work, void* argument,
                         int64_t waited) noexcept nogil:
-    """One try. A slow step may call this for a second lock, and pass on its LOCK_BUSY.
+    """One try. A slow work may call this for a second lock, and pass on its LOCK_BUSY.
 
     Sleeps start short, to find a dead holder soon, and lengthen, so a stopped one costs little.
     """
     if spin_for(lock, segment.member) or sleep_for(
             segment, lock, min(waited + MILLISECOND, <int64_t>NAP),
             STARVING if waited > MILLISECOND else ASLEEP):
-        return run_and_unlock(lock, step, argument)
+        return run_and_unlock(lock, work, argument)
     return LOCK_BUSY
 
 
-cdef int run_locked(Segment segment, Lock* lock, Step step, void* argument, int64_t deadline,
+cdef int run_locked(Segment segment, Lock* lock, Work work, void* argument, int64_t deadline,
                     bint slow=False) except -1:
-    """Run `step` under the lock and return its result. A `slow` one runs without the GIL."""
+    """Run `work` under the lock and return its result. A `slow` one runs without the GIL."""
     rejoin_after_fork(segment)
     if not slow and spin_for(lock, segment.member):
-        return run_and_unlock(lock, step, argument)
+        return run_and_unlock(lock, work, argument)
     cdef int64_t start = now()
     cdef int result
     while True:
         with nogil:
-            result = run_within_nap(segment, lock, step, argument, now() - start)
+            result = run_within_nap(segment, lock, work, argument, now() - start)
         if result != LOCK_BUSY:
             return result
         check_interruptions(segment)
         rejoin_after_fork(segment)
         if now() > max(deadline, start + GRACE):
             raise DeadlineExceededError(
-                f"{segment.label}: timed out waiting for its lock; another process is busy or "
+                f"timed out waiting for the lock of {segment.label}; another process is busy or "
                 f"stopped inside a call")
 
 
-cdef int run_locked_soon(Segment segment, Lock* lock, Step step, void* argument,
+cdef int run_locked_soon(Segment segment, Lock* lock, Work work, void* argument,
                          bint slow=False) except -1:
     """For clean-up, which must not hang or be interrupted: gives LOCK_BUSY after one nap."""
     if segment.onlooker:
         return LOCK_BUSY
     rejoin_after_fork(segment)
     if not slow and spin_for(lock, segment.member):
-        return run_and_unlock(lock, step, argument)
+        return run_and_unlock(lock, work, argument)
     cdef int64_t start = now()
     cdef int result = LOCK_BUSY
     with nogil:
         while result == LOCK_BUSY and now() - start < NAP:
-            result = run_within_nap(segment, lock, step, argument, 0)
+            result = run_within_nap(segment, lock, work, argument, 0)
     return result

@@ -62,6 +62,7 @@ cdef class Segment:
     cdef bint release(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef char* try_map(self, uint64_t offset, uint64_t size) noexcept nogil
     cdef Mapping map(self, uint64_t offset, uint64_t size)
+    cdef Mapping map_sparse(self, uint64_t offset, uint64_t size)
     cdef bint reaches(self, uint64_t end) noexcept nogil
     cdef object error_for(self, int code, uint64_t size=*)
 

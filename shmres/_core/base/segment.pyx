@@ -321,6 +321,10 @@ cdef class Segment:
         """Map a range that has been allocated."""
         if not self.reaches(offset + size):
             raise self.error_for(BEYOND_REPAIR)
+        return self.map_sparse(offset, size)
+
+    cdef Mapping map_sparse(self, uint64_t offset, uint64_t size):
+        """Map a range of which only what has been allocated may be touched."""
         cdef Mapping mapping = Mapping.__new__(Mapping)
         mapping.address, mapping.size = self.try_map(offset, size), size
         if mapping.address == NULL:

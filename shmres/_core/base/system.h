@@ -13,6 +13,7 @@
 
 #define shm_load(address) __atomic_load_n(address, __ATOMIC_ACQUIRE)
 #define shm_exchange(address, value) __atomic_exchange_n(address, value, __ATOMIC_ACQ_REL)
+#define shm_add(address, value) __atomic_add_fetch(address, value, __ATOMIC_RELAXED)
 #define shm_increment(address) __atomic_add_fetch(address, 1, __ATOMIC_ACQ_REL)
 
 /* A store that no other store crosses, so that a kill falls cleanly before or after it. */

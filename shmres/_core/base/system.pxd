@@ -9,6 +9,7 @@ cdef extern from "base/system.h" nogil:
     void commit64 "shm_commit"(uint64_t* address, uint64_t value)
     uint8_t exchange8 "shm_exchange"(uint8_t* address, uint8_t value)
     uint32_t exchange32 "shm_exchange"(uint32_t* address, uint32_t value)
+    uint64_t add64 "shm_add"(uint64_t* address, uint64_t value)
     uint32_t increment32 "shm_increment"(uint32_t* address)
     bint replace32 "shm_replace"(uint32_t* address, uint32_t expected, uint32_t value)
     void fence "shm_fence"()

@@ -3,28 +3,28 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core.base cimport tokens
-from shmres._core.base.lock cimport Lock, run_locked, run_locked_soon
+from shmres._core.base.call cimport (
+    DONE,
+    LAST_TRY,
+    Call,
+    Outcome,
+    end_call,
+    run_call,
+    start_call,
+)
+from shmres._core.base.line cimport TICKETS, Line, line_length, start_line
 from shmres._core.base.segment cimport (
     BEYOND_REPAIR,
     KIND_TOKENS,
-    NOBODY,
     Mapping,
     Segment,
     check_usable,
     rejoin_after_fork,
     whole_pages,
 )
-from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64, now, replace32, wake_all
-from shmres._core.base.tickets cimport FAILED, FINISHED, TICKETS, Line, line_length
+from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
 from shmres._core.base.transfer cimport Sink, Source
-from shmres._core.base.waiting cimport (
-    NAP,
-    NEVER,
-    RUNG,
-    check_interruptions,
-    deadline_after,
-    wait_for_bell,
-)
+from shmres._core.base.waiting cimport NEVER, deadline_after
 from shmres._core.elements.cells cimport MAX_CELLS, end_offset, populate_cells, unmap_cells
 from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, element_bytes
 from shmres._core.elements.packing cimport describe
@@ -35,27 +35,29 @@ from shmres._core.elements.unpacking cimport (
     unpack_element,
 )
 from shmres._core.queue cimport steps
-from shmres._core.queue.call cimport (
+from shmres._core.queue.errors cimport explain
+from shmres._core.queue.job cimport (
+    CLAIMED,
+    NEEDS_CATCHING_UP,
     Action,
-    Call,
-    Outcome,
-    Patience,
+    Job,
     Portion,
     free_claim,
-    run_on_both_sides,
-    run_on_one_side,
-    ticket_of,
+    run_action,
+    run_under_both,
 )
-from shmres._core.queue.errors cimport explain
 from shmres._core.queue.state cimport (
+    FAILED,
     FAILURE_BYTES,
+    FINISHED,
+    LINES,
     Queue,
     Shared,
     admit,
     cells_for_bytes,
     free_count,
     is_closed,
-    read_outlet,
+    line_at,
 )
 from shmres._core.queue.transfer cimport (
     Save,
@@ -95,6 +97,10 @@ cdef class QueueCore:
             segment.allocate(segment.body, sizeof(Shared))
         self.mapping = segment.map(segment.body, sizeof(Shared))
         self.shared = <Shared*>self.mapping.address
+        for index in range(<int>LINES):
+            line = line_at(self.shared, index)
+            start_line(line, segment, segment.body + (<char*>line - <char*>self.shared))
+            line.room = TICKETS
         cdef Queue* queue = &self.queue
         queue.shared, queue.segment = self.shared, <void*>segment
         queue.capacity = settings["capacity"] or UNBOUNDED
@@ -123,115 +129,110 @@ cdef class QueueCore:
 
     def enqueue(self, element, bint batched, timeout):
         cdef Column[MAX_COMPONENTS] columns
-        cdef Call call
+        cdef Job job
         cdef list owners = []
-        self.begin(&call, &self.shared.enqueuers, timeout)
-        call.columns, call.column_count = columns, self.layout.count
-        call.wanted = describe(self.layout, element, batched, columns, owners)
-        if call.wanted == 0:
+        self.begin(&job, &self.shared.enqueuers, timeout)
+        job.columns, job.column_count = columns, self.layout.count
+        job.wanted = describe(self.layout, element, batched, columns, owners)
+        if job.wanted == 0:
             return
-        if call.wanted > MOST_AT_ONCE:
+        if job.wanted > MOST_AT_ONCE:
             raise errors.InvalidArgumentError(
-                f"{self.segment.label}: a batch of {call.wanted:,} elements is above the limit of "
+                f"{self.segment.label}: a batch of {job.wanted:,} elements is above the limit of "
                 f"{MOST_AT_ONCE:,}; split it")
-        cdef uint64_t size = self.measure(&call)
-        call.quick = size <= QUICK_COPY
+        cdef uint64_t size = self.measure(&job)
+        job.quick = size <= QUICK_COPY
         if batched:
             self.populate()
-        cdef Outcome outcome
         try:
-            outcome = self.attempt(&call, steps.try_enqueue)
-            while outcome == Outcome.CLAIMED:
+            self.run_on_own_side(&job, steps.try_enqueue)
+            while job.done < job.wanted:
                 if size < LONG_COPY:
-                    steps.copy_in(&self.queue, &call)
+                    steps.copy_in(&self.queue, &job)
                 else:
                     with nogil:
-                        steps.copy_in(&self.queue, &call)
-                outcome = self.pursue(&call, self.step(&call, steps.finish_enqueue),
-                                      steps.try_enqueue)
+                        steps.copy_in(&self.queue, &job)
+                self.run_on_own_side(&job, steps.finish_enqueue)
         except BaseException as error:
-            error.enqueued = call.done
-            self.wind_up(&call, steps.give_up)
+            error.enqueued = job.done
             raise
         finally:
-            free_claim(&call)
+            free_claim(&job)
 
     def dequeue(self, timeout):
         cdef Column[MAX_COMPONENTS] columns
-        cdef Call call
-        self.begin(&call, &self.shared.dequeuers, timeout)
-        call.wanted = 1
+        cdef Job job
+        self.begin(&job, &self.shared.dequeuers, timeout)
+        job.wanted = 1
         if self.layout.chained or self.layout.fixed_bytes > QUICK_COPY:
-            return self.receive(&call, False, None)
-        call.quick, call.columns, call.column_count = True, columns, self.layout.count
+            return self.receive(&job, False, None)
+        job.quick, job.columns, job.column_count = True, columns, self.layout.count
         arrays = new_fixed_element(self.layout, columns)
         self.become_consumer()
-        self.complete(&call, steps.try_dequeue)
+        self.run_on_own_side(&job, steps.try_dequeue)
         return finish_fixed_element(self.layout, arrays, columns)
 
     def dequeue_batch(self, count, Portion portion, plan, timeout):
         """Return the batch and how many elements it holds."""
-        cdef Call call
-        self.begin(&call, &self.shared.dequeuers, timeout)
-        call.wanted, call.portion = min(count, MOST_AT_ONCE), portion
-        if call.wanted == 0:
+        cdef Job job
+        self.begin(&job, &self.shared.dequeuers, timeout)
+        job.wanted, job.portion = min(count, MOST_AT_ONCE), portion
+        if job.wanted == 0:
             return unpack_batch(self.layout, &self.queue.cells, NULL, 0, plan), 0
         self.populate()
         try:
-            batch = self.receive(&call, True, plan)
+            batch = self.receive(&job, True, plan)
         finally:
-            free_claim(&call)
-        return batch, call.claimed
+            free_claim(&job)
+        return batch, job.claimed
 
     def set_floor(self, int64_t floor):
         """Use another min_after_dequeue in this process from now on."""
         self.queue.floor = floor
 
     def wait_drained(self, timeout):
-        cdef Call call
-        self.begin(&call, &self.shared.watchers, timeout)
-        self.complete(&call, steps.try_drained)
+        cdef Job job
+        self.begin(&job, &self.shared.watchers, timeout)
+        self.run(&job, steps.try_drained)
 
     def close(self, bint cancel, timeout):
-        cdef Call call
-        self.begin(&call, &self.shared.enqueuers, timeout)
-        self.complete(&call, steps.close_and_cancel if cancel else steps.close)
+        cdef Job job
+        self.begin(&job, &self.shared.enqueuers, timeout)
+        self.run(&job, steps.close_and_cancel if cancel else steps.close)
 
     def enter_producer(self, timeout):
         """Return what `exit_producer` needs."""
-        cdef Call call
-        self.begin(&call, &self.shared.producers, timeout)
-        call.patience = Patience.LAST_TRY  # A replacement must find its dead predecessor gone.
-        self.complete(&call, steps.enter_producer)
-        return call.ticket, self.segment.member
+        cdef Job job
+        self.begin(&job, &self.shared.producers, timeout)
+        job.call.patience = LAST_TRY  # A replacement must find its dead predecessor gone.
+        self.run(&job, steps.enter_producer)
+        return job.call.ticket, self.segment.member
 
     def exit_producer(self, uint32_t ticket, uint32_t member, bytes traceback):
         rejoin_after_fork(self.segment)
         if member != self.segment.member or self.segment.header.destroyed:
             return  # A forked child leaves its parent's block alone.
-        cdef Call call
-        self.prepare(&call, &self.shared.producers, None)
+        cdef Job job
+        self.prepare(&job, &self.shared.producers, None)
         traceback = traceback[-FAILURE_BYTES:]
-        call.ticket, call.text, call.text_length = ticket, traceback, len(traceback)
-        try:
-            self.attempt(&call, steps.exit_producer)
-        finally:
-            self.abandon(&call)
+        job.call.ticket, job.text, job.text_length = ticket, traceback, len(traceback)
+        job.call.give_up = NULL     # A block that cannot end has failed.
+        self.run(&job, steps.exit_producer)
 
     # Checkpoints.
 
     def save(self, Sink sink, timeout):
         cdef Save save
-        cdef Call* call = &save.call
-        self.begin(call, &self.shared.dequeuers, timeout)
+        cdef Job* job = &save.job
+        self.begin(job, &self.shared.dequeuers, timeout)
         save.sink = <void*>sink
-        cdef int outcome = Outcome.NEEDS_BOTH
-        while outcome == Outcome.NEEDS_BOTH:
-            self.complete(call, steps.catch_up)
-            call.action = save_elements
-            outcome = run_locked(self.segment, own_lock(call), run_on_one_side, call, call.deadline,
-                                 slow=True)
-            wake_sleepers(call)
+        while True:
+            job.call.outer_lock = &self.shared.inlet.lock
+            self.run(job, steps.catch_up)
+            job.call.outer_lock = NULL      # so that enqueues go on
+            job.call.step, job.action = run_action, save_elements
+            if run_call(&job.call) != NEEDS_CATCHING_UP:
+                break
         return save.summary
 
     def load(self, Source source, Summary summary):
@@ -249,11 +250,10 @@ cdef class QueueCore:
 
     cdef int reserve(self, uint64_t cells) except -1:
         """Have this many free cells, in a queue that nobody else can reach yet."""
-        cdef Call call
-        self.begin(&call, &self.shared.enqueuers, None)
-        call.cells_needed = cells
-        self.grow(&call)
-        read_outlet(&self.queue)
+        cdef Job job
+        self.begin(&job, &self.shared.enqueuers, None)
+        job.cells_needed = cells
+        self.run(&job, steps.reserve)
         if free_count(&self.queue) < cells:
             raise ValueError("the elements are above the queue's limit")
         return 0
@@ -300,139 +300,77 @@ cdef class QueueCore:
 
     def check(self, timeout=None, bint distrust=False):
         """Assert the invariants, after any repair that is due, or with `distrust` in any case."""
-        cdef Call call
-        self.begin(&call, &self.shared.watchers, timeout)
+        cdef Job job
+        self.begin(&job, &self.shared.watchers, timeout)
         if distrust:
             commit32(&self.shared.outlet.lock.damaged, True)
-        call.patience = Patience.LAST_TRY
-        self.complete(&call, steps.check)
+        job.call.patience = LAST_TRY
+        self.run(&job, steps.check)
 
     # Driving a call.
 
-    cdef inline int begin(self, Call* call, Line* line, timeout) except -1:
+    cdef inline int begin(self, Job* job, Line* line, timeout) except -1:
         check_usable(self.segment)
-        return self.prepare(call, line, timeout)
+        return self.prepare(job, line, timeout)
 
-    cdef inline int prepare(self, Call* call, Line* line, timeout) except -1:
-        call.queue, call.line, call.ticket = &self.queue, line, 0
-        call.deadline = deadline_after(timeout, self.segment.label)
-        call.patience, call.portion, call.quick = Patience.FRESH, Portion.ALL, False
-        call.waited = call.wanted = call.done = call.claimed = call.bell_count = 0
-        call.claim, call.claim_room = &call.single, 1
+    cdef inline int prepare(self, Job* job, Line* line, timeout) except -1:
+        cdef Shared* shared = self.shared
+        cdef Call* call = &job.call
+        start_call(call, self.segment,
+                   &shared.outlet.lock if line == &shared.dequeuers else &shared.inlet.lock,
+                   run_action, deadline_after(timeout, self.segment.label))
+        call.outer_lock, call.inner_lock = &shared.inlet.lock, &shared.outlet.lock
+        call.line, call.give_up = line, give_up
+        job.queue, job.portion, job.quick = &self.queue, Portion.ALL, False
+        job.wanted = job.done = job.claimed = 0
+        job.claim, job.claim_room = &job.single, 1
         return 0
 
-    cdef inline Outcome step(self, Call* call, Action action) except? Outcome.FORKED:
-        cdef int outcome = Outcome.NEEDS_BOTH
-        call.action = action
-        if call.patience == Patience.FRESH and action in (
-                steps.try_enqueue, steps.finish_enqueue, steps.try_dequeue):
-            outcome = run_locked(self.segment, own_lock(call), run_on_one_side, call, call.deadline)
-        if outcome == Outcome.NEEDS_BOTH:
-            outcome = run_locked(self.segment, &self.shared.inlet.lock, run_on_both_sides, call,
-                                 call.deadline, slow=True)
-        wake_sleepers(call)
-        return <Outcome>outcome
-
-    cdef inline Outcome attempt(self, Call* call, Action action) except? Outcome.FORKED:
-        return self.pursue(call, self.step(call, action), action)
-
-    cdef Outcome pursue(self, Call* call, Outcome outcome, Action action) except? Outcome.FORKED:
-        """Wait, grow and repeat `action` until the outcome is DONE or CLAIMED."""
-        while outcome != Outcome.DONE and outcome != Outcome.CLAIMED:
-            if outcome == Outcome.BLOCKED:
-                self.wait(call)
-            elif outcome == Outcome.MUST_GROW:
-                self.grow(call)
-            elif outcome != Outcome.OUT_OF_TICKETS or not self.frees_a_ticket(call.line):
-                raise explain(outcome, call)
-            outcome = self.step(call, action)
-        if call.patience == Patience.OVERDUE:
-            call.patience = Patience.FRESH
-        return outcome
-
-    cdef inline int complete(self, Call* call, Action action) except -1:
+    cdef inline int run_on_own_side(self, Job* job, Action action) except -1:
+        """Run an action that needs the other side's lock only at times."""
+        job.action = action
+        cdef Outcome outcome = run_call(&job.call)
+        if outcome == DONE or outcome == CLAIMED:
+            return 0
         try:
-            self.attempt(call, action)
-        except BaseException:
-            self.wind_up(call, steps.give_up)
-            raise
-        return 0
+            raise explain(outcome, job)
+        finally:
+            if job.call.ticket:
+                end_call(&job.call, job.call.give_up)
 
-    cdef object receive(self, Call* call, bint batched, plan):
+    cdef inline int run(self, Job* job, Action action) except -1:
+        job.call.step, job.call.is_long = run_under_both, True
+        return self.run_on_own_side(job, action)
+
+    cdef object receive(self, Job* job, bint batched, plan):
         self.become_consumer()
-        self.complete(call, steps.try_dequeue)
+        self.run_on_own_side(job, steps.try_dequeue)
         try:
             if batched:
-                result = unpack_batch(self.layout, &self.queue.cells, call.claim, call.claimed,
-                                      plan)
+                result = unpack_batch(self.layout, &self.queue.cells, job.claim, job.claimed, plan)
             else:
-                result = unpack_element(self.layout, &self.queue.cells, call.claim[0])
+                result = unpack_element(self.layout, &self.queue.cells, job.claim[0])
         except BaseException:
-            call.deadline = NEVER   # Abandoning the claim would lose its elements.
-            self.complete(call, steps.give_up)
+            job.call.deadline = NEVER   # Abandoning the claim would lose its elements.
+            self.run(job, steps.give_up)
             raise
-        self.wind_up(call, steps.finish_dequeue)
+        job.action = steps.finish_dequeue
+        end_call(&job.call, run_action)
         return result
 
-    cdef int wait(self, Call* call) except -1:
-        if call.patience == Patience.LAST_TRY:
-            raise explain(Outcome.BLOCKED, call)
-        cdef uint32_t* bell = &ticket_of(call).bell
-        cdef int64_t start = now()
-        if start >= call.deadline:
-            call.patience = Patience.LAST_TRY
-            return 0
-        cdef bint is_next = call.line.alarm_ticket == call.ticket
-        # Those far back look less often, or a long line would do nothing but check on itself.
-        cdef int64_t nap = <int64_t>NAP * min(1 + call.ahead // 8, 20)
-        with nogil:
-            wait_for_bell(bell, call.deadline, nap, is_next)
-        call.waited += now() - start
-        call.patience = Patience.FRESH if load32(bell) == RUNG else Patience.OVERDUE
-        return check_interruptions(self.segment)
-
-    cdef int grow(self, Call* call) except -1:
-        cdef Outcome outcome = self.step(call, steps.grow)
-        if outcome == Outcome.FAULT and self.segment.made_room(call.error):
-            outcome = self.step(call, steps.grow)
-        if outcome != Outcome.DONE:
-            raise explain(outcome, call)
-        return 0
-
-    cdef int wind_up(self, Call* call, Action action) except -1:
-        """Take a last step. If a stopped process has a lock, leave the ticket to repair."""
-        cdef int outcome = Outcome.NEEDS_BOTH
-        call.action = action
-        if action == steps.finish_dequeue:
-            outcome = run_locked_soon(self.segment, own_lock(call), run_on_one_side, call)
-        if outcome == Outcome.NEEDS_BOTH:
-            run_locked_soon(self.segment, &self.shared.inlet.lock, run_on_both_sides, call,
-                            slow=True)
-        wake_sleepers(call)
-        self.abandon(call)
-        return 0
-
     cdef int find_the_dead(self) except -1:
-        cdef Call call
-        self.begin(&call, &self.shared.watchers, None)
-        call.patience = Patience.LAST_TRY
-        return self.wind_up(&call, steps.catch_up)
+        cdef Job job
+        self.begin(&job, &self.shared.watchers, None)
+        job.action, job.call.patience, job.call.is_long = steps.catch_up, LAST_TRY, True
+        return end_call(&job.call, run_under_both)
 
-    cdef bint frees_a_ticket(self, Line* line) except -1:
-        self.find_the_dead()
-        return line_length(line) < TICKETS - 1
-
-    cdef void abandon(self, Call* call) noexcept:
-        if call.ticket:
-            replace32(&ticket_of(call).member, self.segment.member, NOBODY)
-
-    cdef uint64_t measure(self, Call* call) except? 0:
+    cdef uint64_t measure(self, Job* job) except? 0:
         """The bytes of an enqueue's elements, up to LONG_COPY. Each must be able to fit."""
         if not self.layout.chained:
-            return min(call.wanted, <int64_t>LONG_COPY) * self.layout.fixed_bytes
+            return min(job.wanted, <int64_t>LONG_COPY) * self.layout.fixed_bytes
         cdef uint64_t total = 0, size, limit = self.byte_limit()
-        for row in range(call.wanted):
-            size = element_bytes(call.columns, call.column_count, row)
+        for row in range(job.wanted):
+            size = element_bytes(job.columns, job.column_count, row)
             if size > limit:
                 raise errors.ResourceExhaustedError(
                     f"{self.segment.label} holds at most {limit:,} bytes, but this element needs "
@@ -462,12 +400,6 @@ cdef class QueueCore:
         return 0
 
 
-cdef inline Lock* own_lock(Call* call) noexcept nogil:
-    cdef Shared* shared = call.queue.shared
-    return &shared.outlet.lock if call.line == &shared.dequeuers else &shared.inlet.lock
-
-
-cdef inline void wake_sleepers(Call* call) noexcept nogil:
-    while call.bell_count:
-        call.bell_count -= 1
-        wake_all(call.bells[call.bell_count])
+cdef Outcome give_up(Call* call) noexcept nogil:
+    (<Job*>call).action = steps.give_up
+    return run_under_both(call)

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
-from shmres._core.base.tickets cimport Line
+from shmres._core.base.line cimport Line
 from shmres._core.queue.state cimport Queue
 
 

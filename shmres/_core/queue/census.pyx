@@ -3,8 +3,8 @@
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
-from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY
-from shmres._core.base.tickets cimport is_sound
+from shmres._core.base.line cimport is_sound
+from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
 from shmres._core.elements.cells cimport (
     FREE,
     NEXT,
@@ -19,6 +19,7 @@ from shmres._core.elements.cells cimport (
 )
 from shmres._core.elements.layout cimport FIXED, MAX_RANK, Component
 from shmres._core.queue.state cimport (
+    FAILED,
     FAILURE_BYTES,
     LINES,
     Shared,
@@ -72,7 +73,10 @@ cdef bint has_sound_counts(Queue* queue) noexcept nogil:
     cdef Shared* shared = queue.shared
     cdef uint64_t most = min(<int64_t>shared.cell_count, queue.capacity)
     for index in range(<int>LINES):
-        if not is_sound(line_at(shared, index)):
+        if not is_sound(line_at(shared, index), <Segment>queue.segment):
+            return False
+    for number in range(shared.producers.room):
+        if shared.producers.tickets[number].ending > FAILED:
             return False
     return (shared.outlet.dequeued <= shared.outlet.admitted <= shared.inlet.enqueued
             and shared.inlet.enqueued - shared.outlet.dequeued <= most

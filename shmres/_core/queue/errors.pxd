@@ -1,4 +1,5 @@
-from shmres._core.queue.call cimport Call, Outcome
+from shmres._core.base.call cimport Outcome
+from shmres._core.queue.job cimport Job
 
 
-cdef object explain(Outcome outcome, Call* call)
+cdef object explain(Outcome outcome, Job* job)

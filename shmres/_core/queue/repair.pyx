@@ -3,9 +3,9 @@
 from libc.stdint cimport int64_t, uint32_t
 from libc.stdlib cimport free
 
+from shmres._core.base.line cimport Line, first_dead, leave_line
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
 from shmres._core.base.system cimport commit32, now
-from shmres._core.base.tickets cimport FAILED, Line, leave_line
 from shmres._core.base.waiting cimport MILLISECOND
 from shmres._core.elements.cells cimport FREE, release_cells
 from shmres._core.queue.census cimport (
@@ -16,6 +16,7 @@ from shmres._core.queue.census cimport (
     new_census,
 )
 from shmres._core.queue.state cimport (
+    FAILED,
     LINES,
     Shared,
     admit,
@@ -30,13 +31,6 @@ from shmres._core.queue.state cimport (
 
 cdef enum:
     LONGEST_REST = 500 * MILLISECOND
-
-
-cdef uint32_t first_dead(Queue* queue, Line* line, uint32_t number) noexcept nogil:
-    """The first ticket from `number` on whose member is dead, or 0."""
-    while number != 0 and (<Segment>queue.segment).is_alive(line.tickets[number].member):
-        number = line.tickets[number].next
-    return number
 
 
 cdef inline bint is_due(int64_t due, int64_t time) noexcept nogil:
@@ -54,7 +48,7 @@ cdef inline bint could_end_quietly(Queue* queue) noexcept nogil:
 
 
 cdef inline void probe(Queue* queue, Line* line) noexcept nogil:
-    if first_dead(queue, line, line.head):
+    if first_dead(line, <Segment>queue.segment, line.head):
         commit32(&queue.shared.outlet.lock.damaged, True)
 
 
@@ -120,10 +114,10 @@ cdef void drop_dead_tickets(Queue* queue) noexcept nogil:
 
     for index in range(<int>LINES):
         line = line_at(shared, index)
-        number = first_dead(queue, line, line.head)
+        number = first_dead(line, <Segment>queue.segment, line.head)
         while number != 0:
             if line == &shared.producers and line.tickets[number].member != 0:
                 end_producer(queue, number, FAILED, "", 0)
             else:
                 leave_line(line, number)
-            number = first_dead(queue, line, line.tickets[number].next)
+            number = first_dead(line, <Segment>queue.segment, line.tickets[number].next)

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from shmres._core.base.line cimport Line
 from shmres._core.base.lock cimport Lock
 from shmres._core.base.system cimport load64
-from shmres._core.base.tickets cimport FAILED, FINISHED, Line
 from shmres._core.elements.cells cimport ARRIVALS, POOL, Cells, Index, entry, positions_for
 from shmres._core.queue.philox cimport Philox
 
@@ -20,6 +20,9 @@ cdef enum:
 
 cdef enum:
     OPEN, CLOSED, CANCELLED
+
+cdef enum Ending:    # of a producer block
+    RUNNING, FINISHED, FAILED
 
 cdef struct Inlet:
     Lock lock

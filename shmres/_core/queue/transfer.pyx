@@ -2,13 +2,21 @@
 
 from libc.stdint cimport int64_t
 
+from shmres._core.base.call cimport DONE
 from shmres._core.base.system cimport prefetch
-from shmres._core.base.tickets cimport FINISHED
 from shmres._core.base.transfer cimport Sink
-from shmres._core.elements.cells cimport Cells, Stream, cell_data, next_run, positions_for, stream_at
+from shmres._core.elements.cells cimport (
+    Cells,
+    Stream,
+    cell_data,
+    next_run,
+    positions_for,
+    stream_at,
+)
 from shmres._core.queue.census cimport MALFORMED, measure
 from shmres._core.queue.state cimport (
     CANCELLED,
+    FINISHED,
     OPEN,
     Shared,
     admit,
@@ -24,9 +32,9 @@ cdef enum:
     AHEAD = 8
 
 
-cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
+cdef Outcome save_elements(Queue* queue, Job* job) noexcept nogil:
     """Under the outlet's lock, which keeps the elements in their cells. Enqueues may go on."""
-    cdef Save* save = <Save*>call
+    cdef Save* save = <Save*>job
     cdef Shared* shared = queue.shared
     admit(queue)
     cdef int64_t count = pool_size(queue), place
@@ -44,7 +52,7 @@ cdef Outcome save_elements(Queue* queue, Call* call) noexcept nogil:
             size = measure(queue, cell, MALFORMED)
             (<Sink>save.sink).put(<char*>&size, sizeof(size))
         put_element(&queue.cells, cell, size, <Sink>save.sink)
-    return Outcome.DONE
+    return DONE
 
 
 cdef inline uint64_t stride_of(Queue* queue) noexcept nogil:

@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from shmres._core.base.lock cimport Lock, run_locked
+from shmres._core.base.call cimport DONE, OWN_OUTCOMES, Call, Outcome, run_call, start_call
+from shmres._core.base.lock cimport Lock
 from shmres._core.base.segment cimport Mapping, Segment, check_usable
 from shmres._core.base.system cimport commit64, load64
 
@@ -16,14 +17,15 @@ cdef struct Shared:
     Position[2] positions
     uint64_t[21] spare
 
-cdef struct Move:
-    Shared* shared
-    uint64_t version
-    Position position
+cdef enum:
+    OVERTAKEN = OWN_OUTCOMES    # the position is not the one that the job was made for
 
-cdef struct Claim:
+cdef struct Job:
+    Call call
     Shared* shared
-    uint64_t file, records, count, start
+    uint64_t version        # to replace: the one expected
+    Position position       # the new one
+    uint64_t file, records, count   # to advance
 
 
 cdef class Cursor:
@@ -51,40 +53,41 @@ cdef class Cursor:
                 return version, position
 
     def advance(self, uint64_t file, uint64_t records, uint64_t count, int64_t deadline):
-        """Claim `count` of the `records` of `file`, if they are next. Gives the first, or None."""
+        """Take `count` of the `records` of `file`, if they are next. Gives the first, or None."""
         check_usable(self.segment)
-        cdef Claim claim = Claim(self.shared, file, records, count, 0)
-        if run_locked(self.segment, &self.shared.lock, try_claim, &claim, deadline):
-            return claim.start
+        cdef Job job
+        start_call(&job.call, self.segment, &self.shared.lock, try_advance, deadline)
+        job.shared, job.file, job.records, job.count = self.shared, file, records, count
+        if run_call(&job.call) == DONE:
+            return job.position.record - count
 
     def replace(self, version, position, deadline):
         """Move to `position`, unless someone else has moved since `version`."""
-        cdef Move move = Move(self.shared, version, Position(0, 0, 0, 0))
-        (move.position.file, move.position.record, move.position.produced,
-         move.position.completed) = position
-        return bool(run_locked(self.segment, &self.shared.lock, try_move, &move, deadline))
+        cdef Job job
+        start_call(&job.call, self.segment, &self.shared.lock, try_replace, deadline)
+        job.shared, job.version = self.shared, version
+        (job.position.file, job.position.record, job.position.produced,
+         job.position.completed) = position
+        return run_call(&job.call) == DONE
 
 
-cdef int try_claim(void* argument) noexcept nogil:
-    cdef Claim* claim = <Claim*>argument
-    cdef Shared* shared = claim.shared
-    cdef Move move
-    move.shared, move.version = shared, shared.version
-    move.position = shared.positions[shared.version % 2]
-    claim.start = move.position.record
-    cdef uint64_t left = claim.records - min(claim.start, claim.records)
-    if move.position.file != claim.file or left < claim.count:
-        return False
-    move.position.record += claim.count
-    move.position.produced += claim.count
-    return try_move(&move)
+cdef Outcome try_advance(Call* call) noexcept nogil:
+    cdef Job* job = <Job*>call
+    job.version = job.shared.version
+    job.position = job.shared.positions[job.version % 2]
+    cdef uint64_t left = job.records - min(job.position.record, job.records)
+    if job.position.file != job.file or left < job.count:
+        return OVERTAKEN
+    job.position.record += job.count
+    job.position.produced += job.count
+    return try_replace(call)
 
 
-cdef int try_move(void* argument) noexcept nogil:
-    cdef Move* move = <Move*>argument
-    if move.shared.version != move.version:
-        return False
-    move.shared.positions[(move.version + 1) % 2] = move.position
+cdef Outcome try_replace(Call* call) noexcept nogil:
+    cdef Job* job = <Job*>call
+    if job.shared.version != job.version:
+        return OVERTAKEN
+    job.shared.positions[(job.version + 1) % 2] = job.position
     # Commit. Killed before: the records go to someone else. After: they are lost with the caller.
-    commit64(&move.shared.version, move.version + 1)
-    return True
+    commit64(&job.shared.version, job.version + 1)
+    return DONE

@@ -7,17 +7,18 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
-from shmres._core.base cimport tokens
-from shmres._core.base.lock cimport run_locked, run_locked_soon
+from shmres._core.base.call cimport DONE, FAULT, Outcome, run_call, run_step_soon, start_call
+from shmres._core.base.line cimport Line
 from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.base.system cimport load32, load64
 from shmres._core.base.transfer cimport Sink, Source
-from shmres._core.base.waiting cimport deadline_after
+from shmres._core.base.waiting cimport NEVER, deadline_after
+from shmres._core.base.waiting_room cimport Election, WaitingRoom
 from shmres._core.table cimport steps
 from shmres._core.table.buckets cimport Extent, Slot, find, hash_of, value_of
 from shmres._core.table.items cimport Batch, Items, Span, ascii_span, free_blobs, item, start_blobs
 from shmres._core.table.state cimport Shared, Table, discard, follow, move_to, rebuild, unmap
-from shmres._core.table.steps cimport Action, Job, Outcome
+from shmres._core.table.steps cimport Action, Job
 from shmres._core.table.transfer cimport Save, check_extent, load_extent, save_extent
 
 from shmres import errors
@@ -33,6 +34,7 @@ cdef class TableCore:
     cdef Table table
     cdef Segment segment
     cdef Mapping mapping
+    cdef WaitingRoom room       # a HashTable's
     cdef bint mutable
     cdef bint readable          # a HashTable's contents are committed and mapped
     cdef object key_type, value_type
@@ -47,7 +49,10 @@ cdef class TableCore:
         self.mapping = segment.map(segment.body, sizeof(Shared))
         cdef Table* table = &self.table
         table.shared, table.segment = <Shared*>self.mapping.address, <void*>segment
-        table.start = segment.body + whole_pages(sizeof(Shared))
+        cdef uint64_t line_bytes = 0 if mutable or segment.header.version == 1 else sizeof(Line)
+        table.start = segment.body + whole_pages(sizeof(Shared) + line_bytes)
+        if not mutable:
+            self.room = WaitingRoom(segment, segment.body + sizeof(Shared), table.start)
         table.view.text_keys = key_type.is_text
         if not value_type.is_blob and value_type.fixed_bytes <= 8:
             table.view.inline_bytes = value_type.fixed_bytes
@@ -127,20 +132,20 @@ cdef class TableCore:
         cdef Job job = self.new_job(NULL, NULL)
         job.action = steps.count
         if self.mutable:    # so that a repair that is due happens first, if it can
-            run_locked_soon(self.segment, &shared.lock, steps.run_action, &job)
+            run_step_soon(&job.call, steps.run_action)
         return shared.extents[load64(&shared.generation) % 2].size
 
     def export(self, bint with_values, timeout):
         cdef Batch keys = Batch.__new__(Batch), values = Batch.__new__(Batch)
         cdef Job job = self.new_job(&keys.items, &values.items if with_values else NULL)
-        job.slow = True
+        job.call.is_long = True
         self.run(&job, steps.export, timeout)
         return keys, values
 
     def check(self, timeout=None, bint distrust=False):
         """Assert the invariants, after any repair that is due; with `distrust`, only bounds."""
         cdef Job job = self.new_job(NULL, NULL)
-        job.slow = True
+        job.call.is_long = True
         if self.is_initialized():
             self.run(&job, steps.audit if distrust else steps.check, timeout)
 
@@ -150,9 +155,16 @@ cdef class TableCore:
         check_usable(self.segment)
         return self.mutable or bool(load32(&self.table.shared.initialized))
 
-    def take_builder_token(self):
-        return tokens.take(self.segment.fd, KIND_TOKENS + BUILDER_TOKEN, shared=False,
-                           inherited=False)
+    def wait_initialized(self, timeout):
+        cdef int64_t deadline = deadline_after(timeout, self.segment.label)
+        if not self.room.wait_until(self.is_initialized, deadline, KIND_TOKENS + BUILDER_TOKEN):
+            raise errors.DeadlineExceededError(
+                f"timed out waiting for {self.segment.label} to be initialized")
+
+    def election(self, timeout):
+        """Of the one caller who may `build`."""
+        return Election(self.room, KIND_TOKENS + BUILDER_TOKEN, self.is_initialized,
+                        deadline_after(timeout, self.segment.label))
 
     def build(self, Batch keys, Batch values):
         """Fill the table. Returns None, or the index of a key that has two values."""
@@ -161,14 +173,14 @@ cdef class TableCore:
         for is_retry in (False, True):
             with nogil:
                 outcome = steps.build(&self.table, &job)
-            if outcome != steps.FAULT:
+            if outcome != FAULT:
                 return job.done if outcome == steps.CONFLICT else None
             if is_retry or not self.segment.made_room(self.table.error):
                 raise self.explain()
 
     def holds_exactly(self, Batch keys, Batch values):
         cdef Job job = self.new_job(&keys.items, &values.items)
-        return self.run(&job, steps.compare, None) == steps.DONE
+        return self.run(&job, steps.compare, None) == DONE
 
     # Changing a mutable table.
 
@@ -193,14 +205,14 @@ cdef class TableCore:
         cdef Batch values = Batch.of_array(ids, len(keys))
         cdef Job job = self.new_job(&keys.items, &values.items)
         job.found, job.id_limit = <uint8_t*>cnp.PyArray_DATA(added), limit
-        return ids if self.run(&job, steps.assign_ids, timeout) == steps.DONE else None
+        return ids if self.run(&job, steps.assign_ids, timeout) == DONE else None
 
     # Checkpoints.
 
     def save(self, Sink sink, timeout):
         cdef Save save
         save.job, save.sink = self.new_job(NULL, NULL), <void*>sink
-        save.job.slow = True
+        save.job.call.is_long = True
         self.run(&save.job, save_extent, timeout)
         cdef dict extent = save.extent
         del extent["offset"], extent["spare"]
@@ -226,34 +238,26 @@ cdef class TableCore:
         cdef Job job
         memset(&job, 0, sizeof(Job))
         job.table, job.keys, job.values = &self.table, keys, values
-        job.slow = keys != NULL and keys.count >= MANY_KEYS
+        start_call(&job.call, self.segment, &self.table.shared.lock, steps.run_action, NEVER)
+        job.call.repair = steps.run_repair
+        job.call.is_long = keys != NULL and keys.count >= MANY_KEYS
         return job
 
-    cdef int run(self, Job* job, Action action, timeout) except -1:
+    cdef Outcome run(self, Job* job, Action action, timeout) except -1:
         """Returns DONE, CONFLICT or OUT_OF_IDS."""
-        cdef int64_t deadline = deadline_after(timeout, self.segment.label)
-        cdef int outcome
-        job.action = action
+        cdef Outcome outcome
+        job.action, job.call.deadline = action, deadline_after(timeout, self.segment.label)
         if self.mutable:
             check_usable(self.segment)
-            outcome = self.run_under_lock(job, deadline)
-            if outcome == steps.MUST_GROW:
-                job.slow = True
-                outcome = self.run_under_lock(job, deadline)
-            if outcome == steps.FAULT and self.segment.made_room(self.table.error):
-                outcome = self.run_under_lock(job, deadline)
-        elif self.check_readable() and job.slow:
+            return run_call(&job.call)
+        if self.check_readable() and job.call.is_long:
             with nogil:
                 outcome = action(&self.table, job)
         else:
             outcome = action(&self.table, job)
-        if outcome == steps.FAULT:
+        if outcome == FAULT:
             raise self.explain()
         return outcome
-
-    cdef inline int run_under_lock(self, Job* job, int64_t deadline) except -1:
-        return run_locked(self.segment, &self.table.shared.lock, steps.run_action, job, deadline,
-                          job.slow)
 
     cdef inline int check_readable(self) except -1:
         check_usable(self.segment)

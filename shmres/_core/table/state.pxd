@@ -4,7 +4,8 @@ from shmres._core.base.lock cimport Lock
 from shmres._core.table.buckets cimport SLOTS, Extent, View
 
 
-# A table's shared bytes, up to its extent. Zeroes are a table without one.
+# A table's shared bytes, up to its extent. Zeroes are a table without one. A HashTable's waiting
+# line follows: whole in version 2, and in version 1 as much of it as fits the page.
 cdef struct Shared:
     Lock lock               # only a mutable table's is used
     uint32_t initialized    # setting it commits a HashTable's contents

@@ -11,7 +11,7 @@ from shmres._core.base.segment cimport (
     populate,
     whole_pages,
 )
-from shmres._core.base.system cimport commit32, commit64, load64, prefetch
+from shmres._core.base.system cimport commit64, load64, prefetch
 from shmres._core.table.buckets cimport (
     CHUNK,
     LENGTH_BITS,
@@ -166,7 +166,6 @@ cdef bint repair(Table* table) noexcept nogil:
         return False
     extent.size, extent.room = size, min(extent.room, entries_for(extent.bucket_count) - size)
     release_all_but(table, extent)
-    commit32(&table.shared.lock.damaged, False)
     return True
 
 

@@ -1,21 +1,20 @@
 from libc.stdint cimport uint8_t, uint64_t
 
+from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome
 from shmres._core.table.items cimport Items, Span
 from shmres._core.table.state cimport Table
 
 
-cdef enum Outcome:
-    DONE
-    MUST_GROW
-    CONFLICT        # at `done`, a key has two different values
+cdef enum:
+    CONFLICT = OWN_OUTCOMES     # at `done`, a key has two different values
     OUT_OF_IDS
-    FAULT           # see the table's `error`
 
 cdef struct Job
 
 ctypedef Outcome (*Action)(Table* table, Job* job) noexcept nogil
 
 cdef struct Job:
+    Call call               # only a slow step may rebuild the table
     Table* table
     Action action
     Items* keys
@@ -26,9 +25,9 @@ cdef struct Job:
     uint64_t count          # a result: absent keys, or entries
     uint64_t next_id        # at least this, before the values are stored
     uint64_t id_limit
-    bint slow               # it runs without the GIL, and so may rebuild the table
 
-cdef int run_action(void* job) noexcept nogil
+cdef Outcome run_action(Call* call) noexcept nogil
+cdef Outcome run_repair(Call* call) noexcept nogil
 cdef Outcome look_up(Table* table, Job* job) noexcept nogil
 cdef Outcome count(Table* table, Job* job) noexcept nogil
 cdef Outcome export(Table* table, Job* job) noexcept nogil

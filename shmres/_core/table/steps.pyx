@@ -3,6 +3,7 @@
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
+from shmres._core.base.call cimport DONE, FAULT, RETRY_SLOWLY
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY
 from shmres._core.base.system cimport commit32, commit64, prefetch
 from shmres._core.table.buckets cimport (
@@ -49,12 +50,20 @@ cdef enum:
     SMALL_TABLE = 1 << 16   # bytes that are not worth giving back
 
 
-cdef int run_action(void* argument) noexcept nogil:
-    """The Step for every call on a mutable table: catch up with rebuilds and deaths, then act."""
-    cdef Job* job = <Job*>argument
-    if not follow(job.table) or (job.table.shared.lock.damaged and not repair(job.table)):
-        return FAULT
-    return job.action(job.table, job)
+cdef Outcome run_action(Call* call) noexcept nogil:
+    """The Step for every call on a mutable table. An action's FAULT is in the table's `error`."""
+    cdef Job* job = <Job*>call
+    cdef Outcome outcome = job.action(job.table, job) if follow(job.table) else FAULT
+    call.error, call.bytes_needed = job.table.error, job.table.bytes_needed
+    return outcome
+
+
+cdef Outcome run_repair(Call* call) noexcept nogil:
+    cdef Table* table = (<Job*>call).table
+    if follow(table) and repair(table):
+        return DONE
+    call.error = table.error
+    return FAULT
 
 
 cdef Outcome fault(Job* job, int error) noexcept nogil:
@@ -230,8 +239,8 @@ cdef inline bint has_room(View* view, bint is_new, Span key, Span value) noexcep
 
 cdef Outcome make_room(Table* table, Job* job, uint64_t cost) noexcept nogil:
     """Rebuild at twice what is live, which drops garbage and pays for itself before the next."""
-    if not job.slow:
-        return MUST_GROW
+    if not job.call.is_slow:
+        return RETRY_SLOWLY
     cdef View* view = &table.view
     cdef uint64_t entries = max(2 * view.extent.size, <uint64_t>LEAST_ENTRIES), heap_bytes = 0
     if view.text_keys or not view.inline_bytes:
@@ -277,8 +286,8 @@ cdef Outcome remove(Table* table, Job* job) noexcept nogil:
             job.count += not erase(view, item(job.keys, job.done + index), hashes[index])
         job.done += length
     if (table.mapped_bytes > SMALL_TABLE and view.extent.size < view.bucket_count
-            and make_room(table, job, 0) == MUST_GROW):
-        return MUST_GROW
+            and make_room(table, job, 0) == RETRY_SLOWLY):
+        return RETRY_SLOWLY
     return DONE     # If there was no room to shrink into, it stays as it is.
 
 

@@ -1,7 +1,8 @@
+from shmres._core.base.call cimport Outcome
 from shmres._core.base.transfer cimport Source
 from shmres._core.table.buckets cimport Extent
 from shmres._core.table.state cimport Table
-from shmres._core.table.steps cimport Job, Outcome
+from shmres._core.table.steps cimport Job
 
 
 cdef struct Save:

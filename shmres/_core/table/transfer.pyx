@@ -2,6 +2,7 @@
 
 from libc.stdint cimport uint64_t
 
+from shmres._core.base.call cimport DONE
 from shmres._core.base.transfer cimport Sink
 from shmres._core.table.buckets cimport Bucket, View
 from shmres._core.table.state cimport count_entries, entries_for, has_sound_counts
@@ -13,7 +14,7 @@ cdef Outcome save_extent(Table* table, Job* job) noexcept nogil:
     save.extent, job.next_id = view.extent[0], table.shared.next_id
     (<Sink>save.sink).put(view.heap, view.extent.heap_used)
     (<Sink>save.sink).put(<char*>view.buckets, view.bucket_count * sizeof(Bucket))
-    return Outcome.DONE
+    return DONE
 
 
 cdef int check_extent(Extent* extent, Source source) except -1:

@@ -16,21 +16,13 @@ from libc.string cimport memcpy, memset
 from posix.mman cimport PROT_READ, mprotect
 
 from shmres._core.base cimport tokens
-from shmres._core.base.lock cimport run_locked
+from shmres._core.base.call cimport Outcome, run_call, start_call
+from shmres._core.base.line cimport Line
 from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
-from shmres._core.base.system cimport (
-    LONG_COPY,
-    commit32,
-    exchange32,
-    increment32,
-    load32,
-    load64,
-    now,
-    sleep_while,
-    wake_all,
-)
+from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
 from shmres._core.base.transfer cimport Sink, Source
-from shmres._core.base.waiting cimport NAP, check_interruptions, deadline_after
+from shmres._core.base.waiting cimport NEVER, deadline_after
+from shmres._core.base.waiting_room cimport WaitingRoom
 from shmres._core.variable cimport steps
 from shmres._core.variable.state cimport (
     BUFFERS,
@@ -48,7 +40,7 @@ from shmres._core.variable.state cimport (
     unmap_all,
     version_of,
 )
-from shmres._core.variable.steps cimport Action, Job, Kernel, Outcome, Piece
+from shmres._core.variable.steps cimport ALL_PINNED, STALE, VIEWED, Action, Job, Kernel, Piece
 
 from shmres import errors
 
@@ -93,6 +85,7 @@ cdef class VariableCore:
     cdef Shared* shared
     cdef Segment segment
     cdef Mapping mapping
+    cdef WaitingRoom room
     cdef dict pins          # weak, by buffer: a process needs only one pin of each
     cdef dict read_maps     # by buffer, with its offset: kept, so that page tables stay filled
 
@@ -103,9 +96,11 @@ cdef class VariableCore:
         self.variable.shared = self.shared = <Shared*>self.mapping.address
         self.variable.segment = <void*>segment
         self.pins, self.read_maps = {}, {}
+        cdef uint64_t line_bytes = sizeof(Line) if create or self.shared.has_whole_line else 0
+        cdef uint64_t end = segment.body + whole_pages(sizeof(Shared) + line_bytes)
+        self.room = WaitingRoom(segment, segment.body + sizeof(Shared), end)
         if create:
-            self.shared.buffer_count = 1
-            self.shared.end = segment.body + whole_pages(sizeof(Shared))
+            self.shared.buffer_count, self.shared.has_whole_line, self.shared.end = 1, True, end
 
     def __dealloc__(self):
         unmap_all(&self.variable)
@@ -169,19 +164,7 @@ cdef class VariableCore:
 
     def wait_newer(self, version, int64_t deadline):
         """Return whether a newer version came in time."""
-        cdef uint32_t writes
-        cdef int64_t left
-        while self.version() <= version:
-            left = deadline - now()
-            if left <= 0:
-                return False
-            writes = load32(&self.shared.writes)
-            exchange32(&self.shared.has_waiters, True)
-            if self.version() <= version:
-                with nogil:
-                    sleep_while(&self.shared.writes, writes, min(left, <int64_t>NAP))
-            check_interruptions(self.segment)
-        return True
+        return self.room.wait_until(lambda: self.version() > version, deadline)
 
     def stats(self):
         cdef uint64_t head = load64(&self.shared.head)
@@ -285,6 +268,8 @@ cdef class VariableCore:
     cdef inline Job new_job(self, uint64_t layout, Piece* pieces, int count) noexcept:
         cdef Job job
         memset(&job, 0, sizeof(Job))
+        start_call(&job.call, self.segment, &self.shared.lock, steps.run_action, NEVER)
+        job.call.repair = steps.run_repair
         job.variable, job.layout = &self.variable, layout
         job.pieces, job.piece_count = pieces, count
         return job
@@ -299,36 +284,29 @@ cdef class VariableCore:
 
     cdef object run(self, Job* job, Action action, int64_t deadline, uint64_t work):
         check_usable(self.segment)
-        job.action = action
-        cdef int outcome
-        for is_retry in (False, True):
-            outcome = run_locked(self.segment, &self.shared.lock, steps.run_action, job, deadline,
-                                 work >= LONG_COPY)
-            if outcome != Outcome.FAULT:
-                break
-            if is_retry or not self.segment.made_room(self.variable.error):
-                raise self.explain()
-        if outcome == Outcome.VIEWED:
+        job.action, job.call.deadline, job.call.is_long = action, deadline, work >= LONG_COPY
+        cdef Outcome outcome
+        try:
+            outcome = run_call(&job.call)
+        except errors.ResourceExhaustedError as error:
+            if job.call.error != ENOSPC:
+                raise
+            raise self.blame_snapshots(error) from None
+        if outcome == ALL_PINNED:
+            raise self.blame_snapshots(
+                f"{self.segment.label} has reached its limit of {BUFFERS - 1:,} buffers")
+        if outcome == VIEWED:
             raise errors.FailedPreconditionError(
                 f"{self.segment.label} has an unlocked_view() in some process, so it must keep its "
                 f"shape and stay in copy-on-read mode; drop every such array first")
-        return None if outcome == Outcome.STALE else version_of(job.head)
+        return None if outcome == STALE else version_of(job.head)
 
     cdef object announce(self, version):
-        increment32(&self.shared.writes)    # Killed before this: waiters find it after a nap.
-        if load32(&self.shared.has_waiters):
-            commit32(&self.shared.has_waiters, False)
-            wake_all(&self.shared.writes)
+        self.room.announce()
         return version
 
-    cdef object explain(self):
-        if self.variable.error not in (0, ENOSPC):
-            return self.segment.error_for(self.variable.error, self.variable.bytes_needed)
+    cdef object blame_snapshots(self, problem):
         pinned = [buffer["bytes"] for buffer in self.stats()["buffers"] if buffer["pinned"]]
-        if self.variable.error:
-            problem = self.segment.error_for(self.variable.error, self.variable.bytes_needed)
-        else:
-            problem = f"{self.segment.label} has reached its limit of {BUFFERS - 1:,} buffers"
         return errors.ResourceExhaustedError(
             f"{problem}. Snapshots pin {sum(pinned):,} bytes in {len(pinned):,} buffers, which "
             f"dropping their arrays would free. The old value stands")

@@ -34,9 +34,8 @@ cdef struct Shared:
     Lock lock                   # writers hold it for a whole write, as do readers that copy
     uint32_t viewed             # VIEW_TOKEN is worth probing
     uint32_t buffer_count       # no buffer from here on was ever used
-    uint32_t writes             # a futex for wait_newer(),
-    uint32_t has_waiters        # which sets this
-    uint32_t spare_word
+    uint32_t[2] retired         # the first release's waiters still write these
+    uint32_t has_whole_line     # a waiting line follows; if 0, only as much of it as fits the page
     uint64_t head
     uint64_t end                # of the ranges handed out
     uint64_t copies

@@ -206,5 +206,4 @@ cdef bint repair(Variable* variable) noexcept nogil:
         commit64(&buffer.stamp, 0)
     if not shared.head & COPY_ON_READ:
         commit64(&current(variable).stamp, version)
-    commit32(&shared.lock.damaged, False)
     return True

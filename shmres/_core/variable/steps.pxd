@@ -1,15 +1,15 @@
 from libc.stdint cimport int64_t, uint64_t
 
+from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome
 from shmres._core.variable.state cimport Variable
 
 
 ctypedef void (*Kernel)(char* out, const char* a, const char* b, size_t size) noexcept nogil
 
-cdef enum Outcome:
-    DONE
-    STALE       # the value's layout is no longer the one that the job was made for
-    VIEWED      # an unlocked view forbids it
-    FAULT       # see the variable's `error`
+cdef enum:
+    STALE = OWN_OUTCOMES    # the value's layout is no longer the one that the job was made for
+    VIEWED                  # an unlocked view forbids it
+    ALL_PINNED              # no buffer is left to write
 
 cdef struct Piece:          # one array of a value
     uint64_t offset         # in the buffer
@@ -22,6 +22,7 @@ cdef struct Job
 ctypedef Outcome (*Action)(Variable* variable, Job* job) noexcept nogil
 
 cdef struct Job:
+    Call call
     Variable* variable
     Action action
     uint64_t layout         # expected; 0 before the first value
@@ -34,7 +35,8 @@ cdef struct Job:
     void* sink              # of a checkpoint
     uint64_t head           # as the job left it
 
-cdef int run_action(void* job) noexcept nogil
+cdef Outcome run_action(Call* call) noexcept nogil
+cdef Outcome run_repair(Call* call) noexcept nogil
 cdef Outcome look(Variable* variable, Job* job) noexcept nogil
 cdef Outcome check(Variable* variable, Job* job) noexcept nogil
 cdef Outcome copy_out(Variable* variable, Job* job) noexcept nogil

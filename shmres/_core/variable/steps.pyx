@@ -2,6 +2,7 @@
 
 from libc.string cimport memcpy, memmove
 
+from shmres._core.base.call cimport DONE, FAULT, fault
 from shmres._core.base.segment cimport BEYOND_REPAIR
 from shmres._core.base.system cimport commit64, finish_streaming, prefetch, stream
 from shmres._core.base.transfer cimport Sink
@@ -34,19 +35,24 @@ cdef enum:
     NEXT_VERSION = 1 << VERSION_SHIFT
 
 
-cdef int run_action(void* argument) noexcept nogil:
-    """The Step for every call."""
-    cdef Job* job = <Job*>argument
+cdef Outcome run_action(Call* call) noexcept nogil:
+    """The Step for every call. An action's FAULT is in the variable's `error`."""
+    cdef Job* job = <Job*>call
     cdef Variable* variable = job.variable
-    if variable.shared.lock.damaged and not repair(variable):
-        return FAULT
     if current(variable).layout != job.layout:
         return STALE
-    if job.layout and address_of(variable, buffer_of(variable.shared.head)) == NULL:
-        return FAULT
-    cdef Outcome outcome = job.action(variable, job)
+    cdef Outcome outcome = FAULT
+    if not job.layout or address_of(variable, buffer_of(variable.shared.head)) != NULL:
+        outcome = job.action(variable, job)
     job.head = variable.shared.head
-    return outcome
+    if outcome != FAULT:
+        return outcome
+    return fault(call, variable.error, variable.bytes_needed) if variable.error else ALL_PINNED
+
+
+cdef Outcome run_repair(Call* call) noexcept nogil:
+    cdef Variable* variable = (<Job*>call).variable
+    return DONE if repair(variable) else fault(call, variable.error, 0)
 
 
 cdef inline char* value_of(Variable* variable) noexcept nogil:

@@ -1,0 +1,205 @@
+"""The driver of every call that takes a lock: it locks, repairs, waits, retries and explains."""
+
+from shmres._core.base.line cimport NO_TICKET
+from shmres._core.base.lock cimport LOCK_BUSY, run_locked, run_locked_soon, run_within_nap
+from shmres._core.base.segment cimport NOBODY
+from shmres._core.base.system cimport (
+    add64,
+    commit32,
+    load32,
+    now,
+    relax,
+    replace32,
+    sleep_while,
+)
+from shmres._core.base.waiting cimport LONGEST_NAP, MILLISECOND, NAP, check_interruptions
+
+from shmres.errors import FailedPreconditionError, ResourceExhaustedError
+
+cdef enum:
+    SPIN = 20000    # nanoseconds: about what a sleep and a wake-up would cost the two sides
+    LOOKS = 3       # few, so that the other side gets a run of calls with the lock to itself
+    INNER_LOCK_BUSY = -3
+
+
+cdef Outcome run_call(Call* call) except -1:
+    """Take the step until it gives DONE or one of its kind's own outcomes, or until TIMED_OUT.
+
+    The call keeps its ticket, if its step did not return it, unless it raises or times out.
+    """
+    cdef Outcome outcome
+    try:
+        outcome = take_step(call, call.is_long or call.patience != FRESH)
+        if DONE < outcome < OWN_OUTCOMES:
+            outcome = keep_trying(call, outcome)
+    except BaseException:
+        if call.ticket:
+            end_call(call, call.give_up)
+        raise
+    if outcome == TIMED_OUT:
+        end_call(call, call.give_up)
+    return outcome
+
+
+cdef Outcome keep_trying(Call* call, Outcome outcome) except -1:
+    cdef bint has_retried = False
+    while BLOCKED <= outcome < OWN_OUTCOMES:
+        if outcome == BLOCKED:
+            if call.patience == LAST_TRY:
+                return TIMED_OUT
+            sleep_in_line(call)
+        elif outcome == FORKED:
+            raise FailedPreconditionError(
+                f"this process was forked in the middle of a call on "
+                f"{(<Segment>call.segment).label}; call it again")
+        elif outcome == FAULT:
+            if has_retried or not could_succeed(call):
+                raise explain(call)
+            has_retried = True
+        outcome = take_step(call, outcome != BLOCKED or call.is_long or call.patience != FRESH)
+    if call.patience == OVERDUE:
+        call.patience = FRESH
+    return outcome
+
+
+cdef bint could_succeed(Call* call) except -1:
+    """After a fault. A step that finds NO_TICKET in `error` looks for dead members' tickets."""
+    return call.error == NO_TICKET or (<Segment>call.segment).made_room(call.error)
+
+
+cdef object explain(Call* call):
+    cdef Segment segment = <Segment>call.segment
+    if call.error == NO_TICKET:
+        return ResourceExhaustedError(
+            f"too many calls at once: {segment.label} has {call.line.limit - 1:,} such calls under "
+            f"way, which is the limit; use fewer, or more resources")
+    return segment.error_for(call.error, call.bytes_needed)
+
+
+# One step.
+
+cdef inline Outcome take_step(Call* call, bint is_slow) except -1:
+    cdef Outcome outcome
+    call.is_slow = is_slow
+    if is_slow and call.outer_lock != NULL:
+        outcome = take_step_under_both(call)
+    else:
+        outcome = run_locked(<Segment>call.segment, call.lock, repair_and_step, call,
+                             call.deadline, is_slow)
+    wake_sleepers(call)
+    return outcome
+
+
+cdef Outcome take_step_under_both(Call* call) except -1:
+    cdef Segment segment = <Segment>call.segment
+    cdef Outcome outcome
+    while (outcome := run_locked(segment, call.outer_lock, take_inner_lock, call, call.deadline,
+                                 True)) == INNER_LOCK_BUSY:
+        # Wait for it alone, so that a stopped holder of one lock does not block the other.
+        run_locked(segment, call.inner_lock, do_nothing, call, call.deadline, True)
+        check_interruptions(segment)
+    return outcome
+
+
+cdef int take_inner_lock(void* argument) noexcept nogil:
+    cdef Call* call = <Call*>argument
+    cdef int outcome = run_within_nap(<Segment>call.segment, call.inner_lock, step_unless_forked,
+                                      call, 10 * MILLISECOND)
+    return INNER_LOCK_BUSY if outcome == LOCK_BUSY else outcome
+
+
+cdef int do_nothing(void* argument) noexcept nogil:
+    return DONE
+
+
+cdef int repair_and_step(void* argument) noexcept nogil:
+    cdef Call* call = <Call*>argument
+    cdef Outcome outcome
+    if call.lock.damaged and call.repair != NULL:
+        if outcome := call.repair(call):
+            return outcome
+        commit32(&call.lock.damaged, False)     # Killed before this: it is repaired again.
+    return step_unless_forked(call)
+
+
+cdef inline int step_unless_forked(void* argument) noexcept nogil:
+    cdef Call* call = <Call*>argument
+    if call.ticket and ticket_of(call).member != (<Segment>call.segment).member:
+        call.ticket = 0
+        return FORKED
+    return call.step(call)
+
+
+cdef inline void wake_sleepers(Call* call) noexcept nogil:
+    while call.bell_count:
+        call.bell_count -= 1
+        wake_all(call.bells[call.bell_count])
+
+
+# Steps that must not hang or be interrupted, such as clean-up.
+
+cdef Outcome run_step_soon(Call* call, Step step) except -1:
+    """Take `step` once. It gives TIMED_OUT if another process keeps a lock for a whole nap."""
+    cdef Segment segment = <Segment>call.segment
+    cdef Outcome outcome = RETRY_SLOWLY
+    call.step, call.is_slow = step, False
+    if not call.is_long:
+        outcome = run_locked_soon(segment, call.lock, repair_and_step, call)
+    if outcome == RETRY_SLOWLY:
+        call.is_slow = True
+        if call.outer_lock == NULL:
+            outcome = run_locked_soon(segment, call.lock, repair_and_step, call, True)
+        else:
+            outcome = run_locked_soon(segment, call.outer_lock, take_both_soon, call, True)
+    wake_sleepers(call)
+    return TIMED_OUT if outcome == LOCK_BUSY else outcome
+
+
+cdef int take_both_soon(void* argument) noexcept nogil:
+    cdef int outcome = take_inner_lock(argument)
+    return LOCK_BUSY if outcome == INNER_LOCK_BUSY else outcome
+
+
+cdef int end_call(Call* call, Step step) except -1:
+    """Take a last step, if there is one. A ticket that is left counts as a dead member's."""
+    if step != NULL:
+        run_step_soon(call, step)
+    if call.ticket:
+        replace32(&ticket_of(call).member, (<Segment>call.segment).member, NOBODY)
+        call.ticket = 0
+    return 0
+
+
+cdef Outcome leave_step(Call* call) noexcept nogil:
+    return leave(call)
+
+
+# Waiting.
+
+cdef int sleep_in_line(Call* call) except -1:
+    """Until the bell rings, a signal arrives, the deadline passes or one nap is over."""
+    cdef uint32_t* bell = &ticket_of(call).bell
+    cdef int64_t start = now()
+    if start >= call.deadline:
+        call.patience = LAST_TRY
+        return 0
+    # Those far back look less often, or a long line would do nothing but check on itself.
+    cdef int64_t nap = min(<int64_t>NAP * (1 + call.ahead // 2), <int64_t>LONGEST_NAP)
+    cdef bint is_next = call.line.alarm_ticket == call.ticket
+    with nogil:
+        if not (is_next and rings_soon(bell, start)) and replace32(bell, LISTENING, ASLEEP):
+            sleep_while(bell, ASLEEP, min(call.deadline - start, nap))
+    add64(&call.line.waited, now() - start)
+    call.patience = FRESH if load32(bell) == RUNG else OVERDUE
+    return check_interruptions(<Segment>call.segment)
+
+
+cdef inline bint rings_soon(uint32_t* bell, int64_t start) noexcept nogil:
+    cdef int64_t look = start
+    while look < start + SPIN:
+        look += SPIN // LOOKS
+        while now() < look:
+            relax()
+        if load32(bell) == RUNG:
+            return True
+    return False

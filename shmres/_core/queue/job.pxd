@@ -1,0 +1,89 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdlib cimport free, malloc
+
+from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome
+from shmres._core.base.line cimport Ticket
+from shmres._core.base.system cimport load32
+from shmres._core.elements.layout cimport Column
+from shmres._core.queue.state cimport CANCELLED, Queue, is_closed
+
+# Lines are first come, first served by reservation: a call may take only what is left once those
+# ahead of it have what they need. Nobody is starved, and nobody waits for another to be scheduled.
+
+cdef enum:
+    CLAIMED = OWN_OUTCOMES  # copy, then take the next step
+    NEEDS_CATCHING_UP       # under both locks, before a long step under one
+    # The rest are errors.
+    IS_CLOSED
+    END_OF_DATA
+    PRODUCER_FAILED
+    CONSUMERS_GONE
+    TOO_MANY_PRODUCERS
+    BATCH_TOO_LARGE
+    BYTE_LIMIT
+
+cdef enum Portion:
+    ALL             # dequeue_many
+    UP_TO           # dequeue_up_to: fewer at the end of the data or at the timeout
+    UP_TO_AT_END    # batches: fewer only at the end of the data
+
+cdef struct Job
+
+ctypedef Outcome (*Action)(Queue* queue, Job* job) noexcept nogil
+
+# One call's progress, in its own process.
+cdef struct Job:
+    Call call
+    Queue* queue
+    Action action
+    int64_t wanted          # elements
+    int64_t done
+    Portion portion
+    uint32_t claimed        # elements
+    uint32_t* claim         # the first cell of each; private, as following SIBLING misses the cache
+    uint32_t claim_room
+    uint32_t single         # where `claim` points until it needs more room
+    bint quick              # small enough to copy under the lock
+    Column* columns
+    int column_count
+    uint64_t cells_needed   # for growth
+    const char* text        # a traceback
+    uint32_t text_length
+
+cdef Outcome run_action(Call* call) noexcept nogil
+cdef Outcome run_under_both(Call* call) noexcept nogil
+
+
+cdef inline bint holds_both(Job* job) noexcept nogil:
+    """Locks, during this step."""
+    return job.call.is_slow and job.call.outer_lock != NULL
+
+
+cdef inline bint is_complete(Queue* queue) noexcept nogil:
+    """Whether nothing more can ever be added. Ask before reading the size."""
+    return is_closed(queue) and (
+        queue.shared.closing == CANCELLED or not load32(&queue.shared.enqueuers.head))
+
+
+cdef inline bint make_room_to_claim(Job* job, uint32_t count) noexcept nogil:
+    if count > job.claim_room:
+        free_claim(job)
+        job.claim, job.claim_room = <uint32_t*>malloc(count * sizeof(uint32_t)), count
+    return job.claim != NULL
+
+
+cdef inline void free_claim(Job* job) noexcept nogil:
+    if job.claim_room > 1:
+        free(job.claim)
+
+
+cdef inline int64_t reserved_ahead(Job* job) noexcept nogil:
+    cdef int64_t total = 0
+    cdef uint32_t number = job.call.line.head
+    cdef Ticket* ticket
+    while number != job.call.ticket:
+        ticket = &job.call.line.tickets[number]
+        # Small elements must not keep taking the bytes that a large one is waiting for.
+        total += (<int64_t>1 << 50) if ticket.cells_needed else ticket.need
+        number = ticket.next
+    return total
