@@ -63,6 +63,8 @@ __all__ = [
     "save",
 ]
 
+__version__ = "0.1.0"
+
 # Each is imported at its first use.
 _NAMES = {
     "checkpoint": ("restore", "save"),
@@ -88,4 +90,4 @@ if not TYPE_CHECKING:  # which would take any misspelt name for a lazy one
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return [*__all__, "__version__"]

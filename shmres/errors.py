@@ -54,6 +54,10 @@ class ResourceExhaustedError(ShmresError):
     """Shared memory, or a limit of the resource, ran out."""
 
 
+class OutOfMemoryError(ResourceExhaustedError, MemoryError):
+    """The `ResourceExhaustedError` for what does not fit in this process's own memory."""
+
+
 class DataLossError(ShmresError):
     """Stored data is damaged or cut short."""
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from shmres.errors import (
+    DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
@@ -33,6 +34,9 @@ _REMEDIES = {
     ),
     errno.EFBIG: (ResourceExhaustedError, "check `ulimit -f`, or use another disk"),
 }
+
+# From a folder that may be written but not read, or a file system that does not sync folders.
+_CANNOT_SYNC = (errno.EACCES, errno.EPERM, errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
 
 
 def locate(path: FilePath) -> tuple[Path, str]:
@@ -81,12 +85,23 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # Not every folder can be synced, and the file is in place.
+    _sync_folder(target)
+
+
+def _sync_folder(target: Path) -> None:
+    try:
         folder = os.open(target.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise DataLossError(
+                f"{error.strerror}: checkpoint {str(target)!r} is in place, but its folder could "
+                f"not be written to the disk, so a crash of the machine may undo that; save it "
+                f"again, or on another disk"
+            ) from error
 
 
 def _remove_if_abandoned(partial: Path) -> None:

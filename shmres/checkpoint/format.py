@@ -10,7 +10,8 @@ from xxhash import xxh3_64_intdigest as checksum
 from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.store.spec import Settings
 
-_FORMAT = 1
+# Framed alike. The second marks what release 0.1 would misread: Python values, and later options.
+FIRST_FORMAT, LAST_FORMAT = 1, 2
 _MAGIC = b"\x89shmckp\n"
 # The same in every format, so that any release can tell a newer file from a damaged one.
 _FIELDS = struct.Struct("<8s4Q16x")  # magic, format; the manifest's offset, length and checksum
@@ -31,13 +32,13 @@ class Entry(NamedTuple):
     checksum: int
 
 
-def write_manifest(file: BinaryIO, entries: list[Entry]) -> None:
+def write_manifest(file: BinaryIO, entries: list[Entry], version: int = FIRST_FORMAT) -> None:
     """Complete a file that holds room for the header, and then the entries' data."""
     resources = [entry._asdict() for entry in entries]
     manifest = msgpack.packb({"resources": resources}, unicode_errors="surrogatepass")
     offset = file.seek(0, os.SEEK_END)
     file.write(manifest)
-    fields = _FIELDS.pack(_MAGIC, _FORMAT, offset, len(manifest), checksum(manifest))
+    fields = _FIELDS.pack(_MAGIC, version, offset, len(manifest), checksum(manifest))
     file.seek(0)
     file.write(fields + _checksum_bytes(fields))
 
@@ -50,10 +51,10 @@ def read_manifest(file: BinaryIO, label: str) -> list[Entry]:
     if seal != _checksum_bytes(fields):
         raise damaged(label, "its header is cut short or changed")
     _, version, offset, length, expected = _FIELDS.unpack(fields)
-    if version != _FORMAT:
+    if not FIRST_FORMAT <= version <= LAST_FORMAT:
         raise InvalidArgumentError(
-            f"{label} has format {version}, and this release of shmres reads format {_FORMAT}; "
-            f"upgrade shmres"
+            f"{label} has format {version}, and this release of shmres reads up to format "
+            f"{LAST_FORMAT}; upgrade shmres"
         )
     if (size := file.seek(0, os.SEEK_END)) != offset + length:
         raise damaged(label, f"it has {size:,} bytes, and was written with {offset + length:,}")

@@ -9,7 +9,14 @@ from xxhash import xxh3_64_intdigest as checksum
 from shmres._core.base.transfer import BLOCK, Meter, Sink, start_writeback
 from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate, replacing
-from shmres.checkpoint.format import HEADER_BYTES, Entry, read_block, write_manifest
+from shmres.checkpoint.format import (
+    FIRST_FORMAT,
+    HEADER_BYTES,
+    LAST_FORMAT,
+    Entry,
+    read_block,
+    write_manifest,
+)
 from shmres.errors import InvalidArgumentError
 from shmres.store.access import attributes_of, kind_of, label_of
 from shmres.store.resource import Resource
@@ -43,7 +50,15 @@ def save_metered(path: FilePath, resources: Resources, timeout: float | None, me
         entries = [_write(key, resource, sink, timeout) for key, resource in keyed.items()]
         # The rest is slow, so it is left until no resource is held still or waiting its turn.
         meter.total = 2 * sink.flush()
-        write_manifest(file, [e._replace(checksum=_read_back(fd, e, meter)) for e in entries])
+        entries = [entry._replace(checksum=_read_back(fd, entry, meter)) for entry in entries]
+        write_manifest(file, entries, max(map(_format_for, keyed.values()), default=FIRST_FORMAT))
+
+
+def _format_for(resource: Resource) -> int:
+    """The oldest that will do, so that older releases can read all that they understand."""
+    kind, attributes = kind_of(resource), attributes_of(resource)
+    uses_later_options = kind.to_stored(attributes).keys() & kind.defaults.keys()
+    return LAST_FORMAT if uses_later_options or kind.holds_pickles(attributes) else FIRST_FORMAT
 
 
 def _write(key: str, resource: Resource, sink: Sink, timeout: float | None) -> Entry:

@@ -13,6 +13,7 @@ import click
 from rich.filesize import decimal
 from rich.live import Live
 
+from shmres import __version__
 from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.restoring import restore_metered
 from shmres.checkpoint.saving import save_metered
@@ -75,7 +76,7 @@ timeout_option = click.option(
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="shmres")
+@click.version_option(__version__)
 def main() -> None:
     """See, save and remove this user's resources in shared memory."""
 
@@ -199,12 +200,20 @@ def save(
 @main.command()
 @click.argument("path", type=click.Path(dir_okay=False, readable=False))
 @_container_option("the ones they were saved from")
+@click.option(
+    "--allow-pickle",
+    is_flag=True,
+    help="Accept Python values, which whoever takes them out will unpickle. For trusted files.",
+)
 @timeout_option
 @json_option
-def restore(path: str, container: str | None, timeout: float, as_json: bool) -> None:
+def restore(
+    path: str, container: str | None, allow_pickle: bool, timeout: float, as_json: bool
+) -> None:
     """Create a checkpoint's resources, persistent so that they outlast this command."""
     with progress_bar("Restoring") as meter:
-        resources = list(restore_metered(path, container, True, timeout, meter).values())
+        restored = restore_metered(path, container, True, timeout, allow_pickle, meter)
+    resources = list(restored.values())
     if as_json:
         show_json({"path": path, "resources": _identities(resources)})
     else:

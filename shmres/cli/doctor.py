@@ -14,8 +14,8 @@ from rich.text import Text
 
 from shmres.cli.inventory import survey
 from shmres.cli.output import plain
+from shmres.store.identity import DIRECTORY
 from shmres.store.line import counted
-from shmres.store.segment_file import DIRECTORY
 
 _SMALL = 256 << 20
 _NEARLY = 0.9

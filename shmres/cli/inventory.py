@@ -10,9 +10,9 @@ from typing import Any
 from shmres.errors import DataLossError, NotFoundError, ShmresError
 from shmres.kinds import find_kind
 from shmres.store.attaching import look_at, read_spec
-from shmres.store.identity import Identity, file_prefix
+from shmres.store.identity import DIRECTORY, Identity, file_prefix
 from shmres.store.line import Line, Reading
-from shmres.store.segment_file import DIRECTORY, SegmentFile, all_files
+from shmres.store.segment_file import SegmentFile, all_files
 from shmres.store.spec import Settings, Spec
 
 

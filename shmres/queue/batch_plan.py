@@ -5,16 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.elements.results import empty
-from shmres.values.convert import Array, convert
-from shmres.values.schema import Schema
+from shmres.values import padding
+from shmres.values.convert import Array
+from shmres.values.schema import Schema, needs_dtypes
 from shmres.values.value_type import ValueType
 
 
 class BatchPlan:
+    put_row = staticmethod(padding.put_row)
+
     def __init__(
         self, schema: Schema, count: int, out: Any, pad: bool, pad_value: Any, return_lengths: bool
     ) -> None:
+        if out is not None and not schema.is_typed:
+            raise needs_dtypes(schema.label, "out")
         self.schema, self.pad, self.return_lengths = schema, pad, return_lengths
         components = schema.components
         self.outs = [None] * len(components) if out is None else schema.split(out, "out")
@@ -31,25 +35,23 @@ class BatchPlan:
     def new_padded(self, index: int, shapes: Array) -> Array:
         """An array for values of these shapes, full of padding."""
         component, out = self.schema.components[index], self.outs[index]
-        largest = shapes.max(axis=0, initial=0).tolist()
+        declared, fill = component.shape or (), self.fills[index]
+        assert fill is not None
         if out is None:
-            sizes = zip(component.shape or (), largest, strict=True)
-            shape = [found if declared is None else declared for declared, found in sizes]
-            batch = empty((len(shapes), *shape), component.dtype)
-        elif np.any(np.greater(largest, out.shape[1:])):
+            return padding.new_batch(shapes, declared, fill)
+        if np.any(np.greater(needed := padding.row_shape(shapes, declared), out.shape[1:])):
             raise component.refusal(
-                f"this batch needs rows of shape {tuple(largest)}, but those of out have "
+                f"this batch needs rows of shape {needed}, but those of out have "
                 f"{out.shape[1:]}; its elements are back in the queue"
             )
-        else:
-            batch = out[: len(shapes)]
-        batch[...] = self.fills[index]
+        batch: Array = out[: len(shapes)]
+        batch[...] = fill
         return batch
 
     def lengths(self, shapes_by_component: list[Array | None]) -> Any:
         """The sizes of the varying dimensions, in the structure of an element."""
         lengths = [
-            None if shapes is None else _varying(component, shapes)
+            None if shapes is None else padding.lengths(shapes, component.shape or ())
             for component, shapes in zip(self.schema.components, shapes_by_component, strict=True)
         ]
         if self.schema.names is not None:
@@ -72,10 +74,8 @@ def _fill(component: ValueType, pad_value: Any) -> Array:
             "it was declared without a shape, so batches of it cannot be stacked; give the queue "
             "shapes=, or pass pad=False for lists of arrays"
         )
-    if type(pad_value) is int and pad_value == 0:
-        return np.zeros((), component.dtype)  # also for dtypes that are not numbers
     try:
-        return convert(pad_value, component.dtype).reshape(())
+        return padding.as_padding(pad_value, component.dtype)
     except ValueError as error:
         raise component.refusal(f"pad_value {pad_value!r} does not suit it: {error}") from None
 
@@ -84,8 +84,3 @@ def _check_out(component: ValueType, out: Any, count: int) -> None:
     rows = len(component.checked_out(out, (None, *(component.shape or ()))))
     if rows < count:
         raise component.refusal(f"out has {rows:,} rows, too few for a batch of {count:,}")
-
-
-def _varying(component: ValueType, shapes: Array) -> Array:
-    axes = [axis for axis, size in enumerate(component.shape or ()) if size is None]
-    return np.take(shapes, axes[0] if len(axes) == 1 else axes, axis=1)

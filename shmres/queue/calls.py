@@ -4,7 +4,7 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
@@ -130,6 +130,21 @@ class QueueCalls(Resource):
     def size(self) -> int:
         return self._core.size()
 
+    def __len__(self) -> int:
+        return self._core.size()
+
+    def __bool__(self) -> bool:
+        """True, even when it is empty."""
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        """Dequeue one element after another, waiting for each, until the end of the data."""
+        return _Elements(self)
+
+    def __contains__(self, element: object) -> bool:
+        """Refused, since looking would take the elements out."""
+        raise TypeError(f"`in` would empty {self._label}; dequeue its elements to look at them")
+
     def is_closed(self) -> bool:
         return self._core.is_closed()
 
@@ -205,3 +220,19 @@ class QueueCalls(Resource):
                 )
 
         return warn_if_never_read
+
+
+class _Elements:
+    """Not a generator, so that a loop can go on after an element that raised."""
+
+    def __init__(self, queue: QueueCalls) -> None:
+        self._queue = queue
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return self._queue.dequeue()
+        except OutOfRangeError:
+            raise StopIteration from None

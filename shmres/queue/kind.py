@@ -26,6 +26,9 @@ class QueueKind(Kind["QueueCalls"]):
     )
     holds_data = True
 
+    def holds_pickles(self, attributes: Settings) -> bool:
+        return attributes["dtypes"] is None
+
     def save(self, resource: "QueueCalls", sink: Sink, timeout: float | None) -> Settings:
         return resource._core.save(sink, timeout)
 

@@ -18,8 +18,8 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
     """A queue that gives the oldest element first.
 
     - `capacity`: how many elements it holds; None or a negative number is unbounded.
-    - `dtypes`: for each component a numpy dtype, `bytes`, `str` or `object`. A list, a dict by
-      name, or one bare dtype.
+    - `dtypes`: None takes any value that pickles, and makes batches lists. Otherwise, for each
+      component a numpy dtype, `bytes`, `str` or `object`: a list, a dict by name, or just one.
     - `shapes`: likewise. A dimension of None or -1 varies by element; None allows any shape.
     - `names`: makes elements dicts.
     - `producers`: close once this many `producer()` blocks have ended cleanly.
@@ -28,7 +28,7 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
 
     `Resource` explains the other keywords.
 
-    An element is a dict if the components have names, a tuple if there are several, and otherwise
+    A typed element is a dict if the components have names, a tuple if there are several, and else
     the bare value. A batch has the same structure, with one more leading axis on each value.
 
     Whichever process is killed, no element is torn or delivered twice, and at most the elements of
@@ -38,7 +38,7 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
     def __init__(
         self,
         capacity: int | None,
-        dtypes: Any,
+        dtypes: Any = None,
         shapes: Any = None,
         names: Sequence[str] | None = None,
         *,
@@ -72,7 +72,7 @@ class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")
         self,
         capacity: int | None,
         min_after_dequeue: int,
-        dtypes: Any,
+        dtypes: Any = None,
         shapes: Any = None,
         names: Sequence[str] | None = None,
         seed: int | None = None,

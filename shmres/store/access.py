@@ -1,6 +1,5 @@
 """What shmres's other packages may know of a resource and do to it, beyond its public calls."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 from shmres._core.base.segment import Segment
@@ -34,13 +33,17 @@ def detach_quietly(resource: Resource) -> None:
     resource.detach()
 
 
-def creating(
-    blank: Resource,
-    file: SegmentFile,
-    identity: Identity,
-    attributes: Settings,
-    details: Settings,
-    persist: bool,
-) -> AbstractContextManager[None]:
-    """Make a resource in an empty file whose gate is held. It is complete when the block ends."""
-    return blank._creating(file, identity, attributes, details, persist)
+def begin_creating(
+    blank: Resource, file: SegmentFile, identity: Identity, attributes: Settings, details: Settings
+) -> None:
+    """In an empty file whose gate is held. Follow with `finish_creating`, or else `abandon`."""
+    blank._begin_creating(file, identity, attributes, details)
+
+
+def finish_creating(resource: Resource, persist: bool) -> None:
+    resource._finish_creating(persist)
+
+
+def abandon(resource: Resource, file: SegmentFile) -> None:
+    """Once the gate has been dropped."""
+    resource._abandon(file)

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.waiting import deadline_after
 from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from shmres.store.attachment import Attachment
+from shmres.store import bell
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.kind import Kind, find_kind
-from shmres.store.segment_file import SegmentFile, polling
+from shmres.store.segment_file import SegmentFile
 from shmres.store.spec import Spec
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def attach_by_handle(
     label = identity.label("resource")
     deadline = deadline_after(timeout, label)
     gate_deadline = deadline_after(None, label) if cls else deadline
-    for _ in polling(deadline):
+    for _ in bell.listening(identity.file_name, deadline, expects_ring=True):
         if (resource := _attach_if_live(identity, handle, gate_deadline, cls)) is not None:
             return resource
     origin = f" (its handle was made on host {handle.device!r})" if handle.device else ""
@@ -60,9 +60,12 @@ def _attach_if_live(
                 continue
             resource: Resource = kind.blank(label, cls)
             resource._spec = spec
-            file.segment.open(kind.versions)
-            attachment = Attachment(file)
-        resource._join(attachment, file, create=False)
+            resource._hold(file)
+        try:
+            resource._join(file, create=False)
+        except BaseException:
+            resource._abandon(file)
+            raise
         return resource
 
 

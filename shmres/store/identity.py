@@ -10,6 +10,7 @@ import msgpack
 from shmres.errors import InvalidArgumentError
 from shmres.store.handle import ResourceHandle
 
+DIRECTORY = "/dev/shm"
 MAX_NAME_BYTES = 255
 
 

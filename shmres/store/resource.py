@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NoReturn, Self
 
 from shmres._core.base.segment import Segment
@@ -14,13 +14,14 @@ from shmres.errors import (
     InvalidArgumentError,
     NotFoundError,
 )
+from shmres.store import bell
 from shmres.store.attaching import attach_by_handle, migrate_if_older, read_spec
 from shmres.store.attachment import Attachment
 from shmres.store.flattening import flatten
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.kind import Kind
-from shmres.store.segment_file import SegmentFile, opening
+from shmres.store.segment_file import SegmentFile, open_or_create
 from shmres.store.spec import Settings, Spec
 
 IfExists = Literal["attach", "error", "replace"]
@@ -87,20 +88,20 @@ class Resource:
         """
         if not isinstance(self._file, _Gone):
             self._leave(FailedPreconditionError, "was detached; attach to it again")
+        self._attachment.release()
 
     def destroy(self, *, timeout: float | None = None) -> None:
         """End the resource now. Every other holder and waiter gets `NotFoundError`."""
-        if isinstance(self._file, _Gone) and self._file.error is NotFoundError:
-            return
-        with self._file.gate(deadline_after(timeout, self._label)):
-            self._file.destroy()
-        self._leave(NotFoundError, "was destroyed")
+        if not (isinstance(self._file, _Gone) and self._file.error is NotFoundError):
+            with self._file.gate(deadline_after(timeout, self._label)):
+                self._file.destroy()
+            self._leave(NotFoundError, "was destroyed")
+        self._attachment.release()
 
     def _leave(self, error: type[Exception], reason: str) -> None:
         self._file.segment.detached = True
         gone: Any = _Gone(error, f"{self._label} {reason}")
         self._core = self._file = gone
-        self._attachment.release()
 
     def __enter__(self) -> Self:
         return self
@@ -167,60 +168,86 @@ class Resource:
         deadline = deadline_after(timeout, self._label)
         # Planned early, so that bad arguments do not cost the resource that was to be replaced.
         details = self._plan(attributes) if if_exists == "replace" else None
-        for file in opening(identity.file_name, self._label):
-            with file.gate(deadline):
-                if not file.is_current(replace=if_exists == "replace"):
-                    continue
-                if file.is_empty():
-                    with file.removed_on_failure():
+        while True:
+            file = open_or_create(identity.file_name, self._label)
+            try:
+                with file.gate(deadline):
+                    if not file.is_current(replace=if_exists == "replace"):
+                        continue
+                    if create := file.is_empty():
                         details = self._plan(attributes) if details is None else details
-                        with self._creating(file, identity, attributes, details, persist):
-                            return
-                if if_exists == "error":
-                    raise AlreadyExistsError(
-                        f"{self._label} already exists; use another name, or "
-                        f'if_exists="attach" or "replace"'
-                    )
-                self._check_agreement(file, attributes)
-                if not migrate_if_older(file, self._kind, self._spec):
-                    file.segment.open(self._kind.versions)
-                    attachment = Attachment(file)
-                    break
-        self._join(attachment, file, create=False)
-        if persist:
-            file.segment.make_persistent()
+                        self._begin_creating(file, identity, attributes, details)
+                        self._finish_creating(persist)
+                    else:
+                        self._check_agreement(file, attributes, if_exists)
+                        if migrate_if_older(file, self._kind, self._spec):
+                            continue
+                        self._hold(file)
+                if create:
+                    bell.ring(file.name)
+                else:
+                    self._join(file, create=False)
+                    if persist:
+                        file.segment.make_persistent()
+                return
+            except BaseException:
+                self._abandon(file)
+                raise
 
-    @contextlib.contextmanager
-    def _creating(
-        self,
-        file: SegmentFile,
-        identity: Identity,
-        attributes: Settings,
-        details: Settings,
-        persist: bool,
-    ) -> Iterator[None]:
-        """Lay out an empty file, under its gate. Nobody can reach it until the block has ended."""
+    def _begin_creating(
+        self, file: SegmentFile, identity: Identity, attributes: Settings, details: Settings
+    ) -> None:
+        """Lay out an empty file, under its gate. Nobody else can reach it until it is finished."""
         kind = self._kind
         self._spec = Spec(kind.name, self._new_handle(identity, attributes), attributes, details)
         stored = self._spec._replace(attributes=kind.to_stored(attributes))
         file.segment.begin(stored.pack(), kind.version)
-        self._join(Attachment(file), file, create=True)
-        try:
-            yield
-        except BaseException:
-            file.unlink()
-            self.detach()
-            raise
+        self._attachment = Attachment(file)
+        self._join(file, create=True)
+
+    def _finish_creating(self, persist: bool) -> None:
         if persist:
-            file.segment.make_persistent()
-        file.segment.finish()
+            self._file.segment.make_persistent()
+        self._file.segment.finish()
+
+    def _hold(self, file: SegmentFile) -> None:
+        """Keep a live segment alive. The gate is held."""
+        file.segment.open(self._kind.versions)
+        self._attachment = Attachment(file)
+
+    def _join(self, file: SegmentFile, *, create: bool) -> None:
+        """An attacher does this after the gate, since binding may be slow while others wait."""
+        self._bind(file.segment, create=create)
+        if self._attachment.is_first and not create:
+            # A timeout means that a call which outlasted its `detach()` is still at work.
+            with contextlib.suppress(DeadlineExceededError):
+                self._audit()
+        self._finish_constructor()
+        self.created, self._file = create, file
+        self._attachment.on_last_detach = self._on_last_detach()
+
+    def _abandon(self, file: SegmentFile) -> None:
+        """After a failure to open, once the gate is free: leave, and remove what is unfinished."""
+        if hasattr(self, "_attachment"):
+            self._attachment.on_last_detach = None
+            self._attachment.release()
+        if not file.segment.is_gate_held():
+            file.remove_if_stale(grace=0)
+            bell.ring(file.name)
 
     def _new_handle(self, identity: Identity, attributes: Settings) -> ResourceHandle:
         kind = self._kind
         return ResourceHandle(os.uname().nodename, *identity, kind.type_hash, kind.type_name)
 
-    def _check_agreement(self, file: SegmentFile, attributes: Settings) -> None:
+    def _check_agreement(
+        self, file: SegmentFile, attributes: Settings, if_exists: IfExists
+    ) -> None:
         """Set `_spec` from a live segment, unless that is not what the constructor asked for."""
+        if if_exists == "error":
+            raise AlreadyExistsError(
+                f'{self._label} already exists; use another name, or if_exists="attach" or '
+                f'"replace"'
+            )
         live_kind = Spec.unpack(file.segment.read_spec(), self._label).kind
         if live_kind != self._kind.name:
             conflict = f"is a {live_kind}, not a {self._kind.name}"
@@ -236,23 +263,6 @@ class Resource:
             f"{self._label}: the live resource of that name {conflict}; give the same arguments, "
             f'use another name, or pass if_exists="replace"'
         )
-
-    def _join(self, attachment: Attachment, file: SegmentFile, *, create: bool) -> None:
-        """An attacher does this after the gate, since binding may be slow while others wait."""
-        try:
-            self._bind(file.segment, create=create)
-            if attachment.is_first and not create:
-                # A timeout means that a call which outlasted its `detach()` is still at work.
-                with contextlib.suppress(DeadlineExceededError):
-                    self._audit()
-            self._finish_constructor()
-        except BaseException:
-            if create:
-                file.unlink()  # We hold the gate, which release() would otherwise wait for.
-            attachment.release()
-            raise
-        self.created, self._file, self._attachment = create, file, attachment
-        attachment.on_last_detach = self._on_last_detach()
 
 
 class _Gone:

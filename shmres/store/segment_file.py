@@ -11,14 +11,15 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from typing import NoReturn
 
 import posix_ipc
 
 from shmres._core.base.segment import Segment
-from shmres.errors import DeadlineExceededError, FailedPreconditionError
-from shmres.store.identity import file_prefix
-
-DIRECTORY = "/dev/shm"
+from shmres._core.base.tokens import Token
+from shmres.errors import DeadlineExceededError, FailedPreconditionError, ResourceExhaustedError
+from shmres.store import bell
+from shmres.store.identity import DIRECTORY, file_prefix
 
 # Even a timeout of 0 outlasts another process that is merely passing through the gate.
 _GATE_GRACE = 1.0
@@ -28,37 +29,41 @@ class SegmentFile:
     def __init__(self, name: str, label: str, *, create: bool) -> None:
         """Raises FileNotFoundError if there is no such file and `create` is false."""
         self.name = name
-        foreign = FailedPreconditionError(
-            f"{label}: {DIRECTORY}/{name} belongs to another user or is not a plain file, or "
-            f"{DIRECTORY} is not writable; have that fixed, or use another name"
-        )
         try:
-            # No size is given, since that would also resize a live segment.
-            fd = posix_ipc.SharedMemory(f"/{name}", posix_ipc.O_CREAT if create else 0, 0o600).fd
+            fd = _open(name, create)
         except posix_ipc.ExistentialError:
             raise FileNotFoundError(f"{DIRECTORY}/{name}") from None
         except (posix_ipc.Error, ValueError):
-            raise foreign from None
+            raise _foreign(name, label) from None
         except OSError as error:
-            raise (foreign if error.errno in (errno.ELOOP, errno.ENXIO) else error) from None
+            if error.errno in (errno.ELOOP, errno.ENXIO):
+                raise _foreign(name, label) from None
+            raise _explained(error, f"opening {label}") from None
         self.segment = Segment(fd, label, sweep)
         if (status := os.fstat(fd)).st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
-            raise foreign
+            raise _foreign(name, label)
 
-    @contextlib.contextmanager
-    def gate(self, deadline: int, grace: float = _GATE_GRACE) -> Iterator[None]:
-        for _ in polling(max(deadline, time.monotonic_ns() + int(grace * 1e9))):
-            if token := self.segment.take_gate():
-                break
-        else:
-            raise DeadlineExceededError(
-                f"{self.segment.label}: timed out waiting for another process to finish creating, "
-                f"joining or removing it"
-            )
-        try:
-            yield
-        finally:
-            token.drop()
+    def gate(self, deadline: int, grace: float = _GATE_GRACE) -> Token:
+        """Use it as `with file.gate(...):`, and never give the token a name.
+
+        Whatever line Ctrl-C strikes at, it is then dropped as the stack unwinds. A variable or a
+        generator would hold it for as long as the traceback lived.
+        """
+        return (
+            self.segment.take_gate()
+            or self._wait_for_gate(max(deadline, time.monotonic_ns() + int(grace * 1e9)))
+            or self._time_out()
+        )
+
+    def _wait_for_gate(self, deadline: int) -> Token | None:
+        tries = (self.segment.take_gate() for _ in bell.listening(self.name, deadline))
+        return next(filter(None, tries), None)
+
+    def _time_out(self) -> NoReturn:
+        raise DeadlineExceededError(
+            f"timed out waiting for another process to finish creating, joining or removing "
+            f"{self.segment.label}"
+        )
 
     def is_linked(self) -> bool:
         return os.fstat(self.segment.fd).st_nlink > 0
@@ -92,34 +97,58 @@ class SegmentFile:
         self.destroy()
         return False
 
-    @contextlib.contextmanager
-    def removed_on_failure(self) -> Iterator[None]:
-        """For the work of filling an empty file. The caller holds the gate."""
-        try:
-            yield
-        except BaseException:
-            self.unlink()
-            raise
-
     def remove_if_stale(self, grace: float = _GATE_GRACE) -> bool:
         """Unlink the file if nothing keeps it alive, and say whether this call did.
 
-        If a stopped process holds the gate, the file is left for a later sweep.
+        If a stopped process holds the gate, or no descriptor is free, it is left for a later sweep.
         """
         if self.segment.is_live() or not self.is_linked():
             return False
-        with contextlib.suppress(DeadlineExceededError), self.gate(0, grace):
+        with (
+            contextlib.suppress(DeadlineExceededError, ResourceExhaustedError),
+            self.gate(0, grace),
+        ):
             if self.is_linked() and not self.segment.is_live():
                 self.unlink()
                 return True
         return False
 
 
-def opening(name: str, label: str) -> Iterator[SegmentFile]:
-    """A name's file, made if there is none, and opened afresh for as long as the caller asks."""
+def open_or_create(name: str, label: str) -> SegmentFile:
     _sweep_once()
-    while True:
-        yield SegmentFile(name, label, create=True)
+    return SegmentFile(name, label, create=True)
+
+
+def _open(name: str, create: bool) -> int:
+    if not create:
+        return int(posix_ipc.SharedMemory(f"/{name}").fd)
+    # The gate needs a second descriptor, and without the gate a new file could not be removed.
+    spare = os.open("/", os.O_PATH)
+    try:
+        # No size is given, since that would also resize a live segment.
+        return int(posix_ipc.SharedMemory(f"/{name}", posix_ipc.O_CREAT, 0o600).fd)
+    finally:
+        os.close(spare)
+
+
+def _explained(error: OSError, work: str) -> Exception:
+    if error.errno in (errno.EMFILE, errno.ENFILE, None):  # posix_ipc leaves out just these two
+        return ResourceExhaustedError(
+            f"out of file descriptors in {work}; each attachment takes one, so detach from some "
+            f"resources, or raise `ulimit -n`"
+        )
+    if error.errno == errno.ENOSPC:
+        return ResourceExhaustedError(
+            f"{DIRECTORY} has no room for another file in {work}; see `df -i {DIRECTORY}`"
+        )
+    return error
+
+
+def _foreign(name: str, label: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"{DIRECTORY}/{name} belongs to another user or is not a plain file, or {DIRECTORY} is not "
+        f"writable, so {label} cannot be opened; have that fixed, or use another name"
+    )
 
 
 def polling(deadline: int) -> Iterator[None]:
@@ -134,9 +163,8 @@ def polling(deadline: int) -> Iterator[None]:
 
 def all_files() -> Iterator[SegmentFile]:
     """This user's segment files, live or not."""
-    prefix = file_prefix()
-    for name in sorted(os.listdir(DIRECTORY)):
-        if name.startswith(prefix):
+    for name in _names():
+        if not name.endswith(bell.SUFFIX):
             try:
                 file = SegmentFile(name, f"segment {DIRECTORY}/{name}", create=False)
             except (FileNotFoundError, FailedPreconditionError):
@@ -144,8 +172,19 @@ def all_files() -> Iterator[SegmentFile]:
             yield file
 
 
+def _names() -> list[str]:
+    prefix = file_prefix()
+    try:
+        return sorted(name for name in os.listdir(DIRECTORY) if name.startswith(prefix))
+    except OSError as error:
+        raise _explained(error, f"listing {DIRECTORY}") from None
+
+
 def sweep() -> int:
     """Remove the segments that only dead processes held, and return how many there were."""
+    for name in _names():
+        if name.endswith(bell.SUFFIX):
+            bell.remove_if_unused(name.removesuffix(bell.SUFFIX))
     return sum(file.remove_if_stale(grace=0) for file in all_files())
 
 

@@ -68,8 +68,9 @@ def encode(name: str, value: Any) -> bytes:
     """The bytes of a value of a blob type. Raises ValueError with the reason if it has none."""
     if name == "object":
         try:
-            return msgpack.packb(value, default=_plain, unicode_errors="surrogatepass")
-        except (TypeError, OverflowError) as error:
+            # In a list, whose one byte is cut off: msgpack packs a level deeper than it unpacks.
+            return msgpack.packb([value], default=_plain, unicode_errors="surrogatepass")[1:]
+        except (TypeError, OverflowError, BufferError) as error:
             raise ValueError(str(error)) from None
         except (ValueError, RecursionError) as error:
             raise ValueError(
@@ -77,7 +78,7 @@ def encode(name: str, value: Any) -> bytes:
             ) from None
     if name == "str" and isinstance(value, str):
         # Lone surrogates are kept, as in file names that are not UTF-8.
-        return value.encode("utf-8", "surrogatepass")
+        return str.encode(value, "utf-8", "surrogatepass")
     if name == "bytes" and isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     raise ValueError(f"expected {name}, got {type(value).__name__}")

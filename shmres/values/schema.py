@@ -9,6 +9,7 @@ from shmres._core.elements.layout import COMPONENT_LIMIT
 from shmres.errors import InvalidArgumentError
 from shmres.store import arguments
 from shmres.store.spec import Settings
+from shmres.values.any_value import AnyValue
 from shmres.values.value_type import ValueType, declare_type
 
 
@@ -16,13 +17,15 @@ class Schema:
     def __init__(self, label: str, attributes: Settings) -> None:
         self.label = label
         self.names: tuple[str, ...] | None = attributes["names"]
-        self.keys = self.names or range(len(attributes["dtypes"]))
-        self.components = [
-            ValueType(_component_label(label, key), type_name, shape)
-            for key, type_name, shape in zip(
-                self.keys, attributes["dtypes"], attributes["shapes"], strict=True
-            )
-        ]
+        self.is_typed = attributes["dtypes"] is not None
+        self.keys = self.names or range(len(attributes["dtypes"]) if self.is_typed else 1)
+        self.components: list[ValueType] = [AnyValue(label)]
+        if self.is_typed:
+            types = zip(self.keys, attributes["dtypes"], attributes["shapes"], strict=True)
+            self.components = [
+                ValueType(_component_label(label, key), type_name, shape)
+                for key, type_name, shape in types
+            ]
         self.is_fixed = all(component.fixed_bytes is not None for component in self.components)
         self.fixed_bytes = sum(component.fixed_bytes or 0 for component in self.components)
         self.has_ragged = any(component.is_ragged for component in self.components)
@@ -54,6 +57,11 @@ class Schema:
 
 def declare(label: str, declared_dtypes: Any, shapes: Any, names: Any) -> Settings:
     """A constructor's `dtypes`, `shapes` and `names`, in the one form that the spec holds."""
+    if declared_dtypes is None:
+        for argument, given in {"shapes": shapes, "names": names}.items():
+            if given is not None:
+                raise needs_dtypes(label, argument)
+        return {"dtypes": None, "shapes": None, "names": None}
     if isinstance(names, str):
         names = [names]
     if names is None:
@@ -91,6 +99,13 @@ def declare(label: str, declared_dtypes: Any, shapes: Any, names: Any) -> Settin
         "shapes": tuple(shape for _, shape in pairs),
         "names": None if names is None else tuple(names),
     }
+
+
+def needs_dtypes(label: str, argument: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{argument}= needs dtypes=, and without them {label} holds any Python value; give dtypes, "
+        f"or leave {argument} out"
+    )
 
 
 def _holds_one_shape(shapes: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shmres.errors import InvalidArgumentError
+from shmres.errors import DataLossError, InvalidArgumentError, OutOfMemoryError
 from shmres.store import arguments
 from shmres.store.arguments import Shape
 from shmres.values import dtypes
@@ -33,6 +33,8 @@ class ValueType:
         """A C-contiguous array of this dtype, in whatever shape `value` has."""
         try:
             return convert(value, self.dtype)
+        except MemoryError as error:
+            raise self.out_of_memory("this value", error) from None
         except ValueError as error:
             raise self.refusal(str(error)) from None
 
@@ -48,6 +50,8 @@ class ValueType:
     def encode(self, value: Any) -> bytes:
         try:
             return dtypes.encode(self.type_name, value)
+        except MemoryError:
+            raise self.out_of_memory("this value") from None
         except ValueError as error:
             raise self.refusal(str(error)) from None
 
@@ -59,6 +63,8 @@ class ValueType:
         if not isinstance(batch, str | bytes | bytearray | Mapping):
             try:
                 return tuple(batch)
+            except MemoryError:
+                raise self.out_of_memory("this batch") from None
             except TypeError:
                 pass
         raise self.refusal(f"expected a sequence of values, got one {type(batch).__name__}")
@@ -77,6 +83,20 @@ class ValueType:
 
     def refusal(self, reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{self.label}: {reason}")
+
+    def out_of_memory(self, what: str, error: MemoryError | None = None) -> OutOfMemoryError:
+        figures = f" ({error})" if error and str(error) else ""
+        return OutOfMemoryError(
+            f"out of memory: {what} for {self.label} is too large for this process{figures}; "
+            f"give less at a time"
+        )
+
+    def damaged(self, cause: BaseException | None = None) -> DataLossError:
+        """For a stored value that cannot be read, and is dropped."""
+        reason = f" ({cause!r})" if cause else ""
+        return DataLossError(
+            f"a value cannot be decoded{reason}, so it was dropped from {self.label}; no other was"
+        )
 
 
 def declare_type(label: str, dtype: Any, declared_shape: Any) -> tuple[str, Shape | None]:

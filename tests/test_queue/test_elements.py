@@ -164,7 +164,7 @@ def test_spellings_of_one_schema_attach_to_each_other():
         (2**31, int),
         (1.5, int),
         (1, []),
-        (1, None),
+        (1, [None]),
         (1, "int7"),
         (1, "datetime64"),
         (1, ml_dtypes.int4),

@@ -82,9 +82,9 @@ def test_every_byte_of_the_header_counts(container):
 
 
 def test_a_newer_checkpoint_says_so(container):
-    fields = CHECKPOINT[:8] + struct.pack("<Q", 2) + CHECKPOINT[16:56]
+    fields = CHECKPOINT[:8] + struct.pack("<Q", 3) + CHECKPOINT[16:56]
     newer = fields + struct.pack("<Q", xxhash.xxh3_64_intdigest(fields)) + CHECKPOINT[64:]
-    assert_refused(newer, container, InvalidArgumentError, r"format 2.*upgrade shmres")
+    assert_refused(newer, container, InvalidArgumentError, r"format 3.*upgrade shmres")
 
 
 def checksum_of(block):

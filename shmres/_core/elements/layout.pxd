@@ -1,23 +1,25 @@
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.stdint cimport uint32_t, uint64_t
 
 from shmres._core.elements.cells cimport Cells, Stream, read, stream_at, write
 
 # In its cells, an element is its components in order. One of fixed size is just its bytes. Any
-# other is its rank and dimensions as int64, then its bytes; bytes, str and object have rank 1.
+# other is its rank and dimensions as int64, then its bytes; those not arrays have rank 1.
 
 cdef enum:
     MAX_COMPONENTS = 1024
     MAX_RANK = 64           # numpy's
 
 cdef enum Form:
-    FIXED, RAGGED, BYTES, TEXT, OBJECT
+    FIXED, RAGGED, BYTES, TEXT, OBJECT, ANY
 
 cdef struct Piece:      # one value of a component that varies in size
     const char* prefix
     uint64_t prefix_size
     const char* data
     uint64_t size
+    Piece* next         # more of the same value, or NULL
 
 cdef struct Column:     # where one component of all the elements of a call lies, in this process
     char* data
@@ -25,6 +27,11 @@ cdef struct Column:     # where one component of all the elements of a call lies
     uint64_t size
     Piece* pieces       # in place of the above, if the component varies in size
     uint64_t scalar     # room for a number, which saves making an array of it
+
+
+cdef class Unreadable(Exception):
+    cdef readonly Py_ssize_t row
+    cdef readonly object error
 
 
 cdef class Component:
@@ -53,17 +60,28 @@ cdef class Layout:
     cdef object join(self, list values)
 
 
+cdef inline char* scratch(Py_ssize_t size, list owners) except NULL:
+    """Memory that lasts as long as `owners`."""
+    memory = PyBytes_FromStringAndSize(NULL, size)
+    owners.append(memory)
+    return PyBytes_AS_STRING(memory)
+
+
 cdef inline void write_element(Cells* cells, uint32_t cell, Column* columns, int count,
                                Py_ssize_t row, bint past_cache) noexcept nogil:
     cdef Stream stream = stream_at(cells, cell)
     cdef Column* column
+    cdef Piece* piece
     for index in range(count):
         column = &columns[index]
         if column.pieces == NULL:
             write(cells, &stream, column.data + row * column.stride, column.size, past_cache)
         else:
-            write(cells, &stream, column.pieces[row].prefix, column.pieces[row].prefix_size, False)
-            write(cells, &stream, column.pieces[row].data, column.pieces[row].size, past_cache)
+            piece = &column.pieces[row]
+            while piece != NULL:
+                write(cells, &stream, piece.prefix, piece.prefix_size, False)
+                write(cells, &stream, piece.data, piece.size, past_cache)
+                piece = piece.next
 
 
 cdef inline void read_fixed_element(Cells* cells, uint32_t cell, Column* columns,
@@ -75,9 +93,12 @@ cdef inline void read_fixed_element(Cells* cells, uint32_t cell, Column* columns
 
 cdef inline uint64_t element_bytes(Column* columns, int count, Py_ssize_t row) noexcept nogil:
     cdef uint64_t total = 0
+    cdef Piece* piece
     for index in range(count):
         if columns[index].pieces == NULL:
             total += columns[index].size
         else:
-            total += columns[index].pieces[row].prefix_size + columns[index].pieces[row].size
+            piece = &columns[index].pieces[row]
+            while piece != NULL:
+                total, piece = total + piece.prefix_size + piece.size, piece.next
     return total

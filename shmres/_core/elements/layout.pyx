@@ -11,6 +11,14 @@ from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 cnp.import_array()
 
 COMPONENT_LIMIT = MAX_COMPONENTS
+cdef dict BLOB_FORMS = {"bytes": BYTES, "str": TEXT, "object": OBJECT, "pickle": ANY}
+
+
+cdef class Unreadable(Exception):
+    """One element of a claim cannot be read, and must not go back: its caller gets `error`."""
+
+    def __init__(self, Py_ssize_t row, error):
+        self.row, self.error = row, error
 
 
 cdef class Component:
@@ -28,7 +36,7 @@ cdef class Component:
         elif spec.is_ragged:
             self.form, self.size = RAGGED, spec.dtype.itemsize
         else:
-            self.form = {"bytes": BYTES, "str": TEXT, "object": OBJECT}[spec.type_name]
+            self.form = BLOB_FORMS[spec.type_name]
             self.size, self.rank, self.dims[0] = 1, 1, -1
 
     cdef bint matches(self, value, int batch_dims) noexcept:

@@ -1,13 +1,14 @@
 """From the values given to an enqueue to columns, which can be copied without the GIL."""
 
 cimport numpy as cnp
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.float cimport FLT_MAX
 from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy
 
-from shmres._core.elements.layout cimport BYTES, FIXED, RAGGED, Component, Piece
+from shmres._core.elements.layout cimport ANY, BYTES, FIXED, RAGGED, Component, Piece, scratch
+from shmres._core.elements.pickles cimport describe_any
 
 cnp.import_array()
 
@@ -87,6 +88,8 @@ cdef int describe_piece(Component component, value, Piece* piece, list owners) e
     cdef cnp.npy_intp length
     cdef cnp.npy_intp* dims = &length
     cdef int64_t rank = 1
+    if component.form == ANY:
+        return describe_any(component.spec, value, piece, owners)
     if component.form == RAGGED:
         if not component.matches(value, 0):
             value = component.spec.convert(value, False)
@@ -104,11 +107,5 @@ cdef int describe_piece(Component component, value, Piece* piece, list owners) e
     memcpy(prefix, &rank, sizeof(int64_t))
     if rank:    # A scalar's `dims` is NULL.
         memcpy(prefix + sizeof(int64_t), dims, rank * sizeof(int64_t))
-    piece.prefix = prefix
+    piece.prefix, piece.next = prefix, NULL
     return 0
-
-
-cdef char* scratch(Py_ssize_t size, list owners) except NULL:
-    memory = PyBytes_FromStringAndSize(NULL, size)
-    owners.append(memory)
-    return PyBytes_AS_STRING(memory)

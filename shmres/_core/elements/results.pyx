@@ -14,6 +14,8 @@ from posix.stdlib cimport posix_memalign
 
 from shmres._core.base.system cimport HUGE_PAGE, bit_length, round_up
 
+from shmres.errors import OutOfMemoryError
+
 
 cdef extern from "numpy/arrayobject.h":
     ctypedef struct PyDataMemAllocator:
@@ -106,7 +108,7 @@ cdef object recycler = PyCapsule_New(&handler, "mem_handler", NULL)
 
 
 cdef cnp.ndarray new_result(cnp.dtype dtype, int rank, cnp.npy_intp* dims):
-    cdef size_t size = dtype.itemsize
+    cdef double size = dtype.itemsize   # which cannot overflow
     for axis in range(rank):
         size *= dims[axis]
     if size < LARGE:
@@ -114,6 +116,11 @@ cdef cnp.ndarray new_result(cnp.dtype dtype, int rank, cnp.npy_intp* dims):
     usual = PyDataMem_SetHandler(recycler)
     try:
         return new_array(dtype, rank, dims)
+    except (MemoryError, ValueError):   # numpy's error for a size beyond 63 bits
+        shape = tuple([dims[axis] for axis in range(rank)])
+        raise OutOfMemoryError(
+            f"out of memory: a result of {dtype} with shape {shape} needs {size:,.0f} bytes; ask "
+            f"for less at a time") from None
     finally:
         PyDataMem_SetHandler(usual)
 

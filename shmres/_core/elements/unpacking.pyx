@@ -10,7 +10,8 @@ from libc.string cimport memcpy
 
 from shmres._core.base.system cimport LONG_COPY, prefetch_range
 from shmres._core.elements.cells cimport PREFETCHED_BYTES, Stream, read, stream_at
-from shmres._core.elements.layout cimport BYTES, FIXED, MAX_RANK, RAGGED, Component
+from shmres._core.elements.layout cimport ANY, BYTES, FIXED, MAX_RANK, RAGGED, Component, Unreadable
+from shmres._core.elements.pickles cimport read_any
 from shmres._core.elements.results cimport new_result
 
 
@@ -56,10 +57,10 @@ cdef inline object scalar_if_rank_0(cnp.ndarray array):
 cdef object unpack_element(Layout layout, Cells* cells, uint32_t cell):
     cdef Stream stream = stream_at(cells, cell)
     return layout.join(
-        [read_value(<Component>component, cells, &stream) for component in layout.components])
+        [read_value(<Component>component, cells, &stream, 0) for component in layout.components])
 
 
-cdef object read_value(Component component, Cells* cells, Stream* stream):
+cdef object read_value(Component component, Cells* cells, Stream* stream, Py_ssize_t row):
     cdef cnp.npy_intp[MAX_RANK] dims
     cdef int rank
     if component.form == FIXED:
@@ -68,9 +69,16 @@ cdef object read_value(Component component, Cells* cells, Stream* stream):
     rank = read_shape(cells, stream, dims)
     if component.form == RAGGED:
         return scalar_if_rank_0(read_array(component, cells, stream, rank, dims))
+    if component.form == ANY:
+        return read_any(component.spec, cells, stream, dims[0], row)
     data = PyBytes_FromStringAndSize(NULL, dims[0])
     read_rows(cells, stream, 1, PyBytes_AS_STRING(data), dims[0])
-    return data if component.form == BYTES else component.spec.decode(data)
+    if component.form == BYTES:
+        return data
+    try:
+        return component.spec.decode(data)
+    except (ValueError, RecursionError) as error:
+        raise Unreadable(row, component.spec.damaged(error))
 
 
 cdef int read_shape(Cells* cells, Stream* stream, cnp.npy_intp* dims) noexcept nogil:
@@ -119,16 +127,16 @@ cdef object unpack_batch(Layout layout, Cells* cells, uint32_t* firsts, Py_ssize
             shapes = None
             if component.form == FIXED:
                 value = read_fixed(component, cells, streams, count, out)
-            elif component.form != RAGGED:
+            elif component.form not in (RAGGED, ANY):
                 value = np.empty(count, object) if out is None else out[:count]
                 for row in range(count):
-                    value[row] = read_value(component, cells, &streams[row])
-            elif plan.pad:
+                    value[row] = read_value(component, cells, &streams[row], row)
+            elif component.form == RAGGED and plan.pad:
                 shapes = read_shapes(component, cells, streams, count)
                 value = plan.new_padded(index, shapes)
-                read_padded(component, cells, streams, shapes, value)
+                read_padded(component, cells, streams, shapes, value, plan.put_row)
             else:
-                value = [read_value(component, cells, &streams[row]) for row in range(count)]
+                value = [read_value(component, cells, &streams[row], row) for row in range(count)]
             values.append(value)
             lengths.append(shapes)
     finally:
@@ -159,7 +167,7 @@ cdef cnp.ndarray read_shapes(Component component, Cells* cells, Stream* streams,
 
 
 cdef int read_padded(Component component, Cells* cells, Stream* streams, cnp.ndarray shapes,
-                     cnp.ndarray batch) except -1:
+                     cnp.ndarray batch, put_row) except -1:
     cdef cnp.npy_intp* dims
     cdef uint64_t size
     cdef bint contiguous
@@ -172,6 +180,5 @@ cdef int read_padded(Component component, Cells* cells, Stream* streams, cnp.nda
         if contiguous:
             read_rows(cells, &streams[row], 1, <char*>cnp.PyArray_GETPTR1(batch, row), size)
         else:
-            corner = tuple([slice(dims[axis]) for axis in range(component.rank)])
-            batch[row][corner] = read_array(component, cells, &streams[row], component.rank, dims)
+            put_row(batch, row, read_array(component, cells, &streams[row], component.rank, dims))
     return 0

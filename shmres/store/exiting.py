@@ -1,0 +1,62 @@
+"""Calling a function as late as a process's normal end allows, however the process was started."""
+
+import atexit
+import os
+import threading
+from collections.abc import Callable
+
+
+def call_at_exit(function: Callable[[], None]) -> None:
+    """After the `atexit` handlers, threads and children, in this process and in its forks."""
+    from multiprocessing import util
+
+    def arm(_: object = None) -> None:
+        # A negative priority runs after children are joined, so that we are the last to leave.
+        util.Finalize(None, _in_forked_child, (function,), exitpriority=-100)
+
+    atexit.register(_AfterHandlers(function).make_due)
+    arm()
+    os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,
+    util.register_after_fork(function, arm)  # and multiprocessing clears them in a new child.
+
+
+class _AfterHandlers:
+    """Handlers run last first, but `atexit` lets go of them only once all have run."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function, self._is_due = function, False
+
+    def make_due(self) -> None:
+        self._is_due = True
+
+    def __del__(self) -> None:
+        if self._is_due:
+            self._function()
+
+
+def _in_forked_child(function: Callable[[], None]) -> None:
+    """multiprocessing ends those with `os._exit`, and runs finalizers before it joins threads."""
+    if not _is_forked_by_multiprocessing():
+        return
+    main = threading.main_thread()
+    others = [thread for thread in threading.enumerate() if not thread.daemon and thread != main]
+
+    def call_after_others() -> None:
+        for thread in others:
+            thread.join()
+        function()
+
+    if others:
+        threading.Thread(target=call_after_others, daemon=False).start()
+    else:
+        function()
+
+
+def _is_forked_by_multiprocessing() -> bool:
+    import multiprocessing
+    from multiprocessing.context import SpawnProcess
+
+    process = multiprocessing.current_process()
+    if isinstance(process, multiprocessing.Process):  # which follows the default method
+        return multiprocessing.get_start_method(allow_none=True) != "spawn"
+    return multiprocessing.parent_process() is not None and not isinstance(process, SpawnProcess)
