@@ -1,8 +1,9 @@
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
-from support import run_script
+from support import DEADLINE, run_script
 
 import shmres
 
@@ -44,3 +45,21 @@ def test_a_fork_during_another_threads_first_use_does_not_hang():
             os._exit(not shmres.Loader)
         assert os.wait()[1] == 0
     """)
+
+
+def test_importing_any_module_starts_no_thread_and_handles_no_signal():
+    package = Path(shmres.__file__).parent
+    paths = [path.relative_to(package.parent).with_suffix("") for path in package.rglob("*.py")]
+    modules = [".".join(path.parts).removesuffix(".__init__") for path in paths]
+    left_out = ("shmres.__main__", *([] if find_spec("torch") else ["shmres.torch"]))
+    source = """
+import importlib, signal, sys, threading
+before = [signal.getsignal(number) for number in signal.valid_signals()]
+for module in sys.argv[1:]:
+    importlib.import_module(module)
+assert {"shmres.loader", "shmres.cli", "shmres._core.base.segment"} < set(sys.modules)
+assert before == [signal.getsignal(number) for number in signal.valid_signals()]
+assert threading.active_count() == 1
+"""
+    modules = [module for module in modules if not module.startswith(left_out)]
+    subprocess.run([sys.executable, "-c", source, *modules], timeout=DEADLINE, check=True)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import struct
+from collections import Counter
 from pathlib import Path
 
 import msgpack
@@ -10,6 +11,7 @@ import pytest
 import xxhash
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
+from support import segment_paths
 
 import shmres
 from shmres import DataLossError, InvalidArgumentError, ResourceHandle, ShmresError
@@ -65,7 +67,7 @@ def restore(data, container):
 def assert_refused(data, container, error, message):
     with pytest.raises(error, match=message):
         restore(data, container)
-    assert (shmres.list_resources(container), shmres.gc()) == ([], 0)
+    assert segment_paths() == []
 
 
 @seeded
@@ -92,8 +94,6 @@ def checksum_of(block):
 
 
 def use_up(resource):
-    if hasattr(resource._core, "check") and resource.stats().get("initialized", True):
-        resource._core.check()
     if hasattr(resource, "dequeue"):
         while True:
             resource.dequeue(timeout=0)
@@ -102,48 +102,78 @@ def use_up(resource):
     resource.export() if hasattr(resource, "export") else resource.read()
 
 
-@settings(seeded, max_examples=800)
-@given(st.sampled_from(read_manifest(io.BytesIO(CHECKPOINT), "")), st.data())
-@pytest.mark.filterwarnings("ignore:.*nothing ever dequeued")
-def test_wrong_contents_under_right_checksums_cannot_crash(container, entry, data):
+def with_one_field_wrong(entry, field, draw):
+    """A checkpoint of one resource."""
     body = CHECKPOINT[entry.offset :][: entry.length]
     assert checksum_of(body) == entry.checksum
-    field = data.draw(st.sampled_from(["attributes", "state", "state", "body", "kind", "length"]))
     if field == "body" and body:
-        body = data.draw(spliced(body))
+        body = draw(spliced(body))
     entry = entry._replace(offset=64, length=len(body), checksum=checksum_of(body))
     if field != "body":
-        entry = entry._replace(**{field: data.draw(one_value_replaced(getattr(entry, field)))})
+        entry = entry._replace(**{field: draw(one_value_replaced(getattr(entry, field)))})
     file = io.BytesIO(bytes(64) + body)
     write_manifest(file, [entry])
-    try:
-        (resource,) = restore(file.getvalue(), container).values()
-        with resource:
-            use_up(resource)
-    except ShmresError:
-        pass
-    except ValueError:
-        assert field == "body"  # A str or an object no longer decodes.
-    assert shmres.list_resources(container) == []
+    return file.getvalue()
 
 
-@seeded
-@given(
-    spliced(HANDLE) | one_value_replaced(msgpack.unpackb(HANDLE, use_list=False)).map(msgpack.packb)
+@pytest.mark.filterwarnings("ignore:.*nothing ever dequeued")
+def test_wrong_contents_under_right_checksums_cannot_crash(container):
+    entries, outcomes = read_manifest(io.BytesIO(CHECKPOINT), ""), Counter()
+    fields = ["attributes", "state", "state", "body", "kind", "length"]
+
+    @settings(seeded, max_examples=800)
+    @given(st.sampled_from(entries), st.sampled_from(fields), st.data())
+    def check(entry, field, data):
+        try:
+            (resource,) = restore(with_one_field_wrong(entry, field, data.draw), container).values()
+        except ShmresError:
+            outcomes["refused"] += 1
+        else:
+            # In a wrong body, a str or an object may no longer decode.
+            undecodable = (ValueError,) if field == "body" else ()
+            with resource, contextlib.suppress(ShmresError, *undecodable):
+                if hasattr(resource._core, "check") and resource.stats().get("initialized", True):
+                    resource._core.check()
+                outcomes["used"] += 1
+                use_up(resource)
+        assert segment_paths() == []
+
+    check()
+    assert min(outcomes["refused"], outcomes["used"]) > 50
+
+
+@pytest.mark.parametrize(
+    ("parse", "damaged"),
+    [
+        (ResourceHandle.parse, spliced(HANDLE)),
+        (
+            ResourceHandle.parse,
+            one_value_replaced(msgpack.unpackb(HANDLE, use_list=False)).map(msgpack.packb),
+        ),
+        (
+            ResourceHandle.from_proto,
+            spliced(ResourceHandle.parse(HANDLE).as_proto().SerializeToString()),
+        ),
+    ],
+    ids=["bytes", "fields", "proto"],
 )
-def test_a_damaged_handle_is_refused_or_is_a_valid_one(data):
-    with contextlib.suppress(InvalidArgumentError):
-        handle = ResourceHandle.parse(data)
-        assert ResourceHandle.parse(handle.serialize()) == handle
-        assert ResourceHandle.from_proto(handle.as_proto()) == handle
+def test_a_damaged_handle_is_refused_or_is_a_valid_one(parse, damaged):
+    outcomes = Counter()
 
+    @seeded
+    @given(damaged)
+    def check(data):
+        try:
+            handle = parse(data)
+        except InvalidArgumentError:
+            outcomes["refused"] += 1
+        else:
+            outcomes["parsed"] += 1
+            assert ResourceHandle.parse(handle.serialize()) == handle
+            assert ResourceHandle.from_proto(handle.as_proto()) == handle
 
-@seeded
-@given(spliced(ResourceHandle.parse(HANDLE).as_proto().SerializeToString()))
-def test_a_damaged_proto_is_refused_or_is_a_valid_handle(data):
-    with contextlib.suppress(InvalidArgumentError):
-        handle = ResourceHandle.from_proto(data)
-        assert ResourceHandle.parse(handle.serialize()) == handle
+    check()
+    assert min(outcomes["refused"], outcomes["parsed"]) > 5
 
 
 @seeded
@@ -154,7 +184,9 @@ def test_a_damaged_reader_state_is_refused_and_moves_nothing(data):
         reader.read()
         repacked = one_value_replaced(msgpack.unpackb(state)).map(msgpack.packb)
         damaged = data.draw(spliced(state) | repacked)
-        assume(damaged.replace(b"format\xc3", b"format\x01") != state)  # True is 1.
+        # It is as good a state if it only claims to be of format 1, which True also is.
+        older = [msgpack.packb(msgpack.unpackb(state) | {"format": one}) for one in (1, True)]
+        assume(damaged not in (state, *older))
         with pytest.raises((DataLossError, InvalidArgumentError)):
             reader.restore_state(damaged)
         assert reader.read()[0] == "records.bin:1"

@@ -2,9 +2,11 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import threading
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -32,12 +34,15 @@ from shmres import (
     ShmresError,
     Variable,
 )
-from shmres.cli.inventory import survey
+from shmres.cli import inventory
 
 # A /dev/shm of 64 MB.
 
 FILLING = {
     "creation": """
+        def usable():
+            assert len(os.listdir("/dev/shm")) == 1
+            shmres.FIFOQueue(50, "u1", (MB,))
         shmres.FIFOQueue(100, "u1", (MB,))
     """,
     "a queue's growth": """
@@ -111,12 +116,12 @@ def test_a_full_shm_fails_cleanly_and_what_was_there_stays_usable(cause, tmp_pat
     source = f"""
         import os, textwrap
         os.chdir({str(tmp_path)!r})
-        MB, bystander, usable = 1 << 20, shmres.Variable([7]), lambda: None
+        MB, bystander = 1 << 20, shmres.Variable([7])
         try:
             exec(textwrap.dedent({FILLING[cause]!r}))
         except shmres.ResourceExhaustedError as error:
             print(error)
-        usable()
+        usable()  # It is defined only if all before the last step went well.
         assert bystander.read() == [7]
     """
     message = run_with_small_shm(source, megabytes=64).stdout
@@ -207,7 +212,9 @@ def use_in_every_way(resource):
 @pytest.mark.parametrize(
     "fill", [filled_queue, filled_table, filled_static_table, filled_variable, scattered_variable]
 )
-def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill):
+def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill, monkeypatch):
+    # Reading every process's mappings would be most of the work.
+    monkeypatch.setattr(inventory, "_holders", lambda: defaultdict(set))
     fill(shared_name="it", persist=True)
     path, chance = segment_path("it"), random.Random(0)
     whole = path.read_bytes()
@@ -215,7 +222,7 @@ def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill):
     control = [word for word in words if word % 4096 < 1024]  # where most counts and offsets lie
 
     def damage_and_use():
-        refusals = 0
+        refusals = uses = 0
         for _ in range(300):
             data = bytearray(whole)
             place = chance.choice(control) + chance.choice([0, 0, 0, 4, 8, 16])
@@ -223,16 +230,17 @@ def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill):
             data[place : place + len(patch)] = patch
             path.unlink(missing_ok=True)
             path.write_bytes(data[: place if chance.random() < 0.1 else None])
-            assert str(path) in [listing.path for listing in survey()]
+            assert str(path) in [listing.path for listing in inventory.survey()]
             try:
                 with np.errstate(all="ignore"), shmres.attach("it") as resource:
                     use_in_every_way(resource)
+                uses += 1
             except (ShmresError, KeyError, UnicodeDecodeError) as error:
                 refusals += isinstance(error, DataLossError)
-        return refusals
+        return refusals, uses
 
     try:
-        assert Child(damage_and_use).result() > 10
+        assert min(Child(damage_and_use).result()) > 10
     finally:
         path.unlink(missing_ok=True)
 
@@ -371,4 +379,4 @@ def test_running_out_of_descriptors_or_address_space_is_an_error():
     """
     memory, descriptors = run_script(source).stdout.splitlines()
     assert "ulimit -v" in memory
-    assert "open" in descriptors
+    assert re.search("ulimit -n|Too many open files|maximum number of files open", descriptors)

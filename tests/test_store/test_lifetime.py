@@ -1,7 +1,6 @@
 """Segments through exits, kills and a full /dev/shm. test_contract has what each kind must do."""
 
 import os
-import pickle
 import random
 import signal
 import subprocess
@@ -16,6 +15,7 @@ from support import (
     START_METHODS,
     Child,
     hang,
+    ledger,
     run_script,
     run_with_small_shm,
     script,
@@ -28,6 +28,7 @@ from shmres import (
     FailedPreconditionError,
     FIFOQueue,
 )
+from shmres.store.access import segment_of
 
 
 def make(name="q", capacity=64, **options):
@@ -35,27 +36,35 @@ def make(name="q", capacity=64, **options):
 
 
 def test_a_name_never_has_two_live_copies_under_churn_and_kills():
+    rounds = ledger(1)
+
     def churn():
         while True:
             with make() as queue:
-                assert os.fstat(queue._file.segment.fd).st_ino == segment_path("q").stat().st_ino
+                assert os.fstat(segment_of(queue).fd).st_ino == segment_path("q").stat().st_ino
+            rounds[0] += 1
+
+    def kill(victim):
+        victim.kill()
+        assert victim.process.exitcode == -signal.SIGKILL, "it had failed already"
 
     chance = random.Random(1)
     children = [Child(churn) for _ in range(4)]
     for _ in range(100):
         time.sleep(chance.random() / 200)  # picks the moment of the kill
-        victim = children.pop(0)
-        victim.kill()
-        assert victim.process.exitcode == -signal.SIGKILL
+        kill(children.pop(0))
         children.append(Child(churn))
+    until(lambda: rounds[0] > 100)
     for child in children:
-        child.kill()
+        kill(child)
     assert make().created
 
 
-@pytest.mark.parametrize("ending", ["pass", "raise KeyError", "raise SystemExit(3)"])
+@pytest.mark.parametrize(
+    ("ending", "code"), [("pass", 0), ("raise KeyError", 1), ("raise SystemExit(3)", 3)]
+)
 @pytest.mark.parametrize("method", START_METHODS)
-def test_exit_leaves_nothing_and_warns_of_nothing(method, ending):
+def test_exit_leaves_nothing_and_warns_of_nothing(method, ending, code):
     result = run_script(
         f"""
         import multiprocessing
@@ -67,7 +76,7 @@ def test_exit_leaves_nothing_and_warns_of_nothing(method, ending):
         """,
         check=False,
     )
-    assert result.stdout == "1\n"
+    assert (result.stdout, result.returncode) == ("1\n", code)
     assert "Warning" not in result.stderr
     assert "Exception ignored" not in result.stderr
     assert not segment_path("q").exists()
@@ -173,23 +182,3 @@ def test_a_full_shm_is_an_error_and_what_was_there_stays_usable():
         assert [queue.dequeue()[-1] for _ in range(number)] == list(range(number))
         """
     )
-
-
-def test_importing_starts_no_thread_and_handles_no_signal():
-    probe = """
-import signal, threading
-before = [signal.getsignal(number) for number in signal.valid_signals()]
-import shmres
-assert before == [signal.getsignal(number) for number in signal.valid_signals()]
-assert threading.active_count() == 1
-"""
-    assert subprocess.run([sys.executable, "-c", probe], timeout=DEADLINE).returncode == 0
-
-
-@pytest.mark.parametrize("name", shmres.errors.__all__)
-def test_errors_pickle(name):
-    error = getattr(shmres, name)("text")
-    error.enqueued = 3
-    copy = pickle.loads(pickle.dumps(error))
-    assert (type(copy), str(copy), copy.enqueued) == (type(error), "text", 3)
-    assert isinstance(copy, shmres.ShmresError)

@@ -118,33 +118,54 @@ def test_whatever_nesting_is_accepted_comes_back(make):
 
 
 HUGE = 2**62
+INVALID, TOO_MUCH = InvalidArgumentError, ResourceExhaustedError
 
 
 @pytest.mark.parametrize(
-    "attempt",
+    ("attempt", "error", "cause"),
     [
-        lambda: FIFOQueue(1, "f8", (2**32, 2**32)),
-        lambda: FIFOQueue(1, "f8", (2**61,)),
-        lambda: FIFOQueue(2**31 - 1, "u1", (2**33,)),
-        lambda: FIFOQueue(2**32 + 1, "u1", ()),
-        lambda: FIFOQueue(1, ["u1"] * 1024, [(2**48,)] * 1024),
-        lambda: FIFOQueue(1, bytes, max_bytes=2**64),
-        lambda: FIFOQueue(1, bytes, max_bytes=999).enqueue(bytes(1000)),
-        lambda: FIFOQueue(1, bytes, producers=2**32 + 1),
-        lambda: FIFOQueue(None, "u1", ()).enqueue_many(np.broadcast_to(np.uint8(0), HUGE)),
-        lambda: FIFOQueue(None, "u1", (2**20,)).enqueue_many(
-            np.broadcast_to(np.zeros(2**20, "u1"), (2**39, 2**20))
+        (lambda: FIFOQueue(1, "f8", (2**32, 2**32)), INVALID, "above the limit"),
+        (lambda: FIFOQueue(1, "f8", (2**61,)), INVALID, "each dimension"),
+        (lambda: FIFOQueue(2**31 - 1, "u1", (2**33,)), TOO_MUCH, "more bytes of shared memory"),
+        (lambda: FIFOQueue(2**32 + 1, "u1", ()), INVALID, "capacity must be"),
+        (lambda: FIFOQueue(1, ["u1"] * 1024, [(2**48,)] * 1024), TOO_MUCH, "larger max_bytes"),
+        (lambda: FIFOQueue(1, bytes, max_bytes=2**64), INVALID, "max_bytes must be"),
+        (
+            lambda: FIFOQueue(1, bytes, max_bytes=999).enqueue(bytes(1000)),
+            TOO_MUCH,
+            "this element needs",
         ),
-        lambda: FIFOQueue(9, "u1", ()).dequeue_many(2**32 + 1),
-        lambda: FIFOQueue(9, "u1", ()).dequeue_many(2**64 + 1),
-        lambda: MutableHashTable(int, "f8", value_shape=(2**32, 2**32)),
-        lambda: Variable(np.zeros((1, 2**26), "u1")).scatter_add(np.zeros(2**22 + 1, int), 1),
-        lambda: Variable(np.zeros(2)).gather([2**61]),
-        lambda: FixedLengthRecordReader(__file__, HUGE),
+        (lambda: FIFOQueue(1, bytes, producers=2**32 + 1), INVALID, "producers must be"),
+        (
+            lambda: FIFOQueue(None, "u1", ()).enqueue_many(np.broadcast_to(np.uint8(0), HUGE)),
+            INVALID,
+            "split it",
+        ),
+        (
+            lambda: FIFOQueue(None, "u1", (2**20,)).enqueue_many(
+                np.broadcast_to(np.zeros(2**20, "u1"), (2**39, 2**20))
+            ),
+            TOO_MUCH,
+            "more bytes of shared memory",
+        ),
+        (lambda: FIFOQueue(9, "u1", ()).dequeue_many(2**32 + 1), INVALID, "can never give"),
+        (lambda: FIFOQueue(9, "u1", ()).dequeue_many(2**64 + 1), INVALID, "n must be"),
+        (
+            lambda: MutableHashTable(int, "f8", value_shape=(2**32, 2**32)),
+            INVALID,
+            "above the limit",
+        ),
+        (
+            lambda: Variable(np.zeros((1, 2**26), "u1")).scatter_add(np.zeros(2**22 + 1, int), 1),
+            INVALID,
+            "bytes to update",
+        ),
+        (lambda: Variable(np.zeros(2)).gather([2**61]), INVALID, "outside its 2 rows"),
+        (lambda: FixedLengthRecordReader(__file__, HUGE), INVALID, "record_bytes must be"),
     ],
 )
-def test_sizes_that_would_overflow_are_refused(attempt):
-    with pytest.raises((InvalidArgumentError, ResourceExhaustedError)):
+def test_sizes_that_would_overflow_are_refused(attempt, error, cause):
+    with pytest.raises(error, match=cause):
         attempt()
 
 
