@@ -97,6 +97,26 @@ class RandomShuffleQueue(FIFOQueue):
         return np.full(600, number)
 
 
+class PythonValues:
+    restore_options: ClassVar = {"allow_pickle": True}
+
+    def element(self, number):
+        return {"path": Path(str(number)), "array": np.full(1 + number * 37 % 3000, number)}
+
+    def number_in(self, element):
+        number = int(element["path"].name)
+        assert np.array_equal(element["array"], self.element(number)["array"])
+        return number
+
+
+class FIFOQueueOfValues(PythonValues, FIFOQueue):
+    arguments: ClassVar = {"capacity": 2}
+
+
+class RandomShuffleQueueOfValues(PythonValues, RandomShuffleQueue):
+    arguments: ClassVar = {"capacity": 2, "min_after_dequeue": 0}
+
+
 class HashTable(Kind):
     cls = shmres.HashTable
     arguments: ClassVar = {"key_dtype": int, "value_dtype": int, "default_value": -1}
@@ -203,7 +223,9 @@ class FixedLengthRecordReader(Kind):
 
 KINDS = [
     FIFOQueue(),
+    FIFOQueueOfValues(),
     RandomShuffleQueue(),
+    RandomShuffleQueueOfValues(),
     HashTable(),
     MutableHashTable(),
     Variable(),

@@ -188,9 +188,11 @@ def marked():
 
 
 MARKS = [1, 2, 3, 4, 5]
+one_at_a_time = pytest.mark.xdist_group("gigabytes")
 
 
 @pytest.mark.slow
+@one_at_a_time
 def test_a_variable_and_its_checkpoint_past_4_gib(marked, tmp_path):
     with Variable(marked) as variable:
         variable.scatter_add([4 * GIB], 1)
@@ -201,6 +203,7 @@ def test_a_variable_and_its_checkpoint_past_4_gib(marked, tmp_path):
 
 
 @pytest.mark.slow
+@one_at_a_time
 @pytest.mark.parametrize("shape", [(4 * GIB + 4096,), (None,)], ids=["fixed", "varying"])
 def test_an_element_past_4_gib(marked, shape):
     queue = FIFOQueue(1, "u1", shape)
@@ -209,6 +212,7 @@ def test_an_element_past_4_gib(marked, shape):
 
 
 @pytest.mark.slow
+@one_at_a_time
 def test_a_table_past_4_gib(marked):
     table = shmres.HashTable(int, "u1", value_shape=(4096,))
     rows = marked.reshape(-1, 4096)
