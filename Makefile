@@ -1,6 +1,11 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 KILLS ?= 10000
+JOBS ?= auto
+# The extra that the tests run with. `lint` has PyTorch too, and then one build serves both.
+EXTRA ?= test
+TEST_VENV := .venv-$(EXTRA)
+PYTEST := $(TEST_VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadgroup
 CORE := $(wildcard shmres/_core/*/*.pyx shmres/_core/*/*.pxd shmres/_core/*/*.h) setup.py pyproject.toml
 
 .PHONY: demo test prove soak sanitize lint dist matrix bench clean
@@ -10,16 +15,16 @@ demo: .venv-examples/ready
 	.venv-examples/bin/python examples/train_classifier.py $(if $(DATA),"$(DATA)")
 
 # The PyTorch tests are skipped unless it is installed, as by `make test TORCH=torch==2.13.0`.
-test: .venv-test/ready
-	$(if $(TORCH),.venv-test/bin/python -m pip install --quiet "$(TORCH)")
-	.venv-test/bin/python -m pytest
+test: $(TEST_VENV)/ready
+	$(if $(TORCH),$(TEST_VENV)/bin/python -m pip install --quiet "$(TORCH)")
+	$(PYTEST)
 
 # The slow tests: kills inside repair, repairs broken on purpose, and sizes past 4 GiB.
-prove: .venv-test/ready
-	.venv-test/bin/python -m pytest -m slow
+prove: $(TEST_VENV)/ready
+	$(PYTEST) -m slow
 
-soak: .venv-test/ready
-	.venv-test/bin/python tests/soak.py --kills $(KILLS) $(if $(SEED),--seed $(SEED))
+soak: $(TEST_VENV)/ready
+	$(TEST_VENV)/bin/python tests/soak.py --kills $(KILLS) $(if $(SEED),--seed $(SEED))
 
 sanitize:
 	.ci/sanitize $(PYTHON)
