@@ -1,7 +1,7 @@
 """The driver of every call that takes a lock: it locks, repairs, waits, retries and explains."""
 
 from shmres._core.base.line cimport NO_TICKET
-from shmres._core.base.lock cimport LOCK_BUSY, run_locked, run_locked_soon, run_within_nap
+from shmres._core.base.lock cimport LOCK_BUSY, run_if_free_by, run_locked, run_locked_soon
 from shmres._core.base.segment cimport NOBODY
 from shmres._core.base.system cimport (
     add64,
@@ -103,8 +103,8 @@ cdef Outcome take_step_under_both(Call* call) except -1:
 
 cdef int take_inner_lock(void* argument) noexcept nogil:
     cdef Call* call = <Call*>argument
-    cdef int outcome = run_within_nap(<Segment>call.segment, call.inner_lock, step_unless_forked,
-                                      call, 10 * MILLISECOND)
+    cdef int outcome = run_if_free_by(<Segment>call.segment, call.inner_lock, step_unless_forked,
+                                      call, now() + 10 * MILLISECOND)
     return INNER_LOCK_BUSY if outcome == LOCK_BUSY else outcome
 
 

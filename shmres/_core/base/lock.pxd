@@ -5,7 +5,7 @@ from shmres._core.base.segment cimport Segment
 
 cdef struct Lock:
     uint32_t holder     # a member id, or 0
-    uint32_t sleepers   # someone may be asleep on `holder`, or has even been STARVING
+    uint32_t sleepers   # hints about who sleeps on this word
     uint32_t damaged    # a holder died; whoever has repaired what the lock guards clears this
 
 ctypedef int (*Work)(void* argument) noexcept nogil
@@ -17,5 +17,5 @@ cdef int run_locked(Segment segment, Lock* lock, Work work, void* argument, int6
                     bint slow=*) except -1
 cdef int run_locked_soon(Segment segment, Lock* lock, Work work, void* argument,
                          bint slow=*) except -1
-cdef int run_within_nap(Segment segment, Lock* lock, Work work, void* argument,
-                        int64_t waited) noexcept nogil
+cdef int run_if_free_by(Segment segment, Lock* lock, Work work, void* argument,
+                        int64_t end) noexcept nogil

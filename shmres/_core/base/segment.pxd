@@ -48,6 +48,7 @@ cdef class Segment:
     cdef uint64_t body          # the offset at which the resource's own bytes start
     cdef uint32_t member        # who this attachment is, in this process
     cdef Token member_token
+    cdef int64_t turn_ends      # at a crowded lock
     cdef unsigned long* forks
     cdef unsigned long forks_at_join
 

@@ -14,6 +14,8 @@
 #define shm_load(address) __atomic_load_n(address, __ATOMIC_ACQUIRE)
 #define shm_exchange(address, value) __atomic_exchange_n(address, value, __ATOMIC_ACQ_REL)
 #define shm_add(address, value) __atomic_add_fetch(address, value, __ATOMIC_RELAXED)
+#define shm_set_bits(address, bits) __atomic_fetch_or(address, bits, __ATOMIC_SEQ_CST)
+#define shm_clear_bits(address, bits) __atomic_fetch_and(address, ~(bits), __ATOMIC_SEQ_CST)
 #define shm_increment(address) __atomic_add_fetch(address, 1, __ATOMIC_ACQ_REL)
 
 /* A store that no other store crosses, so that a kill falls cleanly before or after it. */
@@ -91,6 +93,18 @@ static inline int64_t shm_now(void) {
 static inline void shm_sleep_while(uint32_t *word, uint32_t value, int64_t nanoseconds) {
     struct timespec limit = {nanoseconds / 1000000000, nanoseconds % 1000000000};
     syscall(SYS_futex, word, FUTEX_WAIT, value, &limit, NULL, 0);
+}
+
+/* The kernel keeps a word's sleepers in order of arrival, and can wake the first of a group.
+   Returns whether it was woken. `end` is on the monotonic clock. */
+static inline int shm_sleep_in_group(uint32_t *word, uint32_t value, uint32_t group, int64_t end) {
+    struct timespec limit = {end / 1000000000, end % 1000000000};
+    return syscall(SYS_futex, word, FUTEX_WAIT_BITSET, value, &limit, NULL, group) == 0;
+}
+
+/* Returns whether there was one. */
+static inline int shm_wake_first(uint32_t *word, uint32_t group) {
+    return syscall(SYS_futex, word, FUTEX_WAKE_BITSET, 1, NULL, NULL, group) > 0;
 }
 
 static inline void shm_wake_all(uint32_t *word) {

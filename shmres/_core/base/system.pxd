@@ -10,6 +10,8 @@ cdef extern from "base/system.h" nogil:
     uint8_t exchange8 "shm_exchange"(uint8_t* address, uint8_t value)
     uint32_t exchange32 "shm_exchange"(uint32_t* address, uint32_t value)
     uint64_t add64 "shm_add"(uint64_t* address, uint64_t value)
+    uint32_t set_bits "shm_set_bits"(uint32_t* address, uint32_t bits)
+    uint32_t clear_bits "shm_clear_bits"(uint32_t* address, uint32_t bits)
     uint32_t increment32 "shm_increment"(uint32_t* address)
     bint replace32 "shm_replace"(uint32_t* address, uint32_t expected, uint32_t value)
     void fence "shm_fence"()
@@ -21,6 +23,9 @@ cdef extern from "base/system.h" nogil:
     int bit_length "shm_bit_length"(uint64_t value)
     int64_t now "shm_now"()
     void sleep_while "shm_sleep_while"(uint32_t* word, uint32_t value, int64_t nanoseconds)
+    bint sleep_in_group "shm_sleep_in_group"(uint32_t* word, uint32_t value, uint32_t group,
+                                             int64_t end)
+    bint wake_first "shm_wake_first"(uint32_t* word, uint32_t group)
     void wake_all "shm_wake_all"(uint32_t* word)
 
 
