@@ -84,7 +84,7 @@ def _read_back(fd: int, entry: Entry, meter: Meter) -> int:
 def _keyed(label: str, resources: Any) -> dict[str, Resource]:
     if isinstance(resources, Resource) or not isinstance(resources, Iterable):
         raise InvalidArgumentError(
-            f"{label}: resources must be a dict or a list of them, not {resources!r}"
+            f"resources must be a dict or a list of them, not {resources!r} [{label}]"
         )
     if isinstance(resources, Mapping):
         pairs = list(resources.items())
@@ -92,7 +92,7 @@ def _keyed(label: str, resources: Any) -> dict[str, Resource]:
         pairs = [(getattr(one, "shared_name", ""), one) for one in resources]
     for key, resource in pairs:
         if not isinstance(key, str):
-            raise InvalidArgumentError(f"{label}: each key must be a string, not {key!r}")
+            raise InvalidArgumentError(f"each key must be a string, not {key!r} [{label}]")
         if not isinstance(resource, Resource):
             raise InvalidArgumentError(
                 f"{label} can hold shmres's resources, not a "
@@ -104,9 +104,13 @@ def _keyed(label: str, resources: Any) -> dict[str, Resource]:
                 f"{label} cannot hold {label_of(resource)}, which has no data to save; leave it out"
             )
     for what, names, remedy in [
-        ("resource", [label_of(one) for _, one in pairs], "give it once"),
+        (
+            "resource",
+            [f"{r.shared_name!r} in container {r.container!r}" for _, r in pairs],
+            "give it once",
+        ),
         ("key", [repr(key) for key, _ in pairs], "give a dict, with a key for each"),
     ]:
         if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
-            raise InvalidArgumentError(f"{label}: the {what} {repeated[0]} comes twice; {remedy}")
+            raise InvalidArgumentError(f"the {what} {repeated[0]} comes twice; {remedy} [{label}]")
     return dict(pairs)

@@ -25,7 +25,7 @@ from shmres.cli.top import frame, watch
 from shmres.errors import NotFoundError, ShmresError
 from shmres.kinds import attach
 from shmres.store import directory
-from shmres.store.access import kind_of, label_of
+from shmres.store.access import kind_of
 from shmres.store.identity import Identity, resolve_container
 from shmres.store.line import counted
 
@@ -217,8 +217,8 @@ def restore(
     if as_json:
         show_json({"path": path, "resources": _identities(resources)})
     else:
-        for resource in resources:
-            show(plain(f"Restored {label_of(resource)}."))
+        for one in _identities(resources):
+            show(plain("Restored {kind} {name!r} in container {container!r}.".format(**one)))
 
 
 @main.command()

@@ -179,7 +179,7 @@ class QueueCalls(Resource):
         label = self._label
         if on_worker_error not in ("raise", "continue"):
             raise InvalidArgumentError(
-                f'{label}: on_worker_error must be "raise" or "continue", not {on_worker_error!r}'
+                f'on_worker_error must be "raise" or "continue", not {on_worker_error!r} [{label}]'
             )
         if capacity is not None:
             unbounded = arguments.integer(label, "capacity", capacity, -(2**63)) < 0

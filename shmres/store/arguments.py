@@ -18,10 +18,10 @@ def integer(label: str, name: str, value: Any, least: int = 0, most: int = 2**63
     try:
         number = operator.index(value)
     except TypeError:
-        raise InvalidArgumentError(f"{label}: {name} must be an integer, not {value!r}") from None
+        raise InvalidArgumentError(f"{name} must be an integer, not {value!r} [{label}]") from None
     if not least <= number <= most:
         bound = f"at least {least:,}" if number < least else f"at most {most:,}"
-        raise InvalidArgumentError(f"{label}: {name} must be {bound}, not {number:,}")
+        raise InvalidArgumentError(f"{name} must be {bound}, not {number:,} [{label}]")
     return number
 
 
@@ -29,7 +29,9 @@ def shape(label: str, value: Any) -> Shape:
     """A declared shape, with None for each dimension that was given as None or -1."""
     sizes = value if hasattr(value, "__len__") else [value]
     if len(sizes) > MAX_RANK:
-        raise InvalidArgumentError(f"{label}: rank {len(sizes):,} is above the limit of {MAX_RANK}")
+        raise InvalidArgumentError(
+            f"rank {len(sizes):,} is above the limit of {MAX_RANK} [{label}]"
+        )
     checked = [
         -1 if size is None else integer(label, "each dimension", size, -1, MAX_BYTES)
         for size in sizes

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import uuid
 from typing import NamedTuple, Self
 
@@ -12,6 +13,7 @@ from shmres.store.handle import ResourceHandle
 
 DIRECTORY = "/dev/shm"
 MAX_NAME_BYTES = 255
+_PRIVATE = re.compile("_[0-9a-f]{32}")
 
 
 class Identity(NamedTuple):
@@ -42,7 +44,9 @@ class Identity(NamedTuple):
         return file_prefix() + hashlib.sha256(msgpack.packb(self)).hexdigest()[:32]
 
     def label(self, kind: str) -> str:
-        """How messages refer to the resource."""
+        """How messages refer to the resource. Of a private name, enough to find it in `ls`."""
+        if _PRIVATE.fullmatch(self.name):
+            return f"{kind} '{self.name[:7]}...'"
         return f"{kind} {self.name!r} in container {self.container!r}"
 
 

@@ -162,8 +162,8 @@ class Resource:
         """A constructor's last step: create the resource, or attach to it."""
         if if_exists not in ("attach", "error", "replace"):
             raise InvalidArgumentError(
-                f'{self._label}: if_exists must be "attach", "error" or "replace", '
-                f"not {if_exists!r}"
+                'if_exists must be "attach", "error" or "replace", '
+                f"not {if_exists!r} [{self._label}]"
             )
         deadline = deadline_after(timeout, self._label)
         # Planned early, so that bad arguments do not cost the resource that was to be replaced.
@@ -260,8 +260,8 @@ class Resource:
                 for key, (live, given) in differences.items()
             )
         raise InvalidArgumentError(
-            f"{self._label}: the live resource of that name {conflict}; give the same arguments, "
-            f'use another name, or pass if_exists="replace"'
+            f"the live resource of that name {conflict}; give the same arguments, "
+            f'use another name, or pass if_exists="replace" [{self._label}]'
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from shmres.errors import OutOfMemoryError
 from shmres.values.dtypes import EXTRA_FLOATS, numpy_dtype
 
 Array = NDArray[Any]
@@ -15,11 +16,17 @@ Array = NDArray[Any]
 
 def convert(value: Any, dtype: np.dtype[Any]) -> Array:
     """`value` as a C-contiguous array of `dtype`. Raises ValueError with the reason otherwise."""
-    if type(value) is np.ndarray and value.dtype == dtype:
-        return np.asarray(value, order="C")
     try:
+        if type(value) is np.ndarray and value.dtype == dtype:
+            return np.asarray(value, order="C")
         with np.errstate(all="ignore"):
             return np.asarray(_convert(from_tensor(value), dtype), order="C")
+    except MemoryError as error:
+        figures = f" ({error})" if str(error) else ""
+        raise OutOfMemoryError(
+            f"out of memory: this {type(value).__name__} is too large to copy as {dtype}{figures}; "
+            f"give less at a time"
+        ) from None
     except (TypeError, OverflowError) as error:
         raise ValueError(f"cannot convert to {dtype}: {error}") from None
 

@@ -23,15 +23,15 @@ def type_name(label: str, declared: Any) -> str:
         dtype = _resolve(declared)
     except (TypeError, ValueError, SyntaxError, ImportError) as error:
         raise InvalidArgumentError(
-            f"{label}: {declared!r} is not a dtype ({error}); use a numpy dtype, bytes, str, "
-            f'object, or "bfloat16" with ml_dtypes installed'
+            f"{declared!r} is not a dtype ({error}); use a numpy dtype, bytes, str, "
+            f'object, or "bfloat16" with ml_dtypes installed [{label}]'
         ) from None
     if dtype.kind in "OT" or (dtype.kind in "SU" and dtype.itemsize == 0):
         return {"O": "object", "S": "bytes"}.get(dtype.kind, "str")
     if dtype.kind in "mM" and np.datetime_data(dtype)[0] == "generic":
-        raise InvalidArgumentError(f'{label}: dtype {dtype} needs a unit, as in "{dtype}[ms]"')
+        raise InvalidArgumentError(f'dtype {dtype} needs a unit, as in "{dtype}[ms]" [{label}]')
     if dtype.type.__module__ == "ml_dtypes" and not dtype.name.startswith(EXTRA_FLOATS):
-        raise InvalidArgumentError(f"{label}: {dtype} is not supported; store a uint8 view of it")
+        raise InvalidArgumentError(f"{dtype} is not supported; store a uint8 view of it [{label}]")
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     if dtype.names is not None:
         name = repr(np.lib.format.dtype_to_descr(dtype))
@@ -39,8 +39,8 @@ def type_name(label: str, declared: Any) -> str:
         name = dtype.str if dtype.kind in "SU" or dtype.type is np.void else dtype.name
     if dtype.hasobject or dtype.itemsize == 0 or numpy_dtype(name) != dtype:
         raise InvalidArgumentError(
-            f"{label}: dtype {dtype} cannot be stored as plain bytes; give its parts as separate "
-            f"components, and any dimensions as a shape"
+            f"dtype {dtype} cannot be stored as plain bytes; give its parts as separate "
+            f"components, and any dimensions as a shape [{label}]"
         )
     return name
 

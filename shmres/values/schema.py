@@ -47,7 +47,7 @@ class Schema:
                     return tuple(element)
                 got = f"{len(element)}"
             wanted = f"a tuple of {len(self.components)} components"
-        raise InvalidArgumentError(f"{self.label}: {what} must be {wanted}, got {got}")
+        raise InvalidArgumentError(f"{what} must be {wanted}, got {got} [{self.label}]")
 
     def unequal_lengths(self, index: int, expected: int, found: int) -> InvalidArgumentError:
         return self.components[index].refusal(
@@ -72,7 +72,7 @@ def declare(label: str, declared_dtypes: Any, shapes: Any, names: Any) -> Settin
         and len(set(names)) == len(names)
     ):
         raise InvalidArgumentError(
-            f"{label}: names must be a list of different strings, not {names!r}"
+            f"names must be a list of different strings, not {names!r} [{label}]"
         )
 
     if not isinstance(declared_dtypes, list | tuple | Mapping):
@@ -83,7 +83,7 @@ def declare(label: str, declared_dtypes: Any, shapes: Any, names: Any) -> Settin
         label, "the number of dtypes", len(declared_dtypes), 1, COMPONENT_LIMIT
     )
     if names is not None and len(names) != count:
-        raise InvalidArgumentError(f"{label}: there are {count} dtypes but {len(names)} names")
+        raise InvalidArgumentError(f"there are {count} dtypes but {len(names)} names [{label}]")
     keys = range(count) if names is None else list(names)
     pairs = [
         declare_type(_component_label(label, key), dtype, shape)
@@ -119,8 +119,8 @@ def _by_component(label: str, argument: str, given: Any, keys: Sequence[Any]) ->
     elif isinstance(given, list | tuple) and len(given) == len(keys):
         return given
     raise InvalidArgumentError(
-        f"{label}: {argument} must have one entry for each of the components {list(keys)}, "
-        f"not {given!r}"
+        f"{argument} must have one entry for each of the components {list(keys)}, "
+        f"not {given!r} [{label}]"
     )
 
 

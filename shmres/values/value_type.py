@@ -14,7 +14,7 @@ from shmres.values.convert import Array, convert
 
 
 class ValueType:
-    """A shape of None allows any. Every refusal starts with the label."""
+    """A shape of None allows any. Every refusal ends with the label."""
 
     def __init__(self, label: str, type_name: str, shape: Shape | None) -> None:
         self.label, self.type_name, self.shape = label, type_name, shape
@@ -33,8 +33,6 @@ class ValueType:
         """A C-contiguous array of this dtype, in whatever shape `value` has."""
         try:
             return convert(value, self.dtype)
-        except MemoryError as error:
-            raise self.out_of_memory("this value", error) from None
         except ValueError as error:
             raise self.refusal(str(error)) from None
 
@@ -82,13 +80,11 @@ class ValueType:
         raise self.refusal(f"out must be an array of {self.dtype} with shape {shape}, got {got}")
 
     def refusal(self, reason: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"{self.label}: {reason}")
+        return InvalidArgumentError(f"{reason} [{self.label}]")
 
-    def out_of_memory(self, what: str, error: MemoryError | None = None) -> OutOfMemoryError:
-        figures = f" ({error})" if error and str(error) else ""
+    def out_of_memory(self, what: str) -> OutOfMemoryError:
         return OutOfMemoryError(
-            f"out of memory: {what} for {self.label} is too large for this process{figures}; "
-            f"give less at a time"
+            f"out of memory: {what} is too large to copy; give less at a time [{self.label}]"
         )
 
     def damaged(self, cause: BaseException | None = None) -> DataLossError:
@@ -107,7 +103,7 @@ def declare_type(label: str, dtype: Any, declared_shape: Any) -> tuple[str, Shap
         return type_name, shape
     if shape:
         raise InvalidArgumentError(
-            f"{label}: each {type_name} value stands alone, so its shape is (), not {shape}; "
-            f"for a list of values use dtype object"
+            f"each {type_name} value stands alone, so its shape is (), not {shape}; "
+            f"for a list of values use dtype object [{label}]"
         )
     return type_name, ()

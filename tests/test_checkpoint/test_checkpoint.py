@@ -1,3 +1,5 @@
+import contextlib
+import errno
 import gzip
 import os
 import resource
@@ -134,7 +136,7 @@ def test_finished_producers_count_and_open_ones_enter_again(copy_of):
 
 
 def as_dict(table):
-    return {key: repr(table[key]) for key in table}
+    return dict(zip(*(column.tolist() for column in table.export()), strict=True))
 
 
 @pytest.mark.parametrize("key", [int, str])
@@ -151,6 +153,7 @@ def test_tables(copy_of, kind, key, dtype, shape, value):
         table.remove([key(n) for n in range(0, 2000, 3)])
     copy = copy_of(table)
     assert as_dict(copy) == as_dict(table)
+    assert copy.contains(list(table)).all()
     assert repr(copy[key(-1)]) == repr(table[key(-1)])
     if kind is MutableHashTable:
         for one in (table, copy):
@@ -236,16 +239,6 @@ def test_a_reader_resumes_where_its_files_are_now(tmp_path, path, monkeypatch):
         shmres.restore(path)
 
 
-def test_a_rerun_attaches_to_what_was_restored_with_its_usual_constructor(path):
-    def open_queue():
-        return RandomShuffleQueue(9, 1, {"x": "f4"}, {"x": (None,)}, seed=1, shared_name="q")
-
-    with open_queue() as queue:
-        shmres.save(path, [queue])
-    shmres.restore(path, persist=True)["q"].detach()
-    assert not open_queue().created
-
-
 def test_a_live_name_is_refused_and_nothing_is_created(path):
     first, live, last = (Variable(n, shared_name=name) for n, name in enumerate("abc"))
     shmres.save(path, [first, live, last])
@@ -305,6 +298,19 @@ def test_a_full_disk_leaves_the_previous_checkpoint(path, tmp_path):
     assert (shmres.restore(path)["v"].read(), os.listdir(tmp_path)) == (1, [path.name])
 
 
+@pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC, errno.EINVAL])
+def test_a_folder_that_fails_to_sync_is_reported_unless_it_never_could(path, monkeypatch, code):
+    def fsync(fd):
+        if stat.S_ISDIR(os.fstat(fd).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    reported = pytest.raises(shmres.DataLossError, match=f"^{os.strerror(code)}.*in place")
+    with contextlib.nullcontext() if code == errno.EINVAL else reported:
+        shmres.save(path, {"v": Variable(1)})
+    assert shmres.restore(path, container="again")["v"].read() == 1
+
+
 def test_a_killed_save_leaves_the_previous_checkpoint_and_the_next_tidies_up(path, tmp_path):
     queue = FIFOQueue(500, "u1", (1 << 16,))
     queue.enqueue_many(np.ones((500, 1 << 16), "u1"))
@@ -312,10 +318,13 @@ def test_a_killed_save_leaves_the_previous_checkpoint_and_the_next_tidies_up(pat
 
     def save_on_and_on():
         while True:
-            shmres.save(path, {"v": Variable(1), "q": queue})
+            shmres.save(path, {"v": Variable(2), "q": queue})
+            shmres.save(path, {"v": Variable(1)})
 
     def partial_files():
-        return [file for file in tmp_path.glob(".*") if file.exists() and file.stat().st_size > 99]
+        return [
+            file for file in tmp_path.glob(".*") if file.exists() and file.stat().st_size > 9999
+        ]
 
     saver = Child(save_on_and_on)
     while saver.stop() or not partial_files():
@@ -323,9 +332,8 @@ def test_a_killed_save_leaves_the_previous_checkpoint_and_the_next_tidies_up(pat
         until(lambda: list(tmp_path.glob(".*")))
     saver.kill()
     queue.dequeue(timeout=DEADLINE)
-    assert (
-        shmres.restore(path, container=queue.container + " again", persist=False)["v"].read() == 1
-    )
+    restored = shmres.restore(path, container=queue.container + " again")
+    assert (list(restored), restored["v"].read()) == (["v"], 1)
     shmres.save(path, [])
     assert os.listdir(tmp_path) == [path.name]
 

@@ -190,18 +190,18 @@ def test_bad_attributes_name_the_queue(arguments):
 @pytest.mark.parametrize(
     ("call", "value", "message"),
     [
-        ("enqueue", {"a": [1, 2, 3], "b": 1}, r"component 'a'.*\(2,\).*\(3,\)"),
+        ("enqueue", {"a": [1, 2, 3], "b": 1}, r"\(2,\).*\(3,\).*component 'a'"),
         ("enqueue", {"a": [1, 2], "c": 1}, r"\['a', 'b'\].*\['a', 'c'\]"),
         ("enqueue", ([1, 2], 1), "dict"),
-        ("enqueue", {"a": np.array(["x", "y"]), "b": 1}, "component 'a'.*int64.*U1"),
-        ("enqueue_many", {"a": [[1, 2]], "b": [1, 2]}, "component 'b'.*2 rows.*1 in component 'a'"),
-        ("enqueue_many", {"a": [[1, 2]], "b": 1}, "component 'b'.*batch"),
+        ("enqueue", {"a": np.array(["x", "y"]), "b": 1}, "int64.*U1.*component 'a'"),
+        ("enqueue_many", {"a": [[1, 2]], "b": [1, 2]}, "2 rows.*1 in component 'a'.*component 'b'"),
+        ("enqueue_many", {"a": [[1, 2]], "b": 1}, "batch.*component 'b'"),
         ("enqueue_many", {"a": [[1, 2], [3]], "b": [1, 2]}, "component 'a'"),
     ],
 )
 def test_wrong_elements_show_both_values(call, value, message):
     queue = FIFOQueue(4, [int, int], [(2,), ()], ["a", "b"], shared_name="q")
-    with pytest.raises(InvalidArgumentError, match=f"'q'.*{message}"):
+    with pytest.raises(InvalidArgumentError, match=f"(?=.*'q').*{message}"):
         getattr(queue, call)(value)
     assert queue.size() == 0
 

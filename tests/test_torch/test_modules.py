@@ -98,7 +98,7 @@ def test_buffers_and_extra_state_may_change_size_but_parameters_may_not():
     assert_same(actor.state_dict(), learner.state_dict())
     assert actor[0].min_val.shape == (5,)
     learner[1].bias = torch.nn.Parameter(torch.ones(3))
-    with pytest.raises(InvalidArgumentError, match=r"'1\.bias'.*shape"):
+    with pytest.raises(InvalidArgumentError, match=r"shape.*'1\.bias'"):
         publish_module(learner, variable)
 
 

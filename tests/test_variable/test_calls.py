@@ -177,7 +177,7 @@ def test_other_dtypes_can_only_be_replaced(value):
 )
 def test_bad_input_changes_nothing_not_even_the_mode(call, arguments, message):
     variable = Variable([[1, 2], [3, 4]], shared_name="v")
-    with pytest.raises(InvalidArgumentError, match=f"Variable 'v'.*{message}"):
+    with pytest.raises(InvalidArgumentError, match=f"(?=.*Variable 'v').*{message}"):
         getattr(variable, call)(*arguments)
     assert (variable.version, variable.copy_on_read) == (1, False)
 
@@ -192,7 +192,7 @@ def test_a_dict_is_one_value():
     assert (value["w"].dtype, value["w"][0, 0], value["step"]) == (ml_dtypes.bfloat16, 4, 2)
     with pytest.raises(InvalidArgumentError, match=r"lacks the keys \['none'\].*\['x'\]"):
         variable.assign({"w": first["w"], "step": 0, "x": 1})
-    with pytest.raises(InvalidArgumentError, match=r"array 'step'.*\(\).*\(1,\)"):
+    with pytest.raises(InvalidArgumentError, match=r"\(\).*\(1,\).*array 'step'"):
         variable.assign(first | {"step": [1]})
     for call in (lambda: variable.gather([0]), variable.unlocked_view):
         with pytest.raises(InvalidArgumentError, match="dict"):
@@ -323,5 +323,5 @@ def test_resize_frees_only_the_named_and_undeclared_shapes():
     variable.assign(first | {"free": [[1, 2]]}, resize=["free"])
     assert variable.shape["free"] == (1, 2)
     for key in ("declared", "other"):
-        with pytest.raises(InvalidArgumentError, match=f"'{key}'.*shape"):
+        with pytest.raises(InvalidArgumentError, match=f"shape.*'{key}'"):
             variable.assign(first | {key: [1, 2]}, resize=["free", "declared"])
