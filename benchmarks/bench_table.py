@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 from harness import Comparison, Suite, main, rate
 
 import shmres
+from shmres.store.access import segment_of
 
 BATCH, MILLION = 4096, 10**6
 
@@ -161,6 +163,42 @@ def growth():
     return "; ".join(figures)
 
 
+def churn(kind, is_overwriting, count=10 * MILLION, step=10_000):
+    """Replace every entry twice. A thread samples the memory, since the peak is inside a call."""
+
+    def words(numbers):
+        return numbers.astype("S10").tolist()
+
+    to_keys, to_values = (
+        words if kind == "words" else np.array,
+        words if is_overwriting else np.array,
+    )
+    table = shmres.MutableHashTable(
+        bytes if kind == "words" else "int64", bytes if is_overwriting else "int64"
+    )
+    batches = (10**9 + start + np.arange(step) for start in itertools.count(0, step))
+    for numbers in itertools.islice(batches, count // step):
+        table.insert(to_keys(numbers), to_values(numbers))
+    fd, sizes, stall, done = segment_of(table).fd, [table.stats()["bytes"]], 0, threading.Event()
+
+    def sample():
+        while not done.wait(0.002):
+            sizes.append(512 * os.fstat(fd).st_blocks)
+
+    threading.Thread(target=sample).start()
+    for numbers in itertools.islice(batches, 2 * count // step):
+        if not is_overwriting:
+            table.remove(to_keys(numbers - count))
+        keys = to_keys(10**9 + numbers % count if is_overwriting else numbers)
+        values, start = to_values(numbers), time.perf_counter()
+        table.insert(keys, values)
+        stall = max(stall, time.perf_counter() - start)
+    done.set()
+    assert len(table) == count
+    built = sizes[0]
+    return f"built {built / 1e6:.0f} MB, peak {max(sizes) / built:.2f}x, longest call {stall:.2f} s"
+
+
 def copies_held_by_eight():
     """The proportional set size of the table's mappings, summed over processes that read it all."""
     fork = multiprocessing.get_context("fork")
@@ -249,6 +287,11 @@ SUITE = Suite(
     {
         "Build time, and bytes an entry beyond its key's": growth,
         "Copies of a table that eight readers hold between them": copies_held_by_eight,
+        **{
+            f"Churn in 10 M {kind}, {how}": partial(churn, kind, is_overwriting)
+            for kind in ("integers", "words")
+            for is_overwriting, how in enumerate(["removing and inserting", "overwriting text"])
+        },
     },
 )
 

@@ -82,12 +82,11 @@ class RawFile(OpenFile):
         return max(0, min(wanted, self.count - start))
 
     def take(self, start: int, count: int) -> Bytes:
-        framing = self.framing
-        values = empty((count, framing.record), _BYTE)
-        if framing.hop == framing.record:
-            self._read_into(values, framing.offset(start))
-            return values
-        step = max(1, _CHUNK // framing.hop)  # so that the gaps between records cost no memory
+        record, header, _, hop = framing = self.framing
+        values = empty((count, record), _BYTE)
+        if hop == record and read_into(self._fd, values, header + start * hop) == self._changed:
+            return values  # The usual case. The rest also deals with a file that was touched.
+        step = max(1, _CHUNK // hop)  # so that the gaps between records cost no memory
         for first in range(0, count, step):
             rows = values[first : first + step]
             span = bytearray(framing.span(len(rows)))

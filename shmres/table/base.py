@@ -1,7 +1,7 @@
 """The calls that both kinds of table have."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,11 +14,10 @@ from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
 from shmres.table.entries import Dims, EntryType, KeyType
+from shmres.table.views import ABSENT, Items, Values
 from shmres.values import dtypes
 from shmres.values.convert import Array
 from shmres.values.value_type import declare_type
-
-_ABSENT = object()
 
 
 class Table(Resource):
@@ -82,15 +81,15 @@ class Table(Resource):
 
     def __getitem__(self, key: Any) -> Any:
         """The key's value. An absent key is treated as `lookup` treats it."""
-        value = self._core.get(key, _ABSENT)
-        if value is not _ABSENT:
+        value = self._core.get(key, ABSENT)
+        if value is not ABSENT:
             return value
         if self._default is None or self._buckets:
             return self._values_of_absent([key])[0]
         return self._values.to_python(self._default)
 
     def __contains__(self, key: Any) -> bool:
-        return self._core.get(key, _ABSENT) is not _ABSENT
+        return self._core.get(key, ABSENT) is not ABSENT
 
     def __len__(self) -> int:
         return self.size()
@@ -100,9 +99,40 @@ class Table(Resource):
         keys: list[Any] = self._keys.unpack(self._core.export(False, None)[0]).tolist()
         return iter(keys)
 
+    def values(self) -> ValuesView[Any]:
+        """A view, as a dict's is. Each pass over it sees one moment."""
+        return Values(self)
+
+    def items(self) -> ItemsView[Any, Any]:
+        """A view, as a dict's is. Each pass over it sees one moment, unlike `dict(table)`."""
+        return Items(self)
+
+    # Unlike other mappings, a table is equal only to itself, and can be a key.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
     def stats(self) -> dict[str, Any]:
         size = self._core.size_without_waiting()
         return Resource.stats(self) | {"size": size, "initialized": self._core.is_initialized()}
+
+    def _pairs(self) -> Iterator[tuple[Any, Any]]:
+        keys, values = self.export()
+        return zip(keys.tolist(), self._values.all_to_python(values), strict=True)
+
+    def _columns(self, entries: Any) -> tuple[Any, Any]:
+        """The keys and the values of whatever `dict()` takes."""
+        if isinstance(entries, Resource) and isinstance(entries, Mapping):
+            entries = entries.items()  # as of one moment
+        try:
+            entries = dict(entries)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(
+                f"{self._label}: expected a mapping, or pairs of a key and a value ({error})"
+            ) from None
+        keys = list(entries)
+        if tuple in map(type, keys):  # They would be taken for the rows of a batch.
+            raise self._keys.refusal("each must be one integer or text, not a tuple")
+        return keys, list(entries.values())
 
     def _result(self, key_shape: Dims, out: Any) -> Array:
         shape, dtype = key_shape + self._values.shape, self._values.dtype

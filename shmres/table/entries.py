@@ -74,6 +74,7 @@ class EntryType(ValueType):
     def __init__(self, label: str, type_name: str, shape: Dims) -> None:
         super().__init__(f"{label}, values", type_name, shape)
         self.holds_ids = self.dtype.kind in "iu" and not shape
+        self._is_number = self.dtype.kind in "biufc" and not shape
         if self.is_ragged:
             raise self.refusal(f"value_shape must be fixed, not {shape}; for lists use object")
 
@@ -121,7 +122,12 @@ class EntryType(ValueType):
         if self.is_blob:
             return self.decode(data)
         array = np.ndarray(self.shape, self.dtype, bytearray(data))
-        return array.item() if not self.shape and self.dtype.kind in "biufc" else array[()]
+        return array.item() if self._is_number else array[()]
+
+    def all_to_python(self, values: Array) -> Iterable[Any]:
+        """What `to_python` would give for each."""
+        listed: Iterable[Any] = values.tolist() if self._is_number else values
+        return listed
 
     def placeholder(self) -> bytes:
         """Some valid value, for keys whose real one is filled in afterwards."""

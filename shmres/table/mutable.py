@@ -1,5 +1,6 @@
 """MutableHashTable."""
 
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,17 @@ from shmres.store import arguments
 from shmres.store.resource import IfExists
 from shmres.table.base import Table
 from shmres.table.kind import TableKind
+from shmres.table.views import ABSENT
 
 _LAST_ID = 2**64 - 1
 
 
-class MutableHashTable(Table, kind=TableKind("MutableHashTable")):
+class MutableHashTable(Table, MutableMapping[Any, Any], kind=TableKind("MutableHashTable")):
     """A table that any process may change. It grows and shrinks by itself.
 
-    Calls take turns, so each sees all or none of another's changes. A killed writer has done a
-    prefix of its last call, and leaves every entry whole, old or new. `HashTable` explains the
-    arguments.
+    Calls take turns, so each sees all or none of another's changes. A writer that is killed, or
+    finds /dev/shm full, has done a prefix of its call, and leaves every entry whole, old or new.
+    It is a `MutableMapping`. `HashTable` explains the arguments.
     """
 
     _mutable = True
@@ -77,6 +79,35 @@ class MutableHashTable(Table, kind=TableKind("MutableHashTable")):
             )
         return ids.astype(self._values.dtype).reshape(shape)[()]
 
+    def update(self, entries: Any = (), /, **more: Any) -> None:
+        """As for a dict, in one `insert`."""
+        keys, values = self._columns(entries)
+        self.insert([*keys, *more], [*values, *more.values()])
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        """The key's value, after storing `default` if it was absent. Racing callers all get one."""
+        if (value := self._core.get(key, ABSENT)) is not ABSENT:
+            return value
+        next_id = self._next_id(self._values.flatten(default, ()))
+        batch = self._keys.one(key, to_store=True)
+        return self._core.set_default(batch, self._values.to_bytes(default), next_id)
+
+    def pop(self, key: Any, default: Any = ABSENT) -> Any:
+        """Remove the key and give only one caller its value. `default_value` plays no part."""
+        if (value := self._core.pop(self._keys.one(key), default)) is ABSENT:
+            raise KeyError(key)
+        return value
+
+    def popitem(self) -> tuple[Any, Any]:
+        """Remove any one entry and return it, to only one caller. `KeyError` if there is none."""
+        if (entry := self._core.pop_any()) is None:
+            raise KeyError(f"{self._label} is empty")
+        return self._keys.unpack(entry[0]).tolist()[0], entry[1]
+
+    def clear(self, *, timeout: float | None = None) -> None:
+        """Remove every entry. Ids that were given out are still never reused."""
+        self._core.clear(timeout)
+
     def __setitem__(self, key: Any, value: Any) -> None:
         self._insert(self._keys.one(key, to_store=True), self._values.flatten(value, ()), None)
 
@@ -85,5 +116,9 @@ class MutableHashTable(Table, kind=TableKind("MutableHashTable")):
             raise KeyError(key)
 
     def _insert(self, keys: Batch, values: Any, timeout: float | None) -> None:
-        next_id = int(values.max()) + 1 if self._values.holds_ids and len(keys) else 0
-        self._core.insert(keys, self._values.pack(values), min(max(next_id, 0), _LAST_ID), timeout)
+        self._core.insert(keys, self._values.pack(values), self._next_id(values), timeout)
+
+    def _next_id(self, values: Any) -> int:
+        """The least id that may be assigned once these values have been stored."""
+        above = int(values.max()) + 1 if self._values.holds_ids and len(values) else 0
+        return min(max(above, 0), _LAST_ID)

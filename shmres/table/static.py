@@ -1,24 +1,25 @@
 """HashTable: filled once, then read without locks."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import farmhash
 import numpy as np
 
-from shmres.errors import FailedPreconditionError
+from shmres.errors import FailedPreconditionError, InvalidArgumentError
 from shmres.store.resource import IfExists
 from shmres.table.base import Table
 from shmres.table.kind import StaticTableKind
 from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
+from shmres.table.views import ABSENT
 
 
-class HashTable(Table, kind=StaticTableKind("HashTable")):
+class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
     """A table that is initialized once, atomically, and then read without any lock.
 
     Calls for batches take keys as a scalar, nested lists or an array, and give results in that
-    shape. The dict-like calls take one key and give Python objects.
+    shape. It is also a `Mapping`, whose calls take one key and give Python objects.
 
     - `key_dtype`: an integer dtype, `str` or `bytes`.
     - `value_dtype`, `value_shape`: a numpy dtype and a fixed shape, or `str`, `bytes` or `object`.
@@ -54,25 +55,39 @@ class HashTable(Table, kind=StaticTableKind("HashTable")):
         attributes |= self._declare_buckets(num_oov_buckets)
         self._open(identity, attributes, persist, if_exists, timeout)
 
-    def initialize(self, keys: Any, values: Any, *, timeout: float | None = None) -> None:
-        """Fill the table. If this fails, or the process is killed, it stays uninitialized.
+    def initialize(self, keys: Any, values: Any = ABSENT, *, timeout: float | None = None) -> None:
+        """Fill the table from keys and values, or from a mapping.
+
+        If this fails, or the process is killed, it stays uninitialized.
 
         Doing it again with the same data does nothing; other data is `FailedPreconditionError`,
         as is a key with two different values.
         """
+        if values is ABSENT:
+            if not hasattr(keys, "keys"):
+                raise InvalidArgumentError(
+                    f"{self._label}: initialize needs keys and values, or a mapping, not only a "
+                    f"{type(keys).__name__}"
+                )
+            keys, values = self._columns(keys)
         with self._core.election(timeout):
             self._fill(keys, values)
 
     def initialize_once(
-        self, build: Callable[[], tuple[Any, Any]], *, timeout: float | None = None
+        self,
+        build: Callable[[], tuple[Any, Any] | Mapping[Any, Any]],
+        *,
+        timeout: float | None = None,
     ) -> None:
-        """Have one caller fill the table with the keys and values from `build()`; the rest wait.
+        """Have one caller fill the table from `build()`, while the rest wait.
 
-        If that caller's `build` raises, or its process dies, another takes over.
+        `build` returns `(keys, values)` or a mapping. If it raises, or its process dies, another
+        caller takes over.
         """
         with self._core.election(timeout) as is_builder:
             if is_builder:
-                self._fill(*build())
+                built = build()
+                self._fill(*(self._columns(built) if isinstance(built, Mapping) else built))
 
     def initialize_from_text_file(
         self,

@@ -4,7 +4,6 @@ The variable has the keys of the `state_dict`. A dense tensor is an array there,
 is the bytes that `torch.save` makes of it, in a dtype that no tensor has.
 """
 
-import collections
 import io
 import pickle
 import warnings
@@ -58,16 +57,16 @@ def load_module(
     value, version = variable.wait_newer(newer_than, timeout=timeout)
     if not isinstance(value, dict):
         raise InvalidArgumentError(f"{variable!r} holds one array, not a module's state_dict")
-    own, only_read = module.state_dict(), set(_keys_only_read(module))
-    state: Any = collections.OrderedDict()
-    # Without the versions in here, modules take the state for an old one, and convert it.
-    state._metadata = getattr(own, "_metadata", None)
+    # The module's own dict has its versions. Without them it would convert the state as an old one.
+    state, only_read = module.state_dict(), set(_keys_only_read(module))
+    numbers = {key for key, entry in state.items() if type(entry) in (bool, int, float)}
+    state.clear()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         for key, array in value.items():
             if array.dtype == _SAVED:
                 state[key] = _loaded(f"{variable!r}: entry {key!r}", array, allow_pickle)
-            elif type(own.get(key)) in (bool, int, float):  # from Variable(module.state_dict())
+            elif key in numbers:  # The variable was made as Variable(module.state_dict())
                 state[key] = array.tolist()
             else:
                 state[key] = to_tensor(array if key in only_read else array.copy())
@@ -103,13 +102,18 @@ def _loaded(label: str, saved: Array, allow_pickle: bool) -> Any:
 
 def _keys_only_read(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
     """Entries that only torch's own code will see. Any other may keep a tensor, or write to it."""
-    if module._load_state_dict_pre_hooks or any(
-        getattr(getattr(module, name), "__func__", None) is not getattr(torch.nn.Module, name)
-        for name in ("load_state_dict", "_load_from_state_dict")
-    ):
+    if has_own_loading(module):
         return
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-            yield prefix + name
+    for listing in (module.named_parameters, module.named_buffers):
+        for name, tensor in listing(recurse=False):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+                yield prefix + name
     for name, child in module.named_children():
         yield from _keys_only_read(child, f"{prefix}{name}.")
+
+
+def has_own_loading(module: torch.nn.Module) -> bool:
+    return bool(module._load_state_dict_pre_hooks) or any(
+        getattr(getattr(module, name), "__func__", None) is not getattr(torch.nn.Module, name)
+        for name in ("load_state_dict", "_load_from_state_dict")
+    )

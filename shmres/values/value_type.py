@@ -9,6 +9,7 @@ import numpy as np
 from shmres.errors import DataLossError, InvalidArgumentError, OutOfMemoryError
 from shmres.store import arguments
 from shmres.store.arguments import Shape
+from shmres.store.resource import Resource
 from shmres.values import dtypes
 from shmres.values.convert import Array, convert
 
@@ -58,7 +59,8 @@ class ValueType:
 
     def rows(self, batch: Any) -> tuple[Any, ...]:
         """The values in a batch, if they vary in size."""
-        if not isinstance(batch, str | bytes | bytearray | Mapping):
+        is_one_value = isinstance(batch, str | bytes | bytearray | Mapping)
+        if not is_one_value or isinstance(batch, Resource):  # A table stands for its keys.
             try:
                 return tuple(batch)
             except MemoryError:

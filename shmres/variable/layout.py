@@ -51,6 +51,10 @@ class Layout:
             (offset, kind.fixed_bytes or 0)
             for offset, kind in zip(self.offsets, self.types, strict=True)
         ]
+        self._places = [
+            (shape, kind.dtype, *place)
+            for shape, kind, place in zip(self.shapes, self.types, self.ranges, strict=True)
+        ]
 
     @classmethod
     def parse(cls, label: str, buffer: Any, expected_hash: int) -> Self:
@@ -62,21 +66,16 @@ class Layout:
         return cls(label, msgpack.unpackb(description, use_list=False))
 
     def views(self, buffer: Any) -> list[Array]:
-        return [
-            np.ndarray(shape, kind.dtype, buffer, offset)
-            for shape, kind, offset in zip(self.shapes, self.types, self.offsets, strict=True)
-        ]
+        return [np.ndarray(shape, dtype, buffer, start) for shape, dtype, start, _ in self._places]
 
     def views_and_tiny_copies(self, buffer: Any) -> list[Array]:
         """Like `views`, but a step count or a loss that is kept by itself holds no buffer."""
         data = memoryview(buffer)
         return [
-            np.ndarray(shape, kind.dtype, buffer, offset)
+            np.ndarray(shape, dtype, buffer, start)
             if size > _TINY_ARRAY
-            else np.ndarray(shape, kind.dtype, data[offset : offset + size].tobytes())
-            for shape, kind, (offset, size) in zip(
-                self.shapes, self.types, self.ranges, strict=True
-            )
+            else np.ndarray(shape, dtype, data[start : start + size].tobytes())
+            for shape, dtype, start, size in self._places
         ]
 
     def join(self, parts: list[Any]) -> Any:

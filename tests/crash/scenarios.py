@@ -378,7 +378,9 @@ VARIANTS = itertools.product(CHANGES, ["unread", "pinned", "copying"])
 def variable(call, mode):
     variable, (change, after) = Variable(ROWS, shape=(None, 2)), CHANGES[call]
     variable.assign(ROWS)
-    held = variable.read() if mode == "pinned" else np.array(ROWS)
+    held = np.array(ROWS)
+    if mode == "pinned":  # as a snapshot of a large value would
+        held = variable._last_layout.views(variable._core.pin(0))[0]
     if mode == "copying":
         variable.scatter_add([0], 0)
     version = variable.version

@@ -43,7 +43,7 @@ cdef struct Extent:
     uint64_t heap_used      # raised before the bytes are referred to
     uint64_t size           # derived: the tags that are not 0
     uint64_t room           # entries that may be added before probes get long; at most those empty
-    uint64_t spare
+    uint64_t doubles_above  # a hint, or 0: a size that would show that the table is growing
 
 # One process's view of an extent.
 cdef struct View:
@@ -53,6 +53,12 @@ cdef struct View:
     uint64_t bucket_count, seed
     bint text_keys
     uint64_t inline_bytes   # of a value that is kept in its slot; 0 if values are in the heap
+
+# A pass over the entries.
+cdef struct Walk:
+    Bucket* following
+    Bucket* end
+    uint32_t left           # a bit for each entry still to come in the bucket before `following`
 
 cdef struct Place:
     Bucket* bucket          # NULL if the key is absent
@@ -240,13 +246,17 @@ cdef inline bint erase(View* view, Span key, uint64_t hash) noexcept nogil:
     return True
 
 
-cdef inline Slot* next_entry(View* view, uint64_t* position) noexcept nogil:
-    """Iterate: start with a position of 0, and stop at NULL."""
-    cdef Bucket* bucket
-    cdef uint64_t index
-    while position[0] < view.bucket_count * SLOTS:
-        bucket, index = view.buckets + position[0] // SLOTS, position[0] % SLOTS
-        position[0] += 1
-        if bucket.tags[index]:
-            return &bucket.slots[index]
-    return NULL
+cdef inline Walk start_walk(View* view) noexcept nogil:
+    return Walk(view.buckets, view.buckets + view.bucket_count, 0)
+
+
+cdef inline Slot* next_entry(Walk* walk) noexcept nogil:
+    """NULL at the end."""
+    while not walk.left:
+        if walk.following == walk.end:
+            return NULL
+        walk.left = match(walk.following.tags, 0) ^ ((1 << SLOTS) - 1)
+        walk.following += 1
+    cdef int index = lowest_bit(walk.left)
+    walk.left &= walk.left - 1
+    return &(walk.following - 1).slots[index]

@@ -104,9 +104,8 @@ cdef class TableCore:
 
     def look_up(self, Batch keys, cnp.ndarray out, bytes fill, cnp.ndarray found, timeout):
         """Return the values, in `out` or else a new Batch, and how many keys were absent."""
-        cdef Batch values = Batch.__new__(Batch) if out is None else Batch.of_array(out, len(keys))
-        if out is None and not start_blobs(&values.items, keys.items.count):
-            raise MemoryError
+        cdef uint64_t count = keys.items.count
+        cdef Batch values = Batch.to_fill(count) if out is None else Batch.of_array(out, count)
         cdef Job job = self.new_job(&keys.items, &values.items)
         job.fill = Span(fill, len(fill))
         job.found = NULL if found is None else <uint8_t*>cnp.PyArray_DATA(found)
@@ -199,6 +198,34 @@ cdef class TableCore:
         self.run(&job, steps.remove, timeout)
         return job.count
 
+    def set_default(self, Batch key, bytes value, uint64_t next_id):
+        """Return the key's value, which is `value` if it was absent."""
+        cdef Batch values = Batch.to_fill(1)
+        cdef Job job = self.new_job(&key.items, &values.items)
+        job.fill, job.next_id = Span(value, len(value)), next_id
+        self.run(&job, steps.set_default, None)
+        return self.to_python(item(&values.items, 0))
+
+    def pop(self, Batch key, absent):
+        cdef Batch values = Batch.to_fill(1)
+        cdef Job job = self.new_job(&key.items, &values.items)
+        job.fill = Span(b"", 0)
+        self.run(&job, steps.pop, None)
+        return absent if job.count else self.to_python(item(&values.items, 0))
+
+    def pop_any(self):
+        """Return a Batch of the key, and its value; or None if the table is empty."""
+        cdef Batch key = Batch.to_fill(1), values = Batch.to_fill(1)
+        cdef Job job = self.new_job(&key.items, &values.items)
+        job.fill = Span(b"", 0)
+        self.run(&job, steps.pop_any, None)
+        return (key, self.to_python(item(&values.items, 0))) if len(key) else None
+
+    def clear(self, timeout):
+        cdef Job job = self.new_job(NULL, NULL)
+        job.call.is_long = True
+        self.run(&job, steps.clear, timeout)
+
     def assign_ids(self, Batch keys, uint64_t limit, timeout):
         """Return the ids as uint64, or None if they would reach `limit`."""
         cdef cnp.ndarray ids = np.empty(len(keys), np.uint64), added = np.empty(len(keys), bool)
@@ -215,12 +242,12 @@ cdef class TableCore:
         save.job.call.is_long = True
         self.run(&save.job, save_extent, timeout)
         cdef dict extent = save.extent
-        del extent["offset"], extent["spare"]
+        del extent["offset"], extent["doubles_above"]
         return extent | {"next_id": save.job.next_id}
 
     def load(self, Source source, dict summary):
         """Into a new table, which nobody else can reach yet."""
-        cdef Extent extent = summary | {"offset": 0, "spare": 0}
+        cdef Extent extent = summary | {"offset": 0, "doubles_above": 0}
         check_extent(&extent, source)
         discard(&self.table)
         cdef bint has_room

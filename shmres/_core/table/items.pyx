@@ -76,13 +76,19 @@ cdef class Batch:
         return batch
 
     @staticmethod
+    def to_fill(uint64_t most):
+        """An empty one, for up to `most` items of any size."""
+        cdef Batch batch = Batch.__new__(Batch)
+        if not start_blobs(&batch.items, most):
+            raise MemoryError
+        return batch
+
+    @staticmethod
     def of_blobs(list values not None, encode, bint ascii_as_is):
         """Each value as `encode` gives it. With `ascii_as_is`, plain text skips that call."""
-        cdef Batch batch = Batch.__new__(Batch)
         cdef Py_ssize_t count = len(values), index
+        cdef Batch batch = Batch.to_fill(count)
         cdef Span span
-        if not start_blobs(&batch.items, count):
-            raise MemoryError
         for index in range(count):
             if len(values) != count:
                 raise ValueError("the list changed size during the call")

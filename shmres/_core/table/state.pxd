@@ -24,16 +24,18 @@ cdef struct Table:
     uint64_t mapped_bytes
     View view
     int64_t value_bytes     # -1 if values vary in size
+    uint64_t last_popped    # the bucket, so that emptying the table is one pass over it
     int error               # of the last failure, for Segment.error_for
     uint64_t bytes_needed
 
 cdef bint has_sound_counts(Extent* extent) noexcept nogil
+cdef bint has_sound_room(Extent* extent) noexcept nogil
 cdef int64_t count_entries(Table* table) noexcept nogil
 cdef bint follow(Table* table) noexcept nogil
 cdef void unmap(Table* table) noexcept nogil
-cdef uint64_t live_heap_bytes(View* view) noexcept nogil
 cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil
 cdef bint move_to(Table* table, Extent wanted) noexcept nogil
+cdef bint extend_heap(Table* table, uint64_t heap_bytes) noexcept nogil
 cdef void discard(Table* table) noexcept nogil
 cdef bint repair(Table* table) noexcept nogil
 

@@ -19,9 +19,9 @@ from shmres._core.table.buckets cimport (
     SLOTS,
     Bucket,
     Slot,
+    Walk,
     add,
     bit_count,
-    entry_cost,
     hash_of,
     hash_word,
     home,
@@ -29,6 +29,7 @@ from shmres._core.table.buckets cimport (
     match,
     next_entry,
     referred,
+    start_walk,
     value_of,
 )
 
@@ -78,15 +79,6 @@ cdef bint follow(Table* table) noexcept nogil:
     return True
 
 
-cdef uint64_t live_heap_bytes(View* view) noexcept nogil:
-    cdef uint64_t total = 0, position = 0
-    cdef Slot* slot
-    if view.text_keys or not view.inline_bytes:
-        while (slot := next_entry(view, &position)) != NULL:
-            total += entry_cost(view, key_of(view, slot), value_of(view, slot))
-    return total
-
-
 cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept nogil:
     """Move what is in view to a new extent, of the given room in all."""
     cdef uint64_t generation = table.shared.generation
@@ -99,42 +91,65 @@ cdef bint rebuild(Table* table, uint64_t entries, uint64_t heap_bytes) noexcept 
 
 cdef bint move_to(Table* table, Extent wanted) noexcept nogil:
     """Find a place for an extent, and make it the table, with what is in view."""
-    cdef Shared* shared = table.shared
-    cdef uint64_t generation = shared.generation + 1
-    cdef Extent* old = &shared.extents[shared.generation % 2]
-    cdef Extent* new = &shared.extents[generation % 2]
-    new[0] = wanted
-    new.offset, table.bytes_needed = table.start, extent_bytes(new)
-    if table.view.bucket_count and table.start + table.bytes_needed > old.offset:
-        new.offset = old.offset + extent_bytes(old)
-    if new.heap_bytes >> (64 - LENGTH_BITS):
-        table.error = EFBIG
+    cdef Extent* old = &table.shared.extents[table.shared.generation % 2]
+    wanted.offset = table.start
+    if table.view.bucket_count and table.start + extent_bytes(&wanted) > old.offset:
+        wanted.offset = old.offset + extent_bytes(old)
+    cdef View view
+    if not prepare_next(table, wanted, 0, &view):
         return False
-    table.error = (<Segment>table.segment).try_allocate(new.offset, table.bytes_needed)
+    copy_entries(&table.view, &view)
+    commit_next(table, &view)
+    return True
+
+
+cdef bint extend_heap(Table* table, uint64_t heap_bytes) noexcept nogil:
+    """Nothing moves, since the heap comes last in the only extent that there is."""
+    cdef Extent wanted = table.view.extent[0]
+    wanted.heap_bytes = heap_bytes
+    cdef View view
+    if not prepare_next(table, wanted, table.mapped_bytes, &view):
+        return False
+    commit_next(table, &view)
+    return True
+
+
+cdef bint prepare_next(Table* table, Extent wanted, uint64_t kept, View* view) noexcept nogil:
+    """Give the next generation's extent memory, and zeroes past its first `kept` bytes."""
+    cdef Extent* new = &table.shared.extents[(table.shared.generation + 1) % 2]
+    new[0], view[0] = wanted, table.view
+    table.bytes_needed = extent_bytes(new) - kept
+    if not has_sound_counts(new):
+        table.error = EFBIG
+    else:
+        table.error = (<Segment>table.segment).try_allocate_zeroes(new.offset + kept,
+                                                                   table.bytes_needed)
     if table.error:
         return False
-    cdef View view = table.view
-    if not map_view(table, new, &view):
+    if not map_view(table, new, view):
         table.error = NO_MEMORY
-        release_all_but(table, old)
+        (<Segment>table.segment).release(new.offset + kept, table.bytes_needed)
         return False
-    populate(<char*>view.buckets, table.bytes_needed)
-    copy_entries(&table.view, &view)
-    # Commit. Killed before: repair frees the new extent. After: it frees the old one.
-    commit64(&shared.generation, generation)
-    adopt(table, &view, generation)
-    release_all_but(table, new)
+    populate(<char*>view.buckets, extent_bytes(new))
     return True
+
+
+cdef void commit_next(Table* table, View* view) noexcept nogil:
+    cdef uint64_t generation = table.shared.generation + 1
+    # Commit. Killed before: repair frees the new extent. After: it frees the old one.
+    commit64(&table.shared.generation, generation)
+    adopt(table, view, generation)
+    release_all_but(table, view.extent)
 
 
 cdef void copy_entries(View* source, View* target) noexcept nogil:
     cdef Slot* slots[CHUNK]
     cdef uint64_t[CHUNK] hashes
-    cdef uint64_t position = 0
+    cdef Walk walk = start_walk(source)
     cdef int count = CHUNK, index
     while count == CHUNK:
         count = 0
-        while count < CHUNK and (slot := next_entry(source, &position)) != NULL:
+        while count < CHUNK and (slot := next_entry(&walk)) != NULL:
             slots[count] = slot
             prefetch(source.heap + (slot.key >> LENGTH_BITS) if source.text_keys else <char*>slot)
             count += 1
@@ -146,7 +161,7 @@ cdef void copy_entries(View* source, View* target) noexcept nogil:
 
 
 cdef void release_all_but(Table* table, Extent* kept) noexcept nogil:
-    """Everything else becomes a hole, so that the next extent starts as zeroes."""
+    """Where the kernel cannot take memory back, later extents use it again."""
     cdef uint64_t start = max(kept.offset, table.start)
     (<Segment>table.segment).release(table.start, start - table.start)
     (<Segment>table.segment).release(start + extent_bytes(kept), END_OF_FILE)
@@ -161,10 +176,10 @@ cdef void discard(Table* table) noexcept nogil:
 cdef bint repair(Table* table) noexcept nogil:
     cdef Extent* extent = table.view.extent
     cdef uint64_t size = count_entries(table)
-    if size > entries_for(extent.bucket_count):
+    extent.size, extent.room = size, min(extent.room, entries_for(extent.bucket_count) - size)
+    if not has_sound_room(extent):
         table.error = BEYOND_REPAIR
         return False
-    extent.size, extent.room = size, min(extent.room, entries_for(extent.bucket_count) - size)
     release_all_but(table, extent)
     return True
 
@@ -174,6 +189,12 @@ cdef bint repair(Table* table) noexcept nogil:
 cdef bint has_sound_counts(Extent* extent) noexcept nogil:
     return (0 < extent.bucket_count < END_OF_FILE // sizeof(Bucket)
             and extent.heap_used <= extent.heap_bytes < <uint64_t>1 << (64 - LENGTH_BITS))
+
+
+cdef bint has_sound_room(Extent* extent) noexcept nogil:
+    """If so, adding an entry always finds an empty slot."""
+    cdef uint64_t most = entries_for(extent.bucket_count)
+    return extent.size <= most and extent.room <= most - extent.size
 
 
 cdef int64_t count_entries(Table* table) noexcept nogil:

@@ -35,6 +35,10 @@ cdef Outcome build(Table* table, Job* job) noexcept nogil
 cdef Outcome compare(Table* table, Job* job) noexcept nogil
 cdef Outcome insert(Table* table, Job* job) noexcept nogil
 cdef Outcome remove(Table* table, Job* job) noexcept nogil
+cdef Outcome set_default(Table* table, Job* job) noexcept nogil
+cdef Outcome pop(Table* table, Job* job) noexcept nogil
+cdef Outcome pop_any(Table* table, Job* job) noexcept nogil
+cdef Outcome clear(Table* table, Job* job) noexcept nogil
 cdef Outcome assign_ids(Table* table, Job* job) noexcept nogil
 cdef Outcome audit(Table* table, Job* job) noexcept nogil
 cdef Outcome check(Table* table, Job* job) noexcept nogil

@@ -1,18 +1,19 @@
 """What each call does to a table: under the lock if it is mutable, and without the GIL."""
 
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from shmres._core.base.call cimport DONE, FAULT, RETRY_SLOWLY
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY
-from shmres._core.base.system cimport commit32, commit64, prefetch
+from shmres._core.base.system cimport commit8, commit32, commit64, prefetch
 from shmres._core.table.buckets cimport (
     CHUNK,
     FIND_CHUNK,
+    SLOTS,
     Bucket,
-    Extent,
     Slot,
     View,
+    Walk,
     add,
     entry_cost,
     erase,
@@ -24,15 +25,17 @@ from shmres._core.table.buckets cimport (
     next_entry,
     overwrite,
     same,
+    start_walk,
     value_of,
 )
+from shmres._core.table.growth cimport is_oversized, make_room, shrink
 from shmres._core.table.items cimport append_blob, item, start_blobs
 from shmres._core.table.state cimport (
     count_entries,
     discard,
     entries_for,
     follow,
-    live_heap_bytes,
+    has_sound_room,
     rebuild,
     repair,
 )
@@ -44,10 +47,6 @@ cdef extern from *:
     #undef CYTHON_INLINE
     #define CYTHON_INLINE inline __attribute__((always_inline))
     """
-
-cdef enum:
-    LEAST_ENTRIES = 128
-    SMALL_TABLE = 1 << 16   # bytes that are not worth giving back
 
 
 cdef Outcome run_action(Call* call) noexcept nogil:
@@ -113,7 +112,7 @@ cdef inline bint copy_values(View* view, Slot** slots, int length, Job* job,
     cdef Slot absent
     cdef Span value
     cdef int index
-    if view.inline_bytes == 8:
+    if view.inline_bytes == 8 and job.values.bounds == NULL:
         memcpy(&absent.value, job.fill.data, 8)
         for index in range(length):
             source = slots[index] if slots[index] else &absent
@@ -138,13 +137,13 @@ cdef Outcome count(Table* table, Job* job) noexcept nogil:
 
 cdef Outcome export(Table* table, Job* job) noexcept nogil:
     cdef View* view = &table.view
-    cdef uint64_t position = 0
+    cdef Walk walk = start_walk(view)
     cdef Slot* slot
     if not start_blobs(job.keys, view.extent.size):
         return fault(job, NO_MEMORY)
     if job.values != NULL and not start_blobs(job.values, view.extent.size):
         return fault(job, NO_MEMORY)
-    while (slot := next_entry(view, &position)) != NULL:
+    while (slot := next_entry(&walk)) != NULL:
         if not append_blob(job.keys, key_of(view, slot)):
             return fault(job, NO_MEMORY)
         if job.values != NULL and not append_blob(job.values, value_of(view, slot)):
@@ -154,10 +153,8 @@ cdef Outcome export(Table* table, Job* job) noexcept nogil:
 
 cdef Outcome audit(Table* table, Job* job) noexcept nogil:
     """Enough checks that no call can stray outside the extent."""
-    cdef Extent* extent = table.view.extent
-    cdef uint64_t size = count_entries(table)
-    cdef uint64_t most = entries_for(extent.bucket_count)
-    if size == extent.size <= most and extent.room <= most - size:
+    cdef View* view = &table.view
+    if <uint64_t>count_entries(table) == view.extent.size and has_sound_room(view.extent):
         return DONE
     return fault(job, BEYOND_REPAIR)
 
@@ -165,11 +162,11 @@ cdef Outcome audit(Table* table, Job* job) noexcept nogil:
 cdef Outcome check(Table* table, Job* job) noexcept nogil:
     """Those, and the slow one: that every entry is found by its own key."""
     cdef View* view = &table.view
-    cdef uint64_t position = 0
+    cdef Walk walk = start_walk(view)
     cdef Slot* slot
     if audit(table, job) != DONE:
         return FAULT
-    while (slot := next_entry(view, &position)) != NULL:
+    while (slot := next_entry(&walk)) != NULL:
         if find(view, key_of(view, slot), hash_of(view, key_of(view, slot))) != slot:
             return fault(job, BEYOND_REPAIR)
     return DONE
@@ -230,22 +227,21 @@ cdef Outcome compare(Table* table, Job* job) noexcept nogil:
     return DONE if job.done == job.keys.count and distinct == view.extent.size else CONFLICT
 
 
-# Changing a mutable table.
+# Changing a mutable table. Others get in before a slow retry, so a step that asks for one has
+# changed nothing.
 
 cdef inline bint has_room(View* view, bint is_new, Span key, Span value) noexcept nogil:
     return (view.extent.room >= <uint64_t>is_new
             and view.extent.heap_used + entry_cost(view, key, value) <= view.extent.heap_bytes)
 
 
-cdef Outcome make_room(Table* table, Job* job, uint64_t cost) noexcept nogil:
-    """Rebuild at twice what is live, which drops garbage and pays for itself before the next."""
-    if not job.call.is_slow:
-        return RETRY_SLOWLY
-    cdef View* view = &table.view
-    cdef uint64_t entries = max(2 * view.extent.size, <uint64_t>LEAST_ENTRIES), heap_bytes = 0
-    if view.text_keys or not view.inline_bytes:
-        heap_bytes = 2 * live_heap_bytes(view) + cost + 4 * entries
-    return DONE if rebuild(table, entries, heap_bytes) else FAULT
+cdef bint has_room_for_all(View* view, Job* job) noexcept nogil:
+    """Even if every key is new."""
+    cdef uint64_t cost = 0
+    for at in range(job.keys.count):
+        cost += entry_cost(view, item(job.keys, at), item(job.values, at))
+    return (view.extent.room >= job.keys.count
+            and view.extent.heap_used + cost <= view.extent.heap_bytes)
 
 
 cdef Outcome insert(Table* table, Job* job) noexcept nogil:
@@ -254,7 +250,8 @@ cdef Outcome insert(Table* table, Job* job) noexcept nogil:
     cdef Span key, value
     cdef Slot* slot
     cdef int length, index
-    cdef Outcome outcome
+    if not (job.call.is_slow or has_room_for_all(view, job)):
+        return RETRY_SLOWLY
     commit64(&table.shared.next_id, max(table.shared.next_id, job.next_id))
     while job.done < job.keys.count:
         length = chunk_at(job, job.done)
@@ -263,10 +260,9 @@ cdef Outcome insert(Table* table, Job* job) noexcept nogil:
             key, value = item(job.keys, job.done), item(job.values, job.done)
             slot = find(view, key, hashes[index])
             if not has_room(view, slot == NULL, key, value):
-                outcome = make_room(table, job, entry_cost(view, key, value))
-                if outcome != DONE:
-                    return outcome
-                break   # The hashes have changed.
+                if not make_room(table, slot == NULL, entry_cost(view, key, value)):
+                    return FAULT
+                break   # The hashes may have changed.
             if slot == NULL:
                 add(view, key, hashes[index], value)
             else:
@@ -279,16 +275,70 @@ cdef Outcome remove(Table* table, Job* job) noexcept nogil:
     cdef View* view = &table.view
     cdef uint64_t[CHUNK] hashes
     cdef int length, index
+    if must_remove_slowly(table, job, job.keys.count):
+        return RETRY_SLOWLY
     while job.done < job.keys.count:
         length = chunk_at(job, job.done)
         hash_ahead(view, job.keys, job.done, length, hashes)
         for index in range(length):
             job.count += not erase(view, item(job.keys, job.done + index), hashes[index])
         job.done += length
-    if (table.mapped_bytes > SMALL_TABLE and view.extent.size < view.bucket_count
-            and make_room(table, job, 0) == RETRY_SLOWLY):
+    if is_oversized(table, view.extent.size):
+        shrink(table)
+    return DONE
+
+
+cdef inline bint must_remove_slowly(Table* table, Job* job, uint64_t count) noexcept nogil:
+    cdef uint64_t size = table.view.extent.size
+    return not job.call.is_slow and is_oversized(table, size - min(size, count))
+
+
+cdef Outcome set_default(Table* table, Job* job) noexcept nogil:
+    """Look up one key, and store `fill` for it if it is absent."""
+    if job.values.bounds != NULL:
+        job.values.count = 0    # This may be a retry.
+    cdef Outcome outcome = look_up(table, job)
+    return insert(table, job) if outcome == DONE and job.count else outcome
+
+
+cdef Outcome pop(Table* table, Job* job) noexcept nogil:
+    """Look up one key, and remove it."""
+    if must_remove_slowly(table, job, 1):
         return RETRY_SLOWLY
-    return DONE     # If there was no room to shrink into, it stays as it is.
+    cdef Outcome outcome = look_up(table, job)
+    return remove(table, job) if outcome == DONE and not job.count else outcome
+
+
+cdef Outcome pop_any(Table* table, Job* job) noexcept nogil:
+    """`keys` receives the key, unless the table is empty."""
+    cdef View* view = &table.view
+    if must_remove_slowly(table, job, 1):
+        return RETRY_SLOWLY
+    cdef Walk walk = start_walk(view)
+    walk.following += min(table.last_popped, view.bucket_count)
+    cdef Slot* slot = next_entry(&walk)
+    if slot == NULL:
+        walk = start_walk(view)
+        if (slot := next_entry(&walk)) == NULL:
+            return DONE
+    table.last_popped = walk.following - 1 - view.buckets
+    return pop(table, job) if append_blob(job.keys, key_of(view, slot)) else fault(job, NO_MEMORY)
+
+
+cdef Outcome clear(Table* table, Job* job) noexcept nogil:
+    """In place, so that it works when /dev/shm is full."""
+    cdef View* view = &table.view
+    cdef uint64_t number
+    for number in range(view.bucket_count):
+        memset(view.buckets[number].tags, 0, SLOTS)     # Commit. Killed: some entries are left.
+    commit64(&view.extent.size, 0)
+    for number in range(view.bucket_count):
+        commit8(&view.buckets[number].overflow, 0)
+    commit64(&view.extent.heap_used, 0)
+    view.extent.room = entries_for(view.bucket_count)
+    if is_oversized(table, 0):
+        shrink(table)
+    return DONE
 
 
 cdef Outcome assign_ids(Table* table, Job* job) noexcept nogil:
@@ -313,7 +363,6 @@ cdef Outcome try_assign_ids(Table* table, Job* job, uint64_t* ids) noexcept nogi
     cdef Span key, value
     cdef Slot* slot
     cdef int length, index
-    cdef Outcome outcome
     while job.done < job.keys.count:
         length = chunk_at(job, job.done)
         hash_ahead(view, job.keys, job.done, length, hashes)
@@ -325,10 +374,11 @@ cdef Outcome try_assign_ids(Table* table, Job* job, uint64_t* ids) noexcept nogi
                 if ids[job.done] >= job.id_limit:
                     return OUT_OF_IDS
                 if not has_room(view, True, key, value):
-                    outcome = make_room(table, job, entry_cost(view, key, value))
-                    if outcome != DONE:
-                        return outcome
-                    break   # The hashes have changed.
+                    if not job.call.is_slow:
+                        return RETRY_SLOWLY
+                    if not make_room(table, True, entry_cost(view, key, value)):
+                        return FAULT
+                    break   # The hashes may have changed.
                 commit64(&table.shared.next_id, ids[job.done] + 1)  # Killed here: one is skipped.
                 add(view, key, hashes[index], value)
             job.found[job.done] = slot == NULL

@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 from shmres._core.base.call cimport DONE
 from shmres._core.base.transfer cimport Sink
 from shmres._core.table.buckets cimport Bucket, View
-from shmres._core.table.state cimport count_entries, entries_for, has_sound_counts
+from shmres._core.table.state cimport count_entries, has_sound_counts, has_sound_room
 
 
 cdef Outcome save_extent(Table* table, Job* job) noexcept nogil:
@@ -18,9 +18,8 @@ cdef Outcome save_extent(Table* table, Job* job) noexcept nogil:
 
 
 cdef int check_extent(Extent* extent, Source source) except -1:
-    cdef uint64_t most = entries_for(extent.bucket_count)
-    if not (has_sound_counts(extent) and extent.bucket_count <= source.left // sizeof(Bucket)
-            and extent.size <= most and extent.room <= most - extent.size):
+    if not (has_sound_counts(extent) and has_sound_room(extent)
+            and extent.bucket_count <= source.left // sizeof(Bucket)):
         raise ValueError("a count is out of range")
     return 0
 

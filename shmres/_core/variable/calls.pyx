@@ -18,7 +18,14 @@ from posix.mman cimport PROT_READ, mprotect
 from shmres._core.base cimport tokens
 from shmres._core.base.call cimport Outcome, run_call, start_call
 from shmres._core.base.line cimport Line
-from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
+from shmres._core.base.segment cimport (
+    KIND_TOKENS,
+    NO_MEMORY,
+    Mapping,
+    Segment,
+    check_usable,
+    whole_pages,
+)
 from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
 from shmres._core.base.transfer cimport Sink, Source
 from shmres._core.base.waiting cimport NEVER, deadline_after
@@ -156,7 +163,8 @@ cdef class VariableCore:
         if place != (buffer.offset, buffer.size):
             pin.mapping = self.segment.map(buffer.offset, buffer.size)
             # numpy's read-only flag does not stop torch.from_numpy or np.add.at from writing.
-            mprotect(pin.mapping.address, pin.mapping.size, PROT_READ)
+            if mprotect(pin.mapping.address, pin.mapping.size, PROT_READ) != 0:
+                raise self.segment.error_for(NO_MEMORY)
             self.read_maps[number] = (buffer.offset, buffer.size), pin.mapping
         buffer.was_pinned = True
         self.pins[number] = weakref.ref(pin)
