@@ -292,6 +292,9 @@ SUITE = Suite(
             for kind in ("integers", "words")
             for is_overwriting, how in enumerate(["removing and inserting", "overwriting text"])
         },
+        "Churn in 9.26 M integers, which just fill the buckets": partial(
+            churn, "integers", False, 9_260_000
+        ),
     },
 )
 

@@ -9,7 +9,6 @@ from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.reader.files import Files
 
 _FORMAT = 2  # Format 1 has no "contents".
-_FORMATS = (1, 2)
 
 
 class Position(NamedTuple):
@@ -31,15 +30,19 @@ def parse(files: Files, state: bytes) -> Position:
     try:
         envelope = msgpack.unpackb(state)
         version = envelope["format"]
-        if version in _FORMATS:
+        if type(version) is not int or version < 1:
+            raise damaged
+        if version <= _FORMAT:
             if zlib.crc32(envelope["body"]) != envelope["crc32"]:
                 raise damaged
             body = msgpack.unpackb(envelope["body"])
             fingerprint, position = body["files"], Position(*body["position"])
-            contents = body["contents"] if version > 1 else None
+            contents = body.get("contents")
+            if not isinstance(contents, bytes | None):
+                raise damaged
     except (KeyError, TypeError, ValueError):
         raise damaged from None
-    if version not in _FORMATS:
+    if version > _FORMAT:
         raise InvalidArgumentError(
             f"{files.label}: the state has format {version!r}, and this release of shmres reads "
             f"formats up to {_FORMAT}; upgrade shmres"

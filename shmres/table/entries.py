@@ -30,8 +30,11 @@ class KeyType(ValueType):
             return array.reshape(-1), array.shape
         if type(keys) is list and (not keys or isinstance(keys[0], str | bytes)):
             return keys, (len(keys),)
-        array = keys if isinstance(keys, np.ndarray) else np.array(keys, object)
-        return array.reshape(-1).tolist(), array.shape
+        try:
+            array = keys if isinstance(keys, np.ndarray) else np.array(keys, object)
+            return array.reshape(-1).tolist(), array.shape
+        except MemoryError as error:
+            raise self.out_of_memory("this batch", error) from None
 
     def pack(self, flat: Any, *, to_store: bool = False) -> Batch:
         if not self.is_text:

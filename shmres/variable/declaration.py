@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shmres.errors import InvalidArgumentError
+from shmres.errors import InvalidArgumentError, OutOfMemoryError
 from shmres.store import arguments
 from shmres.store.spec import Settings
 from shmres.values import dtypes
@@ -108,6 +108,8 @@ def _first_types(
 def _dtype(label: str, value: Any) -> Any:
     try:
         return np.asarray(from_tensor(value)).dtype
+    except MemoryError:
+        raise OutOfMemoryError(f"out of memory: the value for {label} is too large") from None
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{label}: the value is not an array: {error}") from None
 

@@ -126,6 +126,8 @@ def _select(layout: Layout, indices: Any) -> tuple[ValueType, Array, tuple[int, 
     try:
         # A copy, so that no other thread can change them once they are checked.
         rows = convert(indices, _INDEX).copy()
+    except MemoryError as error:
+        raise kind.out_of_memory("this array of indices", error) from None
     except ValueError as error:
         raise kind.refusal(f"indices: {error}") from None
     if rows.size and np.asarray(indices).dtype.kind == "b":

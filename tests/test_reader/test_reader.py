@@ -257,21 +257,29 @@ def test_a_foreign_or_damaged_state_changes_nothing():
     with pytest.raises(InvalidArgumentError, match="other file names"):
         reader.restore_state(FixedLengthRecordReader("f", 1).serialize_state())
     for place in range(len(state)):
-        for damaged in (
-            state[:place],
-            state[:place] + bytes([state[place] ^ 1]) + state[place + 1 :],
-        ):
-            with pytest.raises((DataLossError, InvalidArgumentError)):
-                reader.restore_state(damaged)
+        flipped = state[:place] + bytes([state[place] ^ 1]) + state[place + 1 :]
+        is_version = state[:place].endswith(b"format")
+        with pytest.raises(InvalidArgumentError if is_version else DataLossError):
+            reader.restore_state(flipped)
+        with pytest.raises(DataLossError, match="damaged"):
+            reader.restore_state(state[:place])
     assert reader.read()[0] == "f:1"
 
 
 @pytest.mark.parametrize(
-    "arguments", [("f", 0), ("f", 1, -1), ("f", 1, 0, 0, 0, "bz2"), ([], 1), (5, 1), (".", 1)]
+    ("arguments", "cause"),
+    [
+        (("f", 0), "record_bytes"),
+        (("f", 1, -1), "header_bytes"),
+        (("f", 1, 0, 0, 0, "bz2"), "encoding"),
+        (([], 1), "empty"),
+        ((5, 1), "a path"),
+        ((".", 1), "regular file"),
+    ],
 )
-def test_bad_arguments_name_the_reader(arguments):
+def test_bad_arguments_name_the_reader(arguments, cause):
     write("f", b"a")
-    with pytest.raises(InvalidArgumentError, match="FixedLengthRecordReader 'r'"):
+    with pytest.raises(InvalidArgumentError, match=f"FixedLengthRecordReader 'r'.*{cause}"):
         FixedLengthRecordReader(*arguments, shared_name="r")
 
 

@@ -121,17 +121,22 @@ def test_readers_miss_nothing_while_it_grows_and_shrinks():
     table.insert(keys, -keys)
 
     def read():
+        sizes = set()
         while not done.is_set():
             assert np.array_equal(table.lookup(keys), -keys)
+            sizes.add(len(table))
+            started.set()
+        return sizes
 
+    started = FORK.Event()
     readers, more = [Child(read), Child(read)], np.arange(1000, 300_000)
+    assert started.wait(DEADLINE)
     for _ in range(3):
         for part in np.array_split(more, 30):
             table.insert(part, part)
         table.remove(more)
     done.set()
-    for reader in readers:
-        reader.result()
+    assert len(set().union(*(reader.result() for reader in readers))) > 1
     assert table.stats()["bytes"] < 1 << 17
 
 

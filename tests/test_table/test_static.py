@@ -174,34 +174,43 @@ def test_out_may_be_the_keys_or_the_default():
 
 
 @pytest.mark.parametrize(
-    ("keys", "values"),
+    ("keys", "values", "cause"),
     [
-        (["a", 1], [1, 2]),
-        (["a", ["b"]], [1, 2]),
-        ([b"\xff"], [1]),
-        (["a"], [1, 2]),
-        (["a"], [0.5]),
-        ({"a", "b"}, [1, 2]),
+        (["a", 1], [1, 2], "expected str or bytes, got int"),
+        (["a", ["b"]], [1, 2], "got list"),
+        ([b"\xff"], [1], "not UTF-8"),
+        (["a"], [1, 2], r"expected shape \(1,\)"),
+        (["a"], [0.5], "0.5.*would change"),
+        ({"a", "b"}, [1, 2], "no order"),
     ],
 )
-def test_wrong_entries_are_refused(filled, keys, values):
-    with pytest.raises(InvalidArgumentError, match="Table 't'"):
+def test_wrong_entries_are_refused(filled, keys, values, cause):
+    with pytest.raises(InvalidArgumentError, match=f"Table 't'.*{cause}"):
         filled(str, int, keys, values, shared_name="t")
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("key_dtype", "keys"),
+    [(int, range(10**15)), (int, np.broadcast_to(0, 10**15)), (str, np.broadcast_to("a", 10**15))],
+)
+def test_absurdly_many_keys_are_explained(filled, key_dtype, keys):
+    with pytest.raises(shmres.ResourceExhaustedError, match="too large for this process"):
+        filled(key_dtype, int, [], []).lookup(keys)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
     [
-        {"key_dtype": float},
-        {"key_dtype": object},
-        {"value_shape": (None,)},
-        {"default_value": 0.5},
-        {"value_dtype": str, "num_oov_buckets": 1},
-        {"num_oov_buckets": -1},
+        ({"key_dtype": float}, "not float64"),
+        ({"key_dtype": object}, "not object"),
+        ({"value_shape": (None,)}, "must be fixed"),
+        ({"default_value": 0.5}, "would change"),
+        ({"value_dtype": str, "num_oov_buckets": 1}, "single integers"),
+        ({"num_oov_buckets": -1}, "num_oov_buckets.*-1"),
     ],
 )
-def test_bad_attributes_name_the_table(options):
-    with pytest.raises(InvalidArgumentError, match="HashTable 't'"):
+def test_bad_attributes_name_the_table(options, cause):
+    with pytest.raises(InvalidArgumentError, match=f"HashTable 't'.*{cause}"):
         HashTable(**{"key_dtype": int, "value_dtype": int} | options, shared_name="t")
 
 

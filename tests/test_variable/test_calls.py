@@ -227,9 +227,19 @@ def test_only_the_creator_calls_the_function_and_attachers_must_agree():
     assert not variables[0].stats()["persist"]
 
 
-@pytest.mark.parametrize("value", [lambda: 1 / 0, [None], {"a": {"b": 1}}, {1: 2}, [[1], []]])
-def test_a_failed_creation_leaves_no_name(value):
-    with pytest.raises((InvalidArgumentError, ZeroDivisionError)):
+@pytest.mark.parametrize(
+    ("value", "error", "cause"),
+    [
+        (lambda: 1 / 0, ZeroDivisionError, "division"),
+        ([None], InvalidArgumentError, "not object values"),
+        ({"a": {"b": 1}}, InvalidArgumentError, "flat dict"),
+        ({1: 2}, InvalidArgumentError, "keys must be strings"),
+        ([[1], []], InvalidArgumentError, "not an array"),
+        (range(10**15), shmres.ResourceExhaustedError, "too large"),
+    ],
+)
+def test_a_failed_creation_leaves_no_name(value, error, cause):
+    with pytest.raises(error, match=cause):
         Variable(value, shared_name="v")
     assert Variable(1, shared_name="v").created
 
@@ -325,3 +335,8 @@ def test_resize_frees_only_the_named_and_undeclared_shapes():
     for key in ("declared", "other"):
         with pytest.raises(InvalidArgumentError, match=f"shape.*'{key}'"):
             variable.assign(first | {key: [1, 2]}, resize=["free", "declared"])
+
+
+def test_absurdly_many_indices_are_explained():
+    with pytest.raises(shmres.ResourceExhaustedError, match=r"indices.*too large"):
+        Variable([1]).gather(np.broadcast_to(0, 10**15))

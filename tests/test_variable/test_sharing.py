@@ -66,13 +66,16 @@ def test_a_stopped_or_killed_holder_delays_no_writer_and_its_buffer_is_freed():
 
 
 def test_a_reader_stopped_anywhere_in_read_delays_no_writer():
-    variable = Variable([0])
+    variable, started = Variable([0]), FORK.Event()
 
     def read():
+        variable.read()
+        started.set()
         while True:
             variable.read()
 
     reader = Child(read)
+    assert started.wait(DEADLINE)
     for number in range(200):
         reader.stop()
         variable.assign([number], timeout=0)

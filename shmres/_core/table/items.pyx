@@ -11,6 +11,8 @@ from libc.string cimport memcpy
 
 from shmres._core.base.system cimport prefetch
 
+from shmres.errors import OutOfMemoryError
+
 
 cdef extern from "Python.h":
     bint PyUnicode_IS_COMPACT_ASCII(object text)
@@ -59,6 +61,12 @@ cdef bint ascii_span(text, Span* span) noexcept:
     return True
 
 
+cdef object too_large(uint64_t count):
+    return OutOfMemoryError(
+        f"out of memory: a batch of {count:,} of a table's keys or values is too large for this "
+        f"process; give or ask for fewer at a time")
+
+
 cdef class Batch:
     def __dealloc__(self):
         if self.items.capacity:     # Not `owner`, which the garbage collector may have cleared.
@@ -80,7 +88,7 @@ cdef class Batch:
         """An empty one, for up to `most` items of any size."""
         cdef Batch batch = Batch.__new__(Batch)
         if not start_blobs(&batch.items, most):
-            raise MemoryError
+            raise too_large(most)
         return batch
 
     @staticmethod
@@ -100,7 +108,7 @@ cdef class Batch:
                 value = <bytes?>encode(value)
                 span = Span(PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value))
             if not append_blob(&batch.items, span):
-                raise MemoryError
+                raise too_large(count)
         return batch
 
     def decoded(self, decode):

@@ -151,7 +151,10 @@ cdef void copy_entries(View* source, View* target) noexcept nogil:
         count = 0
         while count < CHUNK and (slot := next_entry(&walk)) != NULL:
             slots[count] = slot
-            prefetch(source.heap + (slot.key >> LENGTH_BITS) if source.text_keys else <char*>slot)
+            if source.text_keys:
+                prefetch(source.heap + (slot.key >> LENGTH_BITS))
+            if not source.inline_bytes:
+                prefetch(source.heap + (slot.value >> LENGTH_BITS))
             count += 1
         for index in range(count):
             hashes[index] = hash_of(target, key_of(source, slots[index]))
