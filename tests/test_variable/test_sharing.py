@@ -226,3 +226,29 @@ def test_a_killed_write_happened_wholly_or_not_at_all(mode):
     publish(variable, twos, 2)
     assert buffers(variable) == (2, 0)
     assert variable.stats()["bytes"] < 5 * twos.nbytes
+
+
+def test_a_checkpoint_that_overstates_a_size_takes_no_memory_for_it(tmp_path):
+    run_with_small_shm(
+        f"""
+        import pytest
+        from shmres.checkpoint.format import read_manifest, write_manifest
+
+        def overstated(resource, **state):
+            shmres.save(path := "{tmp_path}/checkpoint", dict(one=resource))
+            with open(path, "r+b") as file:
+                (entry,) = read_manifest(file, "")
+                file.truncate(entry.offset + entry.length)
+                file.seek(0, 2)
+                write_manifest(file, [entry._replace(state=entry.state | state)])
+            return shmres.restore(path, container="again")["one"]
+
+        table = shmres.MutableHashTable(str, str)
+        table["a"] = "b"
+        assert dict(overstated(table, heap_bytes=2**31)) == dict(a="b")
+        with pytest.raises(shmres.DataLossError):
+            overstated(table, heap_bytes=2**31, heap_used=2**31)
+        with pytest.raises(shmres.DataLossError):
+            overstated(shmres.Variable([1]), arrays=[(None, "int64", (2**31,))])
+        """
+    )

@@ -19,8 +19,9 @@ cdef Outcome save_extent(Table* table, Job* job) noexcept nogil:
 
 cdef int check_extent(Extent* extent, Source source) except -1:
     if not (has_sound_counts(extent) and has_sound_room(extent)
-            and extent.bucket_count <= source.left // sizeof(Bucket)):
+            and extent.bucket_count * sizeof(Bucket) + extent.heap_used <= source.left):
         raise ValueError("a count is out of range")
+    extent.heap_bytes = extent.heap_used    # It takes no more memory than its data vouches for.
     return 0
 
 

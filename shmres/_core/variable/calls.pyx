@@ -259,6 +259,8 @@ cdef class VariableCore:
         """Into a new variable, which nobody else can reach yet."""
         cdef uint64_t size = layout.size, offset
         cdef int number
+        if sum([length for _, length in layout.ranges]) > source.left:  # before taking memory
+            raise ValueError("the arrays are larger than their data")
         with nogil:
             number = take_spare(&self.variable, size)
         if not number:
@@ -315,6 +317,8 @@ cdef class VariableCore:
 
     cdef object blame_snapshots(self, problem):
         pinned = [buffer["bytes"] for buffer in self.stats()["buffers"] if buffer["pinned"]]
+        if not pinned:
+            return errors.ResourceExhaustedError(f"{problem}. The old value stands")
         return errors.ResourceExhaustedError(
             f"{problem}. Snapshots pin {sum(pinned):,} bytes in {len(pinned):,} buffers, which "
             f"dropping their arrays would free. The old value stands")
