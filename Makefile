@@ -5,7 +5,7 @@ JOBS ?= auto
 # The extra that the tests run with. `lint` has PyTorch too, and then one build serves both.
 EXTRA ?= test
 TEST_VENV := .venv-$(EXTRA)
-PYTEST := $(TEST_VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadgroup
+PYTEST := $(TEST_VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadgroup --max-worker-restart 0
 CORE := $(wildcard shmres/_core/*/*.pyx shmres/_core/*/*.pxd shmres/_core/*/*.h) setup.py pyproject.toml
 
 .PHONY: demo test prove soak sanitize lint dist matrix bench clean

@@ -2,6 +2,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import resource
 import signal
 import subprocess
 import time
@@ -76,3 +77,12 @@ def no_hole_punching(c_library, container):
     """The environment for a program whose kernel refuses to punch holes in files."""
     preload = f"{os.environ.get('LD_PRELOAD', '')} {c_library('no_hole_punching.c')}"
     return os.environ | {"LD_PRELOAD": preload}
+
+
+@pytest.fixture
+def small_files():
+    """Keep each segment under 64 MB, so that a size made up by a test cannot fill the machine."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 20, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -21,6 +21,8 @@ SAVED = Path(__file__).parents[1] / "saved"
 CHECKPOINT = (SAVED / "checkpoint_1.ckpt").read_bytes()
 HANDLE = (SAVED / "handle_1.msgpack").read_bytes()
 
+pytestmark = pytest.mark.usefixtures("small_files")
+
 seeded = settings(
     max_examples=300,
     derandomize=True,

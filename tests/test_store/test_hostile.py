@@ -212,6 +212,7 @@ def use_in_every_way(resource):
 @pytest.mark.parametrize(
     "fill", [filled_queue, filled_table, filled_static_table, filled_variable, scattered_variable]
 )
+@pytest.mark.usefixtures("small_files")
 def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill, monkeypatch):
     # Reading every process's mappings would be most of the work.
     monkeypatch.setattr(inventory, "_holders", lambda: defaultdict(set))
