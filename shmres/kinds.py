@@ -9,6 +9,7 @@ from shmres.store.kind import find_kind, register
 
 __all__ = ["attach", "find_kind"]
 
+register("shmres.loader.workers.board", "Loader")
 register("shmres.queue", "FIFOQueue", "RandomShuffleQueue")
 register("shmres.reader", "FixedLengthRecordReader")
 register("shmres.table", "HashTable", "MutableHashTable")

@@ -21,6 +21,7 @@ from shmres.cli import doctor as checks
 from shmres.cli import inventory
 from shmres.cli.listing_views import details_table, listings_table
 from shmres.cli.output import console, plain, progress_bar, show, show_json
+from shmres.cli.run import run
 from shmres.cli.top import frame, watch
 from shmres.errors import NotFoundError, ShmresError
 from shmres.kinds import attach
@@ -79,6 +80,9 @@ timeout_option = click.option(
 @click.version_option(__version__)
 def main() -> None:
     """See, save and remove this user's resources in shared memory."""
+
+
+main.add_command(run)
 
 
 @main.command()

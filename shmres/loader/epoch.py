@@ -1,74 +1,112 @@
-"""The iterator over one epoch, which is where a sample counts as delivered."""
+"""The iterator over one epoch, which is where a batch counts as delivered."""
 
-import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 from shmres.errors import FailedPreconditionError
-from shmres.loader.crew import Message
-from shmres.loader.engine import Engine
-from shmres.loader.progress import Progress
+from shmres.loader.meter import BATCHES, STARTED, WAITED, WAITING_SINCE, between
+from shmres.loader.routes.route import END, Route
+
+
+class Record:
+    """What `stats()` tells of an epoch. It outlasts the iterator, and keeps nothing of it alive."""
+
+    def __init__(self, route: Route) -> None:
+        self._meter, self._at_start = route.meter, route.meter.totals()
+        self._at_end: dict[str, Any] | None = None
+
+    def count_from(self, asked_at: int) -> None:
+        """The time since `iter()` was called counts as waiting."""
+        self._at_start["seconds"] = (asked_at - self._meter.cells[STARTED]) / 1e9
+        self._meter.cells[WAITED] += time.monotonic_ns() - asked_at
+
+    def close(self) -> None:
+        self._at_end = self._at_end or self._meter.totals()
+
+    def stats(self) -> dict[str, Any]:
+        return between(self._at_start, self._at_end or self._meter.totals())
 
 
 class Epoch:
-    """After any exception the workers are gone, and the progress is that of the last batch."""
+    """After an error in a batch, the next call gives the batch that follows it."""
 
     def __init__(
         self,
-        engine: Engine,
-        seed: int,
-        progress: Progress,
-        steps: int | None,
-        deliver: Callable[[Message], Any],
+        route: Route,
+        finish_batch: Callable[[Any], Any] | None,
+        on_end: Callable[[bool], None],
     ) -> None:
-        self._engine, self._progress, self._deliver = engine, progress, deliver
-        try:
-            self._messages = engine.begin(seed, progress)
-        except BaseException:
-            engine.stop_workers()
-            raise
-        self._run = engine.run
-        if steps is not None:
-            self._messages = _exactly(steps, self._messages)
+        """`on_end` is told whether the epoch ended well."""
+        self._route: Route | None = route
+        self._progress, self._cells = route.progress, route.meter.cells
+        self._finish_batch, self._on_end = finish_batch, on_end
+        self._length = route.config.batch_count
+        # Nobody knows a stream's share ahead, so it is cut short, or its last batch is repeated.
+        config = route.config
+        self._steps = config.batch_count() if config.evens_out_a_stream else None
+        self._last = END
 
     def __iter__(self) -> Self:
         return self
 
+    def __len__(self) -> int:
+        return self._length()
+
     def __next__(self) -> Any:
-        engine, progress = self._engine, self._progress
+        route, progress, cells = self._route, self._progress, self._cells
         if progress.finished:
             raise StopIteration
-        if self._run != engine.run:
+        if route is None:
             raise FailedPreconditionError(
                 "Loader: this epoch was ended by an error, by close() or by a later iter(); "
                 "iterate over the loader again"
             )
-        engine.asked_at = time.monotonic()
+        cells[WAITING_SINCE] = asked_at = time.monotonic_ns()
         try:
-            if (message := next(self._messages, None)) is None:
-                engine.finish()
-            else:
-                batch = self._deliver(message)
+            batch = route.next() if self._steps is None else self._next_in_step(route, self._steps)
+            if batch is END:
+                route.finish()
+            elif self._finish_batch:
+                batch = self._finish_batch(batch)
         except BaseException:
-            self._run = -1
-            engine.stop_workers()
+            if not route.can_go_on():
+                self._end(well=False)
             raise
-        if message is None:
-            progress.finished = True
+        finally:
+            cells[WAITING_SINCE] = 0
+            cells[WAITED] += time.monotonic_ns() - asked_at
+        if batch is END:
+            progress.place, progress.finished = route.place, True
+            self._end(well=True)
             raise StopIteration
+        cells[BATCHES] += 1
         # Commit. No call lies between here and the caller, so no signal handler can run there.
-        progress.delivered, progress.in_hand = progress.delivered + message[0]["count"], ()
+        progress.place, progress.in_hand = route.place, ()
         return batch
 
+    def abandon(self) -> None:
+        """Its workers are gone, or have been given another epoch."""
+        self._route, self._last = None, END
 
-def _exactly(steps: int, messages: Iterator[Message]) -> Iterator[Message]:
-    """Nobody knows a stream's share ahead, so cut it short or repeat its last batch."""
-    last = None
-    for message in itertools.islice(itertools.chain(messages, itertools.repeat(None)), steps):
-        if (last := message or last) is None:
+    def close(self) -> None:
+        if self._route:
+            self._end(well=False)
+
+    def _end(self, *, well: bool) -> None:
+        self.abandon()
+        self._on_end(well)
+
+    def _next_in_step(self, route: Route, steps: int) -> Any:
+        if route.place.steps >= steps:
+            return END
+        if (batch := route.next()) is not END:
+            self._last = batch
+        elif self._last is END:
             raise FailedPreconditionError(
-                "Loader: this rank got no batch at all, so it cannot keep step with the others; "
+                "Loader: this rank has no batch to give, so it cannot keep step with the others; "
                 'use fewer ranks, or remainder="uneven"'
             )
-        yield last
+        else:
+            route.place = route.place._replace(steps=route.place.steps + 1)
+        return self._last

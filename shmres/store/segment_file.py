@@ -151,16 +151,6 @@ def _foreign(name: str, label: str) -> FailedPreconditionError:
     )
 
 
-def polling(deadline: int) -> Iterator[None]:
-    """Yield at once, then after ever longer sleeps, for the last time at the deadline."""
-    pause = 0.0002
-    yield
-    while (left := deadline - time.monotonic_ns()) > 0:
-        time.sleep(min(pause, left / 1e9))
-        pause = min(2 * pause, 0.05)
-        yield
-
-
 def all_files() -> Iterator[SegmentFile]:
     """This user's segment files, live or not."""
     for name in _names():

@@ -1,30 +1,60 @@
-"""Loader, with the arguments and the batches of torch's DataLoader."""
+"""DataLoader: torch's own, on shmres's workers and with the options of `shmres.Loader`."""
 
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch.utils import data
-from torch.utils.data._utils import worker as torch_worker
 
 from shmres.errors import InvalidArgumentError
-from shmres.loader import tree
-from shmres.loader.channel import to_tensor
-from shmres.loader.crew import Message
+from shmres.loader import options
+from shmres.loader.config import Config
+from shmres.loader.engine import Engine
+from shmres.loader.generators import mixed_seed
 from shmres.loader.loader import Loader
-from shmres.loader.sources import Stream, length_of
-from shmres.loader.structure import Column, Structure
+from shmres.loader.sources import Dataset, Source, Stream
+from shmres.loader.state import is_seeded
 from shmres.store import arguments
-from shmres.torch.ranks import job_ranks, world_size
+from shmres.torch import internals
+from shmres.torch.collate import collate_leniently
+from shmres.torch.iterator import LoaderIterator, stock_config
+from shmres.torch.pinning import pinning_for
+from shmres.torch.ranks import JobRanks, has_group, local_ranks
+from shmres.torch.samplers import SeededSampler, Unsplit
+
+T_co = TypeVar("T_co", covariant=True)
 
 
-class DataLoader(Loader):
-    """Takes torch's keywords, with torch's defaults, and those of `shmres.Loader`.
+@dataclasses.dataclass
+class _Extras:
+    """What a DataLoader has beyond torch's attributes, under one name that subclasses leave be."""
 
-    - `distributed`: True splits the source over the job's ranks; False makes a private loader.
-      With several ranks, give it or a sampler.
+    options: options.Options
+    source: Source | None
+    """A reader or a function. A dataset is looked up anew for each epoch."""
+    shuffle: bool
+    remainder: str | None
+    ranks: JobRanks
+    has_own_seed: bool
+    has_sampler: bool
+    is_unsplit: bool
+    is_seeded: bool = False
+    """Whether the order is a function of the seed and the epoch, rather than torch's."""
+    torchs_sampler: Any = None
+    """The index sampler from before it was seeded."""
+
+
+class DataLoader(data.DataLoader[T_co], Loader):
+    """torch's DataLoader, with the same batches and random numbers, on workers that heal.
+
+    It also resumes, as torchdata's StatefulDataLoader does, and takes the sources and the keywords
+    of `shmres.Loader`, and these:
+
+    - `distributed`: True splits the source over the job's ranks. False says that it is this rank's
+      own, so that no framework splits it.
     - `remainder`: what to do when the source does not divide evenly. `"repeat"` or `"drop"`
       samples, for equal steps on every rank, or leave it `"uneven"`, for every sample exactly
       once. The default is `"repeat"` when shuffling, else `"uneven"`.
@@ -35,121 +65,247 @@ class DataLoader(Loader):
         dataset: Any,
         batch_size: int | None = 1,
         shuffle: bool | None = None,
-        *,
-        distributed: bool | None = None,
-        remainder: str | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
         num_workers: int | None = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
-        timeout: float = 0,
+        timeout: float | None = 0,
         worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
         generator: torch.Generator | None = None,
+        *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        snapshot_every_n_steps: int | None = 1,
+        replay: bool | None = None,
         seed: int | None = None,
-        **options: Any,
+        deterministic: bool = False,
+        distributed: bool | None = None,
+        remainder: str | None = None,
+        shuffle_buffer: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        records_transform: Callable[[Any], Any] | None = None,
+        pad_fields: Sequence[Any] = (),
+        pad_value: Any = 0,
+        return_lengths: bool = False,
     ) -> None:
-        self.dataset, self.batch_size, self.drop_last = dataset, batch_size, drop_last
-        self.sampler, self.batch_sampler, self.collate_fn = sampler, batch_sampler, collate_fn
-        is_iterable = isinstance(dataset, data.IterableDataset)
-        is_sampled = sampler is not None or batch_sampler is not None
-        is_map = hasattr(dataset, "__getitem__") and not is_iterable
-        if is_sampled and not is_map:
-            _refuse("a sampler needs a map-style dataset")
-        if is_sampled and (shuffle or distributed or options.get("deterministic")):
-            _refuse(
-                "a sampler sets the order, so it excludes shuffle, deterministic and distributed"
-            )
-        if batch_sampler is not None and (batch_size != 1 or sampler is not None or drop_last):
-            _refuse("batch_sampler excludes batch_size, sampler and drop_last")
-        if world_size() > 1 and distributed is None and not is_sampled:
-            _refuse("there are several ranks; pass distributed=True to split the source, or False")
-        if world_size() > 1 and distributed and is_iterable and num_workers == 0:
-            _refuse("an IterableDataset is split by get_worker_info(), so give it num_workers")
-        if (collate_fn or batch_size is None) and options.get("pad_fields"):
-            _refuse("pad_fields does nothing beside collate_fn or batch_size=None")
-        if distributed:
-            self._ranks = job_ranks()
-        if sampler is not None:
-            batch_sampler = data.BatchSampler(sampler, batch_size or 1, drop_last)
-        if batch_size is None:
-            collate_fn = functools.partial(_unbatched, collate_fn or data.default_convert)
-        if prefetch_factor is not None:
-            self._orders_ahead = arguments.integer(
-                "DataLoader", "prefetch_factor", prefetch_factor, 1
-            )
-        self._remainder, self._batch_sampler, self._collate = remainder, batch_sampler, collate_fn
-        self._on_worker_start = functools.partial(_start_worker, dataset, worker_init_fn)
-        self._persistent_workers = persistent_workers
-        self.pin_memory = pin_memory and torch.cuda.is_available()
-        if pin_memory and not self.pin_memory:
-            warnings.warn("DataLoader: pin_memory does nothing without a GPU", stacklevel=2)
-        if seed is None:  # So that torch.manual_seed() repeats a run, as it does for torch's.
-            seed = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
-        if is_iterable:
-            dataset = Stream(functools.partial(_whole, dataset), length_of(dataset))
-        super().__init__(
-            dataset,
-            1 if batch_size is None else batch_size,
-            num_workers=num_workers,
-            shuffle=bool(shuffle),
-            seed=seed,
-            drop_last=drop_last,
-            timeout=timeout,
-            **options,
+        if unknown := internals.what_is_unknown():
+            message = f"shmres may differ from torch {torch.__version__}, as {unknown}"
+            warnings.warn(f"{message}; upgrade shmres", RuntimeWarning, stacklevel=2)
+        chosen = options.Options(
+            shuffle_buffer,
+            deterministic,
+            transform,
+            records_transform,
+            pad_fields,
+            pad_value,
+            return_lengths,
+            replay,
+            snapshot_every_n_steps,
         )
-        self.num_workers = self._plan.workers
+        is_iterable = isinstance(dataset, data.IterableDataset)
+        is_map = hasattr(dataset, "__getitem__") and not is_iterable
+        has_sampler = sampler is not None or batch_sampler is not None
+        source = None if is_map or is_iterable else _other_source(dataset, has_sampler)
+        if has_sampler and distributed:
+            _refuse("a sampler sets the order, so it excludes distributed=True")
+        is_pipe = isinstance(dataset, data.IterDataPipe) and shuffle_buffer is None
+        ranks = JobRanks(bool(distributed))
+        workers = options.worker_count(num_workers, local_ranks())
+        if prefetch_factor is not None:
+            arguments.integer("DataLoader", "prefetch_factor", prefetch_factor, 1)
+        if batch_size is not None:
+            batch_size = arguments.integer("DataLoader", "batch_size", batch_size, 1)
+        can_shuffle = is_pipe or (is_map and (has_sampler or _has_samples(dataset, shuffle)))
+        try:
+            data.DataLoader.__init__(
+                self,
+                dataset,
+                batch_size,
+                shuffle if can_shuffle else None,
+                sampler,
+                batch_sampler,
+                workers,
+                collate_fn,
+                pin_memory,
+                bool(drop_last) and (batch_size is not None or batch_sampler is not None),
+                options.checked_timeout(timeout) or 0,
+                worker_init_fn,
+                multiprocessing_context if workers else None,
+                generator,
+                prefetch_factor=prefetch_factor if workers else None,
+                persistent_workers=persistent_workers and workers > 0,
+                pin_memory_device=pin_memory_device,
+            )
+        except ValueError as error:
+            raise InvalidArgumentError(f"DataLoader: {error}") from None
+        self.in_order = in_order
+        self._engine = Engine(_peek_seed(generator) if seed is None else options.seed(seed))
+        self._extras = _Extras(
+            chosen,
+            source,
+            bool(shuffle) and not is_pipe,
+            remainder,
+            ranks,
+            has_own_seed=seed is not None,
+            has_sampler=has_sampler,
+            is_unsplit=distributed is not None or source is not None,
+        )
+        # Frameworks rebuild a loader from those of its attributes that are named as its arguments.
+        given = {"seed": seed, "distributed": distributed, "remainder": remainder}
+        vars(self).update({name: value for name, value in given.items() if value is not None})
+        vars(self).update(chosen.given())
+        has_pool = self._config().pool_size > 0
+        self._config().check()
+        if source or has_pool or distributed or deterministic or seed is not None:
+            self._use_seeded_order()
+        if self._extras.is_unsplit and not isinstance(self.sampler, data.DistributedSampler):
+            self._show_sampler(Unsplit(self.sampler))
+        if distributed and has_group():
+            self._engine.agree(self._agreed_config())
 
     def __len__(self) -> int:
-        sampler: Any = self._batch_sampler
-        return super().__len__() if sampler is None else len(sampler)
+        if self._extras.source or len(self._extras.ranks.guess()) > 1:
+            return self._config().batch_count()
+        return super().__len__()
 
-    def _deliver(self, message: Message) -> Any:
-        batch = super()._deliver(message)
-        if not self.pin_memory:
-            return batch
-        root, leaves = tree.flatten(batch)
-        pinned = (x.pin_memory() if isinstance(x, torch.Tensor) else x for x in leaves.values())
-        return tree.build(root, pinned)
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch that `iter()` starts, and tell the sampler and the dataset.
 
-    def _assemble(self, structure: Structure, columns: list[Column]) -> Any:
-        return _as_torch_collates(structure.root, map(self._result, columns), list)
+        A state that was just loaded for that epoch is kept. Any other epoch starts whole. Unless a
+        sampler was given, the order is from now on a function of the seed and the epoch.
+        """
+        epoch = options.epoch(epoch)
+        self._use_seeded_order()
+        self._engine.set_epoch(self._config(), epoch)
 
-    def _result(self, column: Column) -> Any:
-        if isinstance(column, list):
-            return column
-        return column.tolist() if column.dtype.kind in "SU" else to_tensor(column)
+    def state_dict(self) -> dict[str, Any]:
+        """Which samples `next()` has returned. With `distributed=True`, every rank must call it.
+
+        It is plain data, unless the states of your own sampler or dataset are not.
+        """
+        return self._engine.state_dict(self._agreed_config(self._engine.is_sampled()))
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Have the next `iter()` give the rest of the saved epoch."""
+        if isinstance(state, dict) and not state:  # as torchdata's takes it
+            return
+        is_sampled = self._extras.has_sampler or not is_seeded(state)
+        self._engine.load_state_dict(self._agreed_config(is_sampled, not is_sampled), state)
+        if not is_sampled:
+            self._use_seeded_order()
+
+    def check_worker_number_rationality(self) -> None:
+        """Workers beyond the CPUs cost no shared memory here, so there is nothing to warn of."""
+
+    def _get_iterator(self) -> Any:
+        return LoaderIterator(self, self._engine, DataLoader._epoch_config)
+
+    # From attributes to the engine's config.
+
+    def _epoch_config(self) -> Config:
+        config = self._agreed_config(self._engine.is_resuming())
+        return dataclasses.replace(config, pinning=pinning_for(self))
+
+    def _agreed_config(self, is_sampled: bool = False, is_seeded: bool = False) -> Config:
+        self._extras.ranks.find()
+        config = self._config(is_sampled, is_seeded)
+        is_iterable = isinstance(self.dataset, data.IterableDataset)
+        splits_itself = config.workers or isinstance(self.dataset, data.IterDataPipe)
+        if len(config.ranks) > 1 and is_iterable and not splits_itself:
+            _refuse("an IterableDataset is split by get_worker_info(), so give it num_workers")
+        return config
+
+    def _config(self, is_sampled: bool = False, is_seeded: bool = False) -> Config:
+        """The flags ask for one order, as a state does that was saved with it."""
+        extras, engine = self._extras, self._engine
+        stock = stock_config(self, extras.torchs_sampler)
+        ranks, sampling = extras.ranks.guess(), stock.sampling
+        can_sample = not (extras.source or extras.options.shuffle_buffer or len(ranks) > 1)
+        if is_seeded or (extras.is_seeded and not (is_sampled and can_sample)):
+            sampling = None
+        elif sampling and extras.has_own_seed:
+            draw = functools.partial(mixed_seed, engine.seed, engine.next_epoch)
+            sampling = dataclasses.replace(sampling, draw_seed=draw)
+        source = extras.source or stock.source
+        source = Dataset(self.dataset) if isinstance(source, Dataset) else source
+        framework: Any = dataclasses.replace(stock.recipe.framework, source=source)  # type: ignore[type-var]
+        if len(ranks) > 1 and self.num_workers:  # Its workers are numbered through the whole job.
+            framework = dataclasses.replace(framework, rank=0, ranks=1)
+        recipe = extras.options.recipe(
+            source,
+            self.batch_size or 1,
+            self.drop_last,
+            self._collate(source),
+            self.num_workers,
+            is_batched=stock.recipe.is_batched,
+            framework=framework,
+        )
+        return dataclasses.replace(
+            stock,
+            recipe=recipe,
+            sampling=sampling,
+            shuffle=extras.shuffle,
+            shuffle_buffer=extras.options.shuffle_buffer,
+            ranks=ranks,
+            asked_remainder=extras.remainder,
+            snapshot_every=extras.options.snapshot_every,
+        )
+
+    def _collate(self, source: Source) -> Callable[[Any], Any] | None:
+        """None makes columns, which padding, readers, functions and pools need."""
+        if self.collate_fn is not data.default_collate:
+            return self.collate_fn
+        extras = self._extras
+        is_pooled = isinstance(source, Stream) and extras.shuffle
+        if extras.source or is_pooled or extras.options.fields or extras.options.return_lengths:
+            return None
+        return collate_leniently
+
+    def _use_seeded_order(self) -> None:
+        extras = self._extras
+        if extras.is_seeded or extras.has_sampler:
+            return
+        extras.is_seeded, extras.torchs_sampler = True, internals.index_sampler(self)
+        if not isinstance(self.dataset, data.IterableDataset) and (
+            extras.shuffle or extras.is_unsplit
+        ):
+            sampler = SeededSampler(self._config(), self._engine, extras.ranks)
+            self._show_sampler(Unsplit(sampler) if extras.is_unsplit else sampler)
+
+    def _show_sampler(self, sampler: Any) -> None:
+        """torch refuses to have these assigned."""
+        batches = self.batch_sampler
+        if type(batches) is data.BatchSampler and batches.sampler is self.sampler:
+            vars(self)["batch_sampler"] = data.BatchSampler(
+                sampler, batches.batch_size, batches.drop_last
+            )
+        vars(self)["sampler"] = sampler
 
 
-def _as_torch_collates(node: tree.Node | None, columns: Iterator[Any], texts: type) -> Any:
-    """torch makes lists of plain tuples, and tuples of the strings in any sequence."""
-    if node is None:
-        return texts(column) if isinstance(column := next(columns), list) else column
-    texts = list if node.kind == "mapping" else tuple
-    parts = [_as_torch_collates(child, columns, texts) for child in node.children]
-    return parts if node.kind == "tuple" else tree.container(node, parts)
+def _other_source(dataset: Any, has_sampler: bool) -> Source | None:
+    if has_sampler:
+        _refuse("a sampler needs a map-style dataset")
+    return options.as_source(dataset)
+
+
+def _has_samples(dataset: Any, shuffle: bool | None) -> bool:
+    """torch refuses to shuffle none. It asks for the length only if it is to shuffle."""
+    if shuffle and not hasattr(dataset, "__len__"):
+        _refuse("a map-style dataset needs __len__, or a sampler")
+    return not shuffle or len(dataset) > 0
+
+
+def _peek_seed(generator: torch.Generator | None) -> int:
+    """From a copy, so that `torch.manual_seed` repeats a run and nothing is drawn."""
+    generator = generator or torch.default_generator
+    copy = torch.Generator(generator.device).set_state(generator.get_state())
+    return int(torch.empty((), dtype=torch.int64, device=copy.device).random_(generator=copy))
 
 
 def _refuse(reason: str) -> NoReturn:
     raise InvalidArgumentError(f"DataLoader: {reason}")
-
-
-def _unbatched(convert: Callable[[Any], Any], samples: list[Any]) -> Any:
-    return convert(samples[0])
-
-
-def _whole(dataset: Iterable[Any], worker: int, workers: int) -> Iterable[Any]:
-    return dataset  # It finds its share through get_worker_info().
-
-
-def _start_worker(
-    dataset: Any, init: Callable[[int], None] | None, number: int, count: int, seed: int
-) -> None:
-    torch_worker._worker_info = torch_worker.WorkerInfo(
-        id=number, num_workers=count, seed=seed, dataset=dataset
-    )
-    if init:
-        init(number)

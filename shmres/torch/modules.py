@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from shmres.errors import InvalidArgumentError
+from shmres.torch import internals
 from shmres.values.convert import Array
 from shmres.values.tensors import to_tensor
 from shmres.variable import Variable
@@ -102,7 +103,7 @@ def _loaded(label: str, saved: Array, allow_pickle: bool) -> Any:
 
 def _keys_only_read(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
     """Entries that only torch's own code will see. Any other may keep a tensor, or write to it."""
-    if has_own_loading(module):
+    if internals.has_own_loading(module):
         return
     for listing in (module.named_parameters, module.named_buffers):
         for name, tensor in listing(recurse=False):
@@ -110,10 +111,3 @@ def _keys_only_read(module: torch.nn.Module, prefix: str = "") -> Iterator[str]:
                 yield prefix + name
     for name, child in module.named_children():
         yield from _keys_only_read(child, f"{prefix}{name}.")
-
-
-def has_own_loading(module: torch.nn.Module) -> bool:
-    return bool(module._load_state_dict_pre_hooks) or any(
-        getattr(getattr(module, name), "__func__", None) is not getattr(torch.nn.Module, name)
-        for name in ("load_state_dict", "_load_from_state_dict")
-    )

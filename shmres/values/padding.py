@@ -3,7 +3,7 @@
 `shapes` is an int64 array with a row for each array. `declared` has None for each size that varies.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,13 @@ from shmres.store.arguments import Shape
 from shmres.values.convert import Array, convert
 
 
-def pad(arrays: Sequence[Array], padding: Array) -> tuple[Array, Array]:
+def pad(
+    arrays: Sequence[Array], padding: Array, empty: Callable[..., Array] = empty
+) -> tuple[Array, Array]:
     """The batch and the lengths of one or more arrays of one rank, whose sizes may all vary."""
     shapes = np.array([array.shape for array in arrays], np.int64)
     declared = (None,) * shapes.shape[1]
-    batch = new_batch(shapes, declared, padding)
+    batch = new_batch(shapes, declared, padding, empty)
     for row, array in enumerate(arrays):
         put_row(batch, row, array)
     return batch, lengths(shapes, declared)
@@ -36,7 +38,9 @@ def row_shape(shapes: Array, declared: Shape) -> tuple[int, ...]:
     return tuple(largest if fixed is None else fixed for fixed, largest in sizes)
 
 
-def new_batch(shapes: Array, declared: Shape, padding: Array) -> Array:
+def new_batch(
+    shapes: Array, declared: Shape, padding: Array, empty: Callable[..., Array] = empty
+) -> Array:
     batch = empty((len(shapes), *row_shape(shapes, declared)), padding.dtype)
     batch[...] = padding
     return batch

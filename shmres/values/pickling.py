@@ -44,7 +44,8 @@ class _Memory:
 
 
 def _buffer_at(address: int, size: int, owner: object) -> pickle.PickleBuffer:
-    return pickle.PickleBuffer(np.asarray(_Memory(address, size, owner)))
+    array: Any = np.asarray(_Memory(address, size, owner))
+    return pickle.PickleBuffer(array)
 
 
 class _Regions:
@@ -94,7 +95,7 @@ class _Pickler(pickle.Pickler):
             return _reduce_array(value)
         if (torch := self._torch) is None or not isinstance(value, torch.Tensor):
             return NotImplemented
-        cls = type(value)
+        cls: Any = type(value)
         if cls is not torch.Tensor or value.requires_grad or value.__dict__:
             if not (tensors.only_adds_attributes(cls) and tensors.is_plain_memory(value, torch)):
                 return self._reduce_unusual(value, torch)
@@ -106,7 +107,7 @@ class _Pickler(pickle.Pickler):
 
     def _reduce_unusual(self, tensor: Any, torch: Any) -> Any:
         if type(tensor) is torch.Tensor and str(tensor.layout).startswith("torch.sparse"):
-            return tensors.sparse_tensor, tensors.sparse_parts(tensor, torch)
+            return tensors.sparse_tensor, tensors.sparse_parts(tensor)
         return NotImplemented
 
     def _reduce_tensor(self, tensor: Any) -> Any:
@@ -134,7 +135,7 @@ def _reduce_array(array: Array) -> Any:
         return array.__reduce__()
     order = "F" if array.flags.fnc else "C"
     array = np.asarray(array, order=order)  # type: ignore[call-overload]
-    flat = array.reshape(-1, order=order).view(np.uint8)  # type: ignore[call-overload]
+    flat = array.reshape(-1, order=order).view(np.uint8)
     if not flat.flags.writeable:
         flat = np.asarray(_Memory(flat.ctypes.data, flat.size, flat))
     name = dtype.str if dtype.isbuiltin == 1 else dtype

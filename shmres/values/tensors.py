@@ -69,22 +69,16 @@ def dressed(tensor: Any, cls: type, requires_grad: bool, attributes: dict[str, A
     return tensor
 
 
-def sparse_parts(tensor: Any, torch: Any) -> tuple[Any, ...]:
+def sparse_parts(tensor: Any) -> tuple[Any, ...]:
     """The arguments of `sparse_tensor`. torch's own unpickling keeps every one that it made."""
-    plain = tensor.detach()
-    if tensor.layout is torch.sparse_coo:
-        indices, values = torch.ops.aten._indices(plain), torch.ops.aten._values(plain)
-        parts, options = (indices, values), {"is_coalesced": tensor.is_coalesced()}
-    else:
-        by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
-        outer = plain.crow_indices() if by_rows else plain.ccol_indices()
-        inner = plain.col_indices() if by_rows else plain.row_indices()
-        parts, options = (outer, inner, plain.values()), {}  # type: ignore[assignment]
-    options["requires_grad"] = tensor.requires_grad
-    return str(tensor.layout).removeprefix("torch."), parts, tuple(tensor.shape), options
+    layout, parts = tensor.detach().__reduce_ex__(5)[1]
+    name, options = str(layout).removeprefix("torch."), {"requires_grad": tensor.requires_grad}
+    if name == "sparse_coo":
+        *parts, options["is_coalesced"] = parts
+    return name, parts, options
 
 
-def sparse_tensor(layout: str, parts: Any, shape: Any, options: dict[str, Any]) -> Any:
+def sparse_tensor(layout: str, parts: Any, options: dict[str, Any]) -> Any:
     import torch
 
-    return getattr(torch, f"{layout}_tensor")(*parts, shape, check_invariants=False, **options)
+    return getattr(torch, f"{layout}_tensor")(*parts, check_invariants=False, **options)

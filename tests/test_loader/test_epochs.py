@@ -255,14 +255,12 @@ def test_a_foreign_or_damaged_state_is_refused(tmp_path):
     loader = numbers_loader("pool", tmp_path, 1000, 16, num_workers=1)
     next(iter(loader))
     state = loader.state_dict()
-    for change in ({"format": 2}, {"nodes of ranks": [0, 0]}, {"source": "other"}):
+    for change in ({"format": 3}, {"nodes of ranks": [0, 0]}, {"source": "other"}):
         with pytest.raises(InvalidArgumentError):
             loader.load_state_dict(state | change)
     for damaged in (None, {}, state | {"marks": ["AAAA"]}, state | {"delivered": [3]}):
         with pytest.raises(DataLossError):
             loader.load_state_dict(damaged)
-    with pytest.raises(FailedPreconditionError, match="iterable"):
-        Loader(strided, 1).state_dict()
 
 
 @pytest.mark.parametrize(

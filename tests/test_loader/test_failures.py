@@ -56,8 +56,10 @@ def test_a_sample_that_keeps_killing_workers_is_named(route, tmp_path):
 def test_an_exception_arrives_with_its_traceback(route, tmp_path):
     loader = numbers_loader(route, tmp_path, 1500, 16, num_workers=2, transform=fail_at_77)
     for _ in range(2):
-        with pytest.raises(WorkerError, match=r"(?s) 77\b.*in fail_at_77.*ZeroDivisionError"):
+        with pytest.raises(ZeroDivisionError, match=r"(?s) 77\b.*in fail_at_77") as caught:
             list(loader)
+        assert isinstance(caught.value, WorkerError)
+        del caught
     loader.close()
     assert len(shmres.list_resources("")) == (route != "dataset shuffled")  # the reader
 

@@ -115,12 +115,6 @@ def test_a_chain_without_a_length():
     assert_like_torch(Sharded() + Sharded(), batch_size=4, num_workers=1)
 
 
-def test_a_class_of_your_own_from_collate_fn_needs_no_workers():
-    assert next(iter(DataLoader([1], collate_fn=set))) == {1}
-    with pytest.raises(shmres.InvalidArgumentError, match=r"collate_fn.*set"):
-        list(DataLoader([1], collate_fn=set, num_workers=1))
-
-
 @pytest.mark.filterwarnings("ignore:.*another takes over")
 def test_a_batch_that_keeps_killing_workers_ends_the_epoch():
     with pytest.raises(shmres.WorkerError, match="same batch"):
@@ -141,11 +135,13 @@ def test_what_cannot_be_honoured_raises(options):
         DataLoader([1], **options)
 
 
-def test_several_ranks_need_a_decision(monkeypatch):
+def test_with_several_ranks_it_is_private_unless_it_is_distributed(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(shmres.InvalidArgumentError, match="distributed=True"):
-        DataLoader([1])
-    assert flat(DataLoader([1], distributed=False)) == [1]
+    assert flat(DataLoader([1, 2])) == flat(DataLoader([1, 2], distributed=False)) == [1, 2]
+    early = DataLoader([1, 2], distributed=True)
+    assert len(early) == 1
+    with pytest.raises(shmres.FailedPreconditionError, match="init_process_group"):
+        iter(early)
 
 
 def test_the_state_passes_weights_only(tmp_path):

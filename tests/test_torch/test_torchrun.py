@@ -14,8 +14,10 @@ import pytest
 from loader_sources import number_files
 
 pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
+pytestmark = pytest.mark.xdist_group("torchrun")
 
 ROOT = Path(__file__).parents[2]
+PATH = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
 LENGTH = 10_007
 LAYOUTS = {"one node": [3], "two nodes": [2, 1]}
 ROUTES = ["dataset shuffled", "reader", "pool", "iterable"]
@@ -32,7 +34,8 @@ def launch(layout, *program):
                 *(f"--node-rank={node}", f"--nproc-per-node={ranks}"),
                 *("--master-addr=127.0.0.1", f"--master-port={port}", *program),
             ],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+            env=os.environ
+            | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": PATH},
             stdout=subprocess.PIPE,
             text=True,
         )

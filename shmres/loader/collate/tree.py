@@ -1,4 +1,4 @@
-"""Nested tuples, lists and dicts as plain data, so that they cross processes without pickling."""
+"""Nested tuples, lists and dicts: taking them apart, and building them again from plain data."""
 
 import collections
 import contextlib

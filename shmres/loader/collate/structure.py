@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shmres._core.elements.results import empty
-from shmres.errors import InvalidArgumentError
-from shmres.loader import tree
-from shmres.loader.tree import Node, Path
-from shmres.values import dtypes
+from shmres.loader.collate import tree
+from shmres.loader.collate.stacking import empty, stack_arrays
+from shmres.loader.collate.tree import Node, Path
+from shmres.loader.failures import Refusal
+from shmres.values import dtypes, padding
 from shmres.values.convert import Array, convert, from_tensor
 
 Column = Any
@@ -55,9 +55,7 @@ class Structure(NamedTuple):
         leaves = tuple(_leaf(origin, path, values[path], fields_for(path)) for path in values)
         if unknown := [f for f in pad_fields if not any(f in fields_for(path) for path in values)]:
             known = [".".join(map(str, path)) for path in values][:20]
-            raise InvalidArgumentError(
-                f"Loader: pad_fields has {unknown}, but {origin} has {known}"
-            )
+            raise Refusal(f"Loader: pad_fields has {unknown}, but {origin} has {known}")
         return cls(root, leaves, origin)
 
     @classmethod
@@ -65,11 +63,23 @@ class Structure(NamedTuple):
         root, leaves, origin = plain
         return cls(tree.node_from_plain(root), tuple(Leaf(*tree.frozen(x)) for x in leaves), origin)
 
+    def types(self) -> dict[str, str]:
+        """Its dtypes, as a saved state holds them."""
+        return {repr(leaf.path): leaf.type_name for leaf in self.leaves}
+
+    def with_types(self, types: dict[str, str]) -> "Structure":
+        """Its numbers as they were in the run that is being resumed, whose first batch set them."""
+        leaves = [
+            leaf._replace(type_name=types.get(repr(leaf.path), "object")) for leaf in self.leaves
+        ]
+        pairs = zip(self.leaves, leaves, strict=True)
+        return self._replace(leaves=tuple(b if _are_numbers(a, b) else a for a, b in pairs))
+
     def conform(self, other: "Structure", columns: list[Column]) -> list[Column]:
         """Another worker's columns, in this order and with these dtypes."""
         if other.leaves == self.leaves:
             return columns
-        self._check_shapes(other)
+        self.check_shapes(other)
         by_path = {leaf.path: column for leaf, column in zip(other.leaves, columns, strict=True)}
         try:
             return [_retyped(leaf, by_path[leaf.path]) for leaf in self.leaves]
@@ -88,14 +98,14 @@ class Structure(NamedTuple):
         wider, pad_fields = self, [leaf.pad_field for leaf in self.leaves if leaf.is_padded]
         for number, sample in enumerate(rows_of(batch)):
             other = Structure.of(sample, name_of(number), pad_fields)
-            self._check_shapes(other)
-            wider = wider._widened_for(other)
+            self.check_shapes(other)
+            wider = wider.widened_for(other)
         try:
             return wider, list(wider._columns(batch))
         except _MISFITS as error:
             raise self._wrong_type(f"a sample from {name_of(0)} on", error) from None
 
-    def _check_shapes(self, other: "Structure") -> None:
+    def check_shapes(self, other: "Structure") -> None:
         ours, theirs = (
             {(x.path, x.shape, x.is_array) for x in one.leaves} for one in (self, other)
         )
@@ -104,22 +114,22 @@ class Structure(NamedTuple):
                 ", ".join([str(x) for x in one.leaves if x.path in paths][:5]) or "nothing there"
                 for one in (other, self)
             )
-            raise InvalidArgumentError(
+            raise Refusal(
                 f"Loader: {other.origin} has {found}, but {self.origin} has {wanted}; every sample "
                 f"needs the structure of the first, so name fields that vary in pad_fields="
             )
 
-    def _widened_for(self, other: "Structure") -> "Structure":
+    def widened_for(self, other: "Structure") -> "Structure":
         """As when the first label was 0, and a later one is 0.5."""
         theirs, leaves = {leaf.path: leaf for leaf in other.leaves}, list(self.leaves)
         for index, leaf in enumerate(leaves):
-            pair = [dtypes.numpy_dtype(one.type_name) for one in (leaf, theirs[leaf.path])]
-            if all(dtype.kind in "biufc" for dtype in pair):
+            if _are_numbers(leaf, theirs[leaf.path]):
+                pair = leaf.type_name, theirs[leaf.path].type_name
                 leaves[index] = leaf._replace(type_name=np.result_type(*pair).name)
         return self._replace(leaves=tuple(leaves))
 
-    def _wrong_type(self, culprit: str, error: Exception) -> InvalidArgumentError:
-        return InvalidArgumentError(
+    def _wrong_type(self, culprit: str, error: Exception) -> Refusal:
+        return Refusal(
             f"Loader: {culprit} does not fit the types of {self.origin}: {error}; give each field "
             f"the same type in every sample"
         )
@@ -161,9 +171,14 @@ def concatenate(parts: list[list[Column]]) -> list[Column]:
     return [
         [value for piece in pieces for value in piece]
         if isinstance(pieces[0], list)
-        else np.concatenate(pieces)
+        else _joined(pieces)
         for pieces in zip(*parts, strict=True)
     ]
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    return np.concatenate(arrays, out=empty(shape, np.result_type(*arrays)))
 
 
 def pad(structure: Structure, columns: list[Column], pad_value: Any) -> list[Column]:
@@ -172,18 +187,13 @@ def pad(structure: Structure, columns: list[Column], pad_value: Any) -> list[Col
     for index, leaf in enumerate(structure.leaves):
         if leaf.is_padded:
             rows = columns[index]
-            shapes = np.array([row.shape for row in rows], np.int64)
             fill = pad_value.get(leaf.pad_field, 0) if isinstance(pad_value, Mapping) else pad_value
-            padded[index] = batch = empty((len(rows), *shapes.max(axis=0).tolist()), rows[0].dtype)
             try:
-                batch[...] = convert(fill, batch.dtype)
+                fill = padding.as_padding(fill, rows[0].dtype)
             except ValueError as error:
-                raise InvalidArgumentError(
-                    f"Loader: pad_value does not suit {leaf}: {error}"
-                ) from None
-            for target, row in zip(batch, rows, strict=True):
-                target[tuple(map(slice, row.shape))] = row
-            lengths.append(shapes[:, 0] if len(leaf.shape) == 1 else shapes)
+                raise Refusal(f"Loader: pad_value does not suit {leaf}: {error}") from None
+            padded[index], sizes = padding.pad(rows, fill, empty)
+            lengths.append(sizes)
     return padded + lengths
 
 
@@ -193,7 +203,7 @@ def _leaf(origin: str, path: Path, value: Any, pad_fields: list[Any]) -> Leaf:
         return Leaf(path, type_name, (), None)
     array = np.asarray(from_tensor(value))
     if array.dtype.kind in "OT":
-        raise InvalidArgumentError(
+        raise Refusal(
             f"Loader: {origin} holds a {type(value).__name__} at {list(path)}; samples are arrays, "
             f"tensors, numbers, str and bytes in tuples, lists and dicts, so convert it first"
         )
@@ -203,8 +213,12 @@ def _leaf(origin: str, path: Path, value: Any, pad_fields: list[Any]) -> Leaf:
     return Leaf(path, type_name, array.shape, None)
 
 
+def _are_numbers(*leaves: Leaf) -> bool:
+    return all(dtypes.numpy_dtype(leaf.type_name).kind in "biufc" for leaf in leaves)
+
+
 def _retyped(leaf: Leaf, column: Column) -> Column:
-    if leaf.is_array and isinstance(column, np.ndarray):
+    if leaf.is_array and not isinstance(column, list):
         return convert(column, dtypes.numpy_dtype(leaf.type_name))
     return column
 
@@ -238,6 +252,8 @@ def _column(leaf: Leaf, values: Any) -> Column:
     torch = sys.modules.get("torch")
     if torch and isinstance(values, list) and isinstance(values[0], torch.Tensor):
         values = torch.stack(values)
+    elif isinstance(values, list) and (stacked := stack_arrays(values)) is not None:
+        values = stacked
     # Rows that are slices of records stay as they are: the next copy gathers them anyway.
     array = (
         values if type(values) is np.ndarray and values.dtype == dtype else convert(values, dtype)

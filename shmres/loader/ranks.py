@@ -4,10 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from shmres.values.convert import Array
-
 
 def _alone(value: Any) -> list[Any]:
     return [value]
@@ -39,8 +35,3 @@ class Ranks:
         if remainder != "uneven":
             each, extra = each + (remainder == "repeat" and extra > 0), 0
         return range(*(rank * each + min(rank, extra) for rank in (ranks.start, ranks.stop)))
-
-
-def permutation(length: int, seed: int, epoch: int) -> Array:
-    # RandomState's stream is frozen, so a saved state means the same under any later numpy.
-    return np.random.RandomState([seed % 2**32, seed >> 32, epoch]).permutation(length)

@@ -1,0 +1,28 @@
+"""`shmres run`: a Python program, unchanged, whose DataLoaders use shmres's workers."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module, as in `python -m`.")
+@click.argument("program")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(is_module: bool, program: str, arguments: tuple[str, ...]) -> None:
+    """Run a Python program with torch's DataLoaders on shmres's workers."""
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        raise click.UsageError(
+            "it works through PYTHONPATH, which -E, -I and -S switch off; leave those out, or "
+            "call shmres.torch.install() in the program"
+        )
+    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *paths]))
+    # Python's own options, such as torchrun's -u, come before what started this command.
+    options = [one for one in sys.orig_argv[1 : -len(sys.argv)] if one != "-m"]
+    # The process becomes the program, so its signals, exit code and tracebacks are its own.
+    os.execv(sys.executable, [sys.executable, *options, *["-m"] * is_module, program, *arguments])

@@ -1,0 +1,1 @@
+"""On the PYTHONPATH of a program that `shmres run` starts."""

@@ -1,0 +1,1 @@
+"""The ways by which an epoch's batches reach the trainer."""

@@ -1,0 +1,1 @@
+"""Worker processes, and what passes between them and their trainer."""
