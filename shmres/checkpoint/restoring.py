@@ -16,6 +16,7 @@ from shmres.errors import AlreadyExistsError, InvalidArgumentError, ShmresError
 from shmres.kinds import find_kind
 from shmres.store import bell
 from shmres.store.access import abandon, begin_creating, finish_creating, kind_of
+from shmres.store.attachment import release_all_at_exit
 from shmres.store.identity import Identity, resolve_container
 from shmres.store.resource import Resource
 from shmres.store.segment_file import SegmentFile, open_or_create, sweep
@@ -92,6 +93,7 @@ def _under_gates(
     """Call `create` with an empty file for each name, and clear them away if anything fails."""
     files: dict[Identity, SegmentFile] = {}
     gates: list[Token] = []
+    release_all_at_exit()
     try:
         try:
             # In one order for everyone, so that two restores cannot wait for each other.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shmres._core.base.waiting import deadline_after
 from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from shmres.store import bell
+from shmres.store.attachment import release_all_at_exit
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.kind import Kind, find_kind
@@ -24,6 +25,7 @@ def attach_by_handle(
     label = identity.label("resource")
     deadline = deadline_after(timeout, label)
     gate_deadline = deadline_after(None, label) if cls else deadline
+    release_all_at_exit()
     for _ in bell.listening(identity.file_name, deadline, expects_ring=True):
         if (resource := _attach_if_live(identity, handle, gate_deadline, cls)) is not None:
             return resource
@@ -44,6 +46,8 @@ def _attach_if_live(
             return None
         if not file.segment.is_live():
             return None
+        if file.segment.read_spec() is not None:
+            read_spec(file)  # which imports its kind, while nobody has to wait for that
         with file.gate(deadline):
             if not file.is_linked():
                 continue

@@ -19,7 +19,6 @@ class Attachment:
     """Called if the resource ends because this attachment left."""
 
     def __init__(self, file: SegmentFile) -> None:
-        _release_all_at_exit()
         self.is_first = not file.segment.is_attended()
         self._life = file.segment.take_life()
         self.file = file
@@ -54,5 +53,6 @@ def release_all() -> None:
 
 
 @functools.cache
-def _release_all_at_exit() -> None:
+def release_all_at_exit() -> None:
+    """Call it before the first gate: it imports, and others would wait in turn for that."""
     call_at_exit(release_all)

@@ -62,7 +62,7 @@ def _until_rung(name: str, start: float, deadline: int, expects_ring: bool) -> I
 
 def _pause(waited: float, deadline: int) -> float:
     left = max(0, deadline - time.monotonic_ns()) / 1e9
-    return min(max(waited / 2, _SHORTEST), _LONGEST, left)
+    return min(max(waited / 4, _SHORTEST), _LONGEST, left)
 
 
 def _join(name: str) -> int | None:

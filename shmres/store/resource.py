@@ -16,7 +16,7 @@ from shmres.errors import (
 )
 from shmres.store import bell
 from shmres.store.attaching import attach_by_handle, migrate_if_older, read_spec
-from shmres.store.attachment import Attachment
+from shmres.store.attachment import Attachment, release_all_at_exit
 from shmres.store.flattening import flatten
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
@@ -168,6 +168,7 @@ class Resource:
         deadline = deadline_after(timeout, self._label)
         # Planned early, so that bad arguments do not cost the resource that was to be replaced.
         details = self._plan(attributes) if if_exists == "replace" else None
+        release_all_at_exit()
         while True:
             file = open_or_create(identity.file_name, self._label)
             try:
