@@ -73,7 +73,8 @@ def test_the_sample_of_the_second_format_opens_whole(container):
     path = SAVED / "checkpoint_2.ckpt"
     restored = shmres.restore(path, container=container, allow_pickle=True)
     text, data, plain, (array, number) = restored["fifo"]
-    assert (text, data, plain, number) == ("é", b"\0\1", {"a": (1, None)}, 2j)
+    assert (text, data, number) == ("é", b"\0\1", 2j)
+    assert plain == {"a": (1, None, True, False), "b": [0.5, b"c"]}
     assert (array.dtype, array.tolist()) == ("int16", [[0, 1, 2], [3, 4, 5]])
     assert restored["shuffle"].dequeue_many(3) == [{1}, {0}, {2}]
 
@@ -118,6 +119,20 @@ def test_a_crafted_value_costs_no_other(declaration, old, new):
     with pytest.raises(DataLossError, match="cannot be decoded"):
         queue.dequeue_many(3)
     assert list(queue.dequeue_many(2, timeout=0)) == ["first", "last"]
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [b"\5\xff\xff", b"\x63\0\0", b"\7\1\0" * 40, b"\x09\1\0\7\0\0\0"],
+    ids=["cut short", "unknown type", "too deep", "a list as a key"],
+)
+def test_a_crafted_plain_value_is_refused(encoding):
+    save_queue([[b"x" * 200], "last"])
+    craft(lambda data: data.replace(b"\6\xc8\0" + b"x" * 200, encoding.ljust(203, b"\0")))
+    queue = shmres.restore("file", allow_pickle=True)["q"]
+    with pytest.raises(DataLossError, match="cannot be decoded"):
+        queue.dequeue()
+    assert queue.dequeue(timeout=0) == "last"
 
 
 def test_the_command_line_unpickles_nothing():

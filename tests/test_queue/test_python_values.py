@@ -10,6 +10,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import DEADLINE, Child, in_thread, until_stat
 
 import shmres
@@ -70,6 +72,36 @@ def test_batches_are_lists():
     assert queue.dequeue_many(2) == VALUES[:2]
     assert queue.dequeue_up_to(3) == VALUES[2:5]
     assert list(queue.batches(10)) == [VALUES[5:15], VALUES[15:]]
+
+
+PLAIN = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(),
+    lambda items: st.lists(items) | st.tuples(items, items) | st.dictionaries(st.text(), items),
+)
+
+
+def test_built_in_values_keep_their_types_on_either_side_of_the_quick_way():
+    queue = FIFOQueue(1)
+
+    @settings(derandomize=True, database=None, deadline=None)
+    @given(PLAIN)
+    def check(value):
+        queue.enqueue(value)
+        assert repr(queue.dequeue()) == repr(value)
+
+    check()
+    edges = [[sign * 2**63 + step] for sign in (1, -1) for step in (-1, 0)]
+    edges += [[letter * size] for letter in ("a", "é", b"b") for size in (2045, 4090, 4091, 70_000)]
+    edges += [[[n] for n in range(count)] for count in (31, 32)] + [["\udc80"], {(1, 2.0): -0.0}]
+    edges += [eval("[" * depth + "]" * depth) for depth in (32, 33)] + [[None] * 65_537]
+    for value in edges:
+        check.hypothesis.inner_test(value)
+
+
+def test_what_a_value_holds_twice_stays_one_object(queue):
+    queue.enqueue([[]] * 2)
+    first, second = queue.dequeue()
+    assert first is second
 
 
 def test_a_value_may_hold_itself(queue):

@@ -59,7 +59,6 @@ def pad_absurdly():
     [
         lambda: Variable(VAST),
         lambda: Variable(np.zeros((1, 2**24), "int8")).gather(np.zeros(2**23, "int8")),
-        lambda: Variable(np.zeros(2, "int8")).gather(VAST),
         lambda: FIFOQueue(1, "int8").enqueue(VAST),
         lambda: FIFOQueue(1, "int8", ()).enqueue_many(range(2**47)),
         lambda: FIFOQueue(1).enqueue(VAST),

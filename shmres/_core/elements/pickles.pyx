@@ -1,10 +1,8 @@
 """Any Python value, to and from cells.
 
 It is stored as a `bytes` component is: rank 1, a length, and that many bytes. These are a tag and
-then parts, each after its own length: the value's bytes or its pickle, and that pickle's buffers.
+then parts, each after its own length: the value's encoding and, if that is a pickle, its buffers.
 """
-
-import pickle
 
 import numpy as np
 
@@ -16,14 +14,13 @@ from libc.stdint cimport int64_t, uint8_t
 from shmres._core.base.system cimport LONG_COPY
 from shmres._core.elements.cells cimport read
 from shmres._core.elements.layout cimport Unreadable, scratch
+from shmres._core.elements.plain cimport decode_plain, encode_plain
 from shmres._core.elements.results cimport new_result
 
 cnp.import_array()
 
 cdef enum:
-    PICKLE, BYTES, TEXT     # the tags
-    PLAIN_DEPTH = 8
-    PLAIN_ITEMS = 1000      # beyond this, the general way's fixed cost no longer shows
+    PICKLE, BYTES, TEXT, PLAIN      # the tags, which are stored and so never renumbered
 
 cdef packed struct Start:
     int64_t rank
@@ -35,23 +32,21 @@ cdef struct Buffer:
     Piece piece
     uint64_t size
 
-cdef object dumps = pickle.dumps, loads = pickle.loads, PROTOCOL = 5
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 
 
 cdef int describe_any(spec, value, Piece* piece, list owners) except -1:
     cdef Start* start = <Start*>scratch(sizeof(Start), owners)
-    cdef int budget = PLAIN_ITEMS
     cdef bytes data
     cdef list views = None
-    start.tag = PICKLE
     if type(value) is bytes:
         start.tag, data = BYTES, value
     elif type(value) is str:
         start.tag, data = TEXT, value.encode("utf-8", "surrogatepass")
-    elif is_plain(value, PLAIN_DEPTH, &budget):
-        data = dumps(value, PROTOCOL)
+    elif (data := encode_plain(value)) is not None:
+        start.tag = PLAIN
     else:
+        start.tag = PICKLE
         data, views = spec.dumps(value)
     owners.append(data)
     start.rank, start.first_part = 1, len(data)
@@ -60,27 +55,6 @@ cdef int describe_any(spec, value, Piece* piece, list owners) except -1:
     if views:
         start.size += append_buffers(piece, views, owners)
     return 0
-
-
-cdef bint is_plain(value, int depth, int* budget) except -1:
-    """Whether it is a small thing of built-in types, and so holds no array and cannot fail."""
-    cdef type cls = type(value)
-    if cls is int or cls is str or cls is float or cls is bytes or cls is bool or value is None:
-        return True
-    if depth == 0 or not (cls is dict or cls is list or cls is tuple):
-        return False
-    budget[0] -= min(len(value), PLAIN_ITEMS + 1)
-    if budget[0] < 0:
-        return False
-    if cls is dict:
-        for key, item in (<dict>value).items():
-            if not (is_plain(key, depth - 1, budget) and is_plain(item, depth - 1, budget)):
-                return False
-        return True
-    for item in value:
-        if not is_plain(item, depth - 1, budget):
-            return False
-    return True
 
 
 cdef uint64_t append_buffers(Piece* last, list views, list owners) except? 0:
@@ -112,16 +86,19 @@ cdef object read_any(spec, Cells* cells, Stream* stream, uint64_t size, Py_ssize
     read_part(cells, stream, PyBytes_AS_STRING(data), length)
     if tag == BYTES:
         return data
-    cdef list buffers = [] if size else None
+    if tag != PICKLE:
+        try:
+            return data.decode("utf-8", "surrogatepass") if tag == TEXT else decode_plain(data)
+        except (TypeError, ValueError) as error:
+            raise Unreadable(row, spec.damaged(error))
+    cdef list buffers = []
     while size:
         length = next_part(spec, cells, stream, &size, row)
         buffer = new_result(BYTE, 1, &length)
         read_part(cells, stream, cnp.PyArray_BYTES(buffer), length)
         buffers.append(buffer)
     try:
-        if tag == TEXT:
-            return data.decode("utf-8", "surrogatepass")
-        return loads(data) if buffers is None else spec.loads(data, buffers)
+        return spec.loads(data, buffers)
     except KeyboardInterrupt:   # which is no fault of the value's
         raise
     except BaseException as error:

@@ -1,0 +1,2 @@
+cdef bytes encode_plain(value)
+cdef object decode_plain(bytes data)
