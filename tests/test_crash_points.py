@@ -85,6 +85,12 @@ SABOTAGE = {
         "",
         ["growth-fifo"],
     ),
+    "a queue's abandoned shrinking keeps its memory": (
+        "queue/repair.pyx",
+        "    release_cells(&queue.cells, <Segment>queue.segment, shared.cell_count)\n",
+        "",
+        ["shrinking"],
+    ),
     "a producer's end is counted twice": (
         "queue/state.pyx",
         "endings[ticket.ending], ticket.ordinal)",

@@ -7,6 +7,7 @@ from shmres.store.spec import Settings
 from shmres.values.schema import Schema
 
 _FIRST_BYTES = 64 << 10  # of a queue that grows
+_SMALL_CELL, _LARGE_CELL = 256, 1024
 
 
 def plan_cells(schema: Schema, attributes: Settings) -> Settings:
@@ -23,7 +24,11 @@ def plan_cells(schema: Schema, attributes: Settings) -> Settings:
         first = limit = min(limit, capacity)
     else:
         first = min(limit, max(1, _FIRST_BYTES // cell_bytes))
-    return {"cell_bytes": cell_bytes, "cell_limit": limit, "first_cells": first}
+    geometry: Settings = {"cell_bytes": cell_bytes, "cell_limit": limit, "first_cells": first}
+    if not schema.is_fixed and cell_bytes % _SMALL_CELL == 0 and cell_bytes > _SMALL_CELL:
+        # The first enqueue chooses between the two sizes, by how long its elements are.
+        geometry["small_cells"] = _SMALL_CELL, min(max_bytes // _SMALL_CELL, CELL_LIMIT)
+    return geometry
 
 
 def _cell_bytes(schema: Schema, max_bytes: int) -> int:
@@ -33,4 +38,5 @@ def _cell_bytes(schema: Schema, max_bytes: int) -> int:
         return max(1, -(-schema.fixed_bytes // alignment)) * alignment
     # Large cells copy faster, and small ones waste less on small values.
     holds_sequences = any(part.is_ragged and part.shape for part in schema.components)
-    return min(1024 if holds_sequences else 256, max(64, max_bytes // 256 // 64 * 64))
+    most = _LARGE_CELL if holds_sequences else _SMALL_CELL
+    return min(most, max(64, max_bytes // 256 // 64 * 64))

@@ -3,11 +3,13 @@
 from typing import TYPE_CHECKING
 
 from shmres._core.base.transfer import Sink, Source
+from shmres._core.queue.calls import QueueCore
 from shmres.queue.geometry import plan_cells
 from shmres.store import arguments
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
-from shmres.store.spec import Settings
+from shmres.store.segment_file import SegmentFile, rewrite
+from shmres.store.spec import Settings, Spec
 from shmres.values.schema import Schema
 
 if TYPE_CHECKING:
@@ -25,6 +27,16 @@ class QueueKind(Kind["QueueCalls"]):
         *("capacity", "producers", "on_worker_error", "max_bytes"),
     )
     holds_data = True
+    version = 2
+
+    def migrate(self, file: SegmentFile, spec: Spec) -> None:
+        file.segment.open((1,))
+        old = _core_of(file, spec, create=False)
+        rewrite(file, self.version, lambda draft: _core_of(draft, spec, create=True).take_over(old))
+
+    def stats_of_older_body(self, file: SegmentFile, spec: Spec) -> Settings:
+        stats = _core_of(file, spec, create=False).stats()
+        return {"capacity": spec.attributes["capacity"]} | stats
 
     def holds_pickles(self, attributes: Settings) -> bool:
         return attributes["dtypes"] is None
@@ -64,6 +76,11 @@ class ShuffleQueueKind(QueueKind):
         checked, details = super().check_saved(resource, attributes, state)
         checked |= arguments.call_with(resource._declare_shuffle, attributes)  # type: ignore[attr-defined]
         return checked, details | {"seeds": state["seeds"]}
+
+
+def _core_of(file: SegmentFile, spec: Spec, *, create: bool) -> QueueCore:
+    schema = Schema(file.segment.label, spec.attributes)
+    return QueueCore(file.segment, schema, spec.attributes, spec.details, create)
 
 
 def _bottleneck(reading: Reading) -> str:

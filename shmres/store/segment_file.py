@@ -10,19 +10,25 @@ import functools
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import posix_ipc
 
 from shmres._core.base.segment import Segment
 from shmres._core.base.tokens import Token
-from shmres.errors import DeadlineExceededError, FailedPreconditionError, ResourceExhaustedError
+from shmres.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+    ShmresError,
+)
 from shmres.store import bell
 from shmres.store.identity import DIRECTORY, file_prefix
 
 # Even a timeout of 0 outlasts another process that is merely passing through the gate.
 _GATE_GRACE = 1.0
+_DRAFT = ".draft"  # ends the name of a file that is being written to replace another
 
 
 class SegmentFile:
@@ -119,6 +125,39 @@ def open_or_create(name: str, label: str) -> SegmentFile:
     return SegmentFile(name, label, create=True)
 
 
+def rewrite(file: SegmentFile, version: int, fill: Callable[[SegmentFile], None]) -> None:
+    """Give a name to a new segment with the same spec, once `fill` has made its body.
+
+    The caller holds the gate of `file`, which is persistent, and to which nobody is attached.
+    """
+    while True:
+        draft = SegmentFile(file.name + _DRAFT, file.segment.label, create=True)
+        with draft.gate(0):
+            if not (draft.is_linked() and draft.is_empty()):
+                draft.unlink()
+                continue
+            try:
+                draft.segment.begin(file.segment.read_spec() or b"", version)
+                fill(draft)
+                draft.segment.make_persistent()
+                draft.segment.finish()
+            except BaseException:
+                draft.unlink()
+                raise
+            # Commit. Killed before: a sweep removes the draft. After: the old file has no name.
+            os.rename(f"{DIRECTORY}/{draft.name}", f"{DIRECTORY}/{file.name}")
+            return
+
+
+def _remove_if_abandoned(draft_name: str) -> None:
+    with contextlib.suppress(FileNotFoundError, ShmresError):
+        draft = SegmentFile(draft_name, draft_name, create=False)
+        with draft.gate(0, grace=0):
+            # By its name and not its inode, which may have been renamed since it was opened.
+            if os.stat(f"{DIRECTORY}/{draft_name}").st_ino == os.fstat(draft.segment.fd).st_ino:
+                draft.unlink()
+
+
 def _open(name: str, create: bool) -> int:
     if not create:
         return int(posix_ipc.SharedMemory(f"/{name}").fd)
@@ -154,7 +193,7 @@ def _foreign(name: str, label: str) -> FailedPreconditionError:
 def all_files() -> Iterator[SegmentFile]:
     """This user's segment files, live or not."""
     for name in _names():
-        if not name.endswith(bell.SUFFIX):
+        if not name.endswith((bell.SUFFIX, _DRAFT)):
             try:
                 file = SegmentFile(name, f"segment {DIRECTORY}/{name}", create=False)
             except (FileNotFoundError, FailedPreconditionError):
@@ -175,6 +214,8 @@ def sweep() -> int:
     for name in _names():
         if name.endswith(bell.SUFFIX):
             bell.remove_if_unused(name.removesuffix(bell.SUFFIX))
+        elif name.endswith(_DRAFT):
+            _remove_if_abandoned(name)
     return sum(file.remove_if_stale(grace=0) for file in all_files())
 
 

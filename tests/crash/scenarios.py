@@ -4,10 +4,11 @@ import concurrent.futures
 import contextlib
 import itertools
 import os
+import tarfile
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 
 import shmres
 from shmres import FIFOQueue, HashTable, MutableHashTable, RandomShuffleQueue, Variable
+from shmres.store.identity import DIRECTORY, Identity, file_prefix
 
 PATIENCE = 2
 
@@ -137,8 +139,97 @@ def growth(order):
 
 
 def memory_and_cells(queue):
-    cell_count = os.pread(queue._file.segment.fd, 4, 4096 + 512)  # see queue_state.pxd
+    cell_count = os.pread(queue._file.segment.fd, 4, 4096 + 512)  # see _core/queue/state.pxd
     return queue.stats()["bytes"], int.from_bytes(cell_count, "little")
+
+
+@scenario()
+def shrinking():
+    queue, large = FIFOQueue(None, int, (1100,)), np.zeros((125, 1100), int)
+    queue.enqueue_many(large), queue.dequeue_many(124), queue.close()
+    before = memory_and_cells(queue)
+
+    def observe():
+        queue._core.check()
+        size, cells = memory_and_cells(queue)
+        assert (size, cells) == before or (cells < 8 and size < before[0] / 8)
+        return queue.size(), cells < before[1]
+
+    return Case(queue.dequeue, observe, [(1, False), (0, False), (0, True)], queue.stats)
+
+
+@scenario()
+def choosing_the_cells():
+    queue = FIFOQueue(None, int, (None,), max_bytes=128 << 10)
+
+    def observe():
+        queue.enqueue(np.arange(9)), queue._core.check()
+        return [len(queue.dequeue()) for _ in range(queue.size())]
+
+    return Case(partial(queue.enqueue, np.arange(5)), observe, [[9], [5, 9]], queue.stats)
+
+
+@scenario()
+def more_tickets():
+    queue = FIFOQueue(1, int, (), on_worker_error="continue")
+    size, blocks = queue.stats()["bytes"], []
+    while queue.stats()["bytes"] == size:
+        blocks.append(queue._core.enter_producer(None))
+    queue = FIFOQueue(1, int, (), on_worker_error="continue")
+    blocks = [queue._core.enter_producer(None) for _ in blocks[1:]]  # The first page is full.
+
+    def observe():
+        blocks.append(queue._core.enter_producer(PATIENCE))
+        queue._core.check()
+        stats = queue.stats()
+        assert (stats["producers_active"], stats["bytes"]) == (len(blocks), size + 4096)
+        return stats["producers_failed"]
+
+    return Case(partial(queue._core.enter_producer, None), observe, [0, 1], queue.stats)
+
+
+@scenario()
+def a_long_traceback():
+    queue = FIFOQueue(1, int, ())
+
+    def operation():
+        with contextlib.suppress(KeyError), queue.producer():
+            raise KeyError("x" * 9000)
+
+    def observe():
+        try:
+            queue.dequeue(timeout=0)
+        except shmres.WorkerError as error:
+            return "raised" if "x" * 9000 in str(error) else "died" in str(error) and "died"
+        except TimeoutError:
+            return None
+
+    return Case(operation, observe, [None, "died", "raised"], queue.stats)
+
+
+@cache
+def queue_of_version_1():
+    with tarfile.open(Path(__file__).parents[1] / "saved/segments_1.tar.xz") as archive:
+        return archive.extractfile("shuffle").read()
+
+
+@scenario()
+def migration():
+    path = Path(DIRECTORY, Identity.existing("", "it").file_name)
+    path.write_bytes(queue_of_version_1())
+    inode = path.stat().st_ino
+
+    def observe():
+        was_migrated = path.stat().st_ino != inode
+        shmres.gc()
+        assert not list(Path(DIRECTORY).glob(f"{file_prefix()}*.draft"))
+        queue = shmres.attach("it")
+        assert queue.stats()["persist"]
+        assert queue.dequeue_many(5, timeout=0)["y"].tolist() == [8, 3, 1, 5, 0]
+        queue._core.check(), queue.destroy()
+        return was_migrated
+
+    return Case(partial(shmres.attach, "it"), observe, [False, True], partial(shmres.attach, "it"))
 
 
 def left_by(call, order, size):
@@ -325,6 +416,23 @@ def remove(fill):
     return table_case(table, partial(table.remove, [0, 9, 3]), steps)
 
 
+@scenario(("pop",), ("popitem",), ("setdefault",), ("clear",), ("extending",), ("compacting",))
+def mapping(call):
+    table = MutableHashTable(str, bytes)
+    table.update(a=b"1", b=bytes(300))
+    before, long = entries(table), bytes(4000)
+    if call == "compacting":
+        table["a"], table["a"] = long, b"1"
+    a, b = ({key: before[key]} for key in "ab")
+    operation, outcomes = {
+        "pop": (partial(table.pop, "a"), [b]),
+        "popitem": (lambda: (table.popitem(), table.popitem()), [a, b, {}]),
+        "setdefault": (partial(table.setdefault, "c", b"3"), [before | {"c": b"3"}]),
+        "clear": (table.clear, [a, b, {}]),
+    }.get(call, (partial(table.update, a=long), [before | {"a": long}]))
+    return Case(operation, partial(entries, table), [before, *outcomes], table.size)
+
+
 @scenario(("assigned",), ("refused",))
 def ids(ending):
     table, keys = MutableHashTable(str, int), ["b", "a", "c"]
@@ -353,6 +461,22 @@ def initialize():
 
     operation = partial(table.initialize, ["a", "b", "a"], [1, 2, 1])
     return Case(operation, observe, [other, {"a": 1, "b": 2}])
+
+
+@scenario()
+def waiting_for_another_builder():
+    table, pool = HashTable(int, int), concurrent.futures.ThreadPoolExecutor(1)
+    building, resume = threading.Event(), threading.Event()
+    pool.submit(table.initialize_once, lambda: (building.set(), resume.wait(), ([1], [2]))[2])
+    building.wait()
+    operation = partial(failing, TimeoutError, table.initialize, [1], [3], timeout=0.01)
+
+    def observe():
+        failing(TimeoutError, table.wait_initialized, timeout=0.001)
+        resume.set(), table.wait_initialized(timeout=PATIENCE), pool.shutdown()
+        return entries(table)
+
+    return Case(operation, observe, [{1: 2}], operation)
 
 
 # Variables.
@@ -398,6 +522,21 @@ def variable(call, mode):
 
     outcomes = [(0, ROWS)] + ([(1, after)] if after else [])
     return Case(partial(change, variable), observe, outcomes, variable._core.check)
+
+
+@scenario()
+def waking_a_reader():
+    variable, pool = Variable(0), concurrent.futures.ThreadPoolExecutor(1)
+    waiting = pool.submit(variable.wait_newer, 1, timeout=5 * PATIENCE)
+    time.sleep(0.005)
+
+    def observe():
+        if variable.version == 1:
+            variable.assign(2)
+        pool.shutdown()
+        return int(waiting.result().value)
+
+    return Case(partial(variable.assign, 1), observe, [2, 1], variable._core.check)
 
 
 @scenario()

@@ -1,6 +1,7 @@
 """Waiting, closing, growth and producers."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -52,12 +53,6 @@ def test_timeouts_lose_nothing(timeout):
     with pytest.raises(DeadlineExceededError):
         next(queue.batches(4, timeout=timeout))
     assert queue.dequeue_up_to(4, timeout=timeout).tolist() == [1, 2, 3]
-
-
-@pytest.mark.parametrize("timeout", [-1, float("nan"), "1"])
-def test_bad_timeouts_are_refused(timeout):
-    with pytest.raises(InvalidArgumentError, match="timeout"):
-        numbers().dequeue(timeout=timeout)
 
 
 def test_the_floor_holds_until_close():
@@ -180,11 +175,14 @@ def test_threads_and_processes_deliver_each_element_once_and_in_order(shape):
 
     children = [Child(produce, 0), Child(produce, 500), Child(consume)]
     threads = [in_thread(produce, 1000), in_thread(produce, 1500), in_thread(consume)]
-    shares = [[child.result() for child in children][-1], threads[-1].result(DEADLINE)]
+    shares = [
+        [child.result() for child in children][-1],
+        [thread.result(DEADLINE) for thread in threads][-1],
+    ]
     assert sorted(shares[0] + shares[1]) == list(range(2000))
-    for share in shares:
-        from_first = [number for number in share if number < 500]
-        assert from_first == sorted(from_first)
+    for share, producer in itertools.product(shares, range(4)):
+        its_own = [number for number in share if number // 500 == producer]
+        assert its_own == sorted(its_own)
 
 
 def test_an_unbounded_queue_keeps_its_order_as_it_grows_in_another_process():

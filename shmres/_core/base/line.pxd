@@ -32,7 +32,9 @@ cdef struct Ticket:
     uint32_t ending         # of a producer block
     uint32_t ordinal        # with `ending`: how many blocks have ended that way, this one included
     uint32_t topic          # in a WaitingRoom: what it waits for
-    uint32_t[4] spare
+    uint32_t at_least       # reserved: the fewest elements that a dequeue settles for
+    uint32_t waker          # reserved: how to wake an event loop, which cannot sleep on the bell
+    uint32_t[2] spare
 
 cdef struct Line:
     uint32_t head

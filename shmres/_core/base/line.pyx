@@ -3,25 +3,27 @@
 from libc.string cimport memset
 
 from shmres._core.base.segment cimport END_OF_FILE, whole_pages
-from shmres._core.base.system cimport commit32, load32
+from shmres._core.base.system cimport commit32, load32, replace32
 
 
 cdef inline uint64_t end_of(Line* line, uint32_t tickets) noexcept nogil:
     return line.offset + LINE_HEAD_BYTES + tickets * sizeof(Ticket)
 
 
-cdef inline uint32_t room_for(Line* line, uint32_t tickets) noexcept nogil:
+cdef inline uint32_t room_for(Line* line, uint32_t tickets, uint32_t limit) noexcept nogil:
     """That many, and as many more as fill their last page."""
     cdef uint64_t size = whole_pages(end_of(line, tickets)) - end_of(line, 0)
-    return min(size // sizeof(Ticket), <uint64_t>line.limit)
+    return min(size // sizeof(Ticket), <uint64_t>limit)
 
 
 cdef int start_line(Line* line, Segment segment, uint64_t offset,
                     uint32_t limit=TICKETS) except -1:
     """Make an empty line of the zeroes at `offset`. Several processes may do so at once."""
     if not load32(&line.limit):
-        segment.allocate(offset, whole_pages(offset + LINE_HEAD_BYTES) - offset)
+        end = whole_pages(offset + LINE_HEAD_BYTES + sizeof(Ticket))
+        segment.allocate(offset, end - offset)
         line.offset = offset
+        replace32(&line.room, 0, room_for(line, 1, limit))
         commit32(&line.limit, limit)
     return 0
 
@@ -31,7 +33,7 @@ cdef int join_line(Line* line, Segment segment, uint32_t* number) noexcept nogil
     cdef uint32_t unused = find_unused(line, segment.member)
     cdef int error
     if not unused:
-        unused = max(line.room, <uint32_t>1)
+        unused = line.room
         if error := add_room(line, segment):
             return error
     memset(&line.tickets[unused], 0, sizeof(Ticket))
@@ -54,7 +56,7 @@ cdef inline uint32_t find_unused(Line* line, uint32_t member) noexcept nogil:
 cdef int add_room(Line* line, Segment segment) noexcept nogil:
     if line.room == line.limit:
         return NO_TICKET
-    cdef uint32_t room = room_for(line, max(line.room + 1, <uint32_t>2))
+    cdef uint32_t room = room_for(line, line.room + 1, line.limit)
     cdef uint64_t start = end_of(line, line.room)
     cdef int error = segment.try_allocate(start, end_of(line, room) - start)
     if not error:
@@ -72,6 +74,7 @@ cdef void leave_line(Line* line, uint32_t number) noexcept nogil:
 cdef uint32_t line_length(Line* line, uint32_t before=0) noexcept nogil:
     """Exact under the lock. Without it, an estimate that still ends."""
     cdef uint32_t length = 0, number = line.head, room = load32(&line.room)
+    room = room or TICKETS      # The first release did not say, since all had memory.
     while number != before and number < room and length < room:
         number, length = line.tickets[number].next, length + 1
     return length
@@ -96,7 +99,7 @@ cdef void drop_dead(Line* line, Segment segment) noexcept nogil:
 
 cdef bint has_sound_room(Line* line, Segment segment) noexcept nogil:
     cdef uint32_t room = load32(&line.room)
-    return (room <= line.limit and 2 <= line.limit <= TICKETS and line.offset < END_OF_FILE
+    return (0 < room <= line.limit <= TICKETS and line.offset < END_OF_FILE
             and segment.reaches(end_of(line, room)))
 
 
@@ -106,8 +109,7 @@ cdef bint is_sound(Line* line, Segment segment) noexcept nogil:
     for number in range(line.room):
         if line.tickets[number].next >= line.room:
             return False
-    return (max(line.head, line.alarm_ticket) < max(line.room, <uint32_t>1)
-            and line_length(line) < max(line.room, <uint32_t>1))
+    return max(line.head, line.alarm_ticket) < line.room and line_length(line) < line.room
 
 
 cdef inline uint32_t* link_to(Line* line, uint32_t number) noexcept nogil:

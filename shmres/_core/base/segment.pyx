@@ -166,7 +166,7 @@ cdef class Segment:
 
     # Creating and opening, under the gate.
 
-    def begin(self, bytes spec, uint32_t version=1):
+    def begin(self, bytes spec, uint32_t version):
         """Start a new segment in an empty file."""
         cdef Header header
         memset(&header, 0, sizeof(Header))
@@ -181,7 +181,7 @@ cdef class Segment:
         # Commit. Killed before: the next opener removes the file. After: it is a whole resource.
         commit64(&self.header.magic, MAGIC)
 
-    def open(self, versions=(1,)):
+    def open(self, versions):
         """Map the header and become a member, if the body has one of these versions."""
         cdef Header header = read_header(self.fd)
         if header.version not in versions:

@@ -20,7 +20,7 @@ cpdef int64_t deadline_after(timeout, str label) except -1:
         seconds = 1e10 if timeout > 0 else -1
     if not seconds >= 0:
         raise InvalidArgumentError(
-            f"timeout must be None or a number of seconds from 0 up, not {timeout!r}, for {label}")
+            f"timeout must be None or a number of seconds from 0 up, not {timeout!r} [{label}]")
     return NEVER if seconds > 1e9 else now() + <int64_t>(seconds * 1e9)
 
 

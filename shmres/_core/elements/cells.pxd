@@ -12,13 +12,14 @@ cdef enum:
     MAX_CELLS = 0x7FFFFFFF
     PREFETCHED_BYTES = 4096     # of a cell; by then the processor has seen where a copy is going
 
-# Five arrays of cell numbers precede the cells of each window.
+# Arrays with a number for each cell precede the cells of each window.
 cdef enum Index:
     ARRIVALS    # a ring: the first cell of each element, in the order enqueued
     POOL        # a list: the first cell of each element that a shuffle may draw
     FREE        # a ring: the unused cells
     NEXT        # by cell: the next cell of the same element
     SIBLING     # by first cell: the next element of the same claim
+    DELIVERIES  # reserved for leases, and 0 until then; by first cell: its failures and its holder
     INDEXES
 
 cdef extern from *:
@@ -37,6 +38,7 @@ cdef struct Cells:
     uint32_t limit          # there will never be more cells than this
     uint32_t mapped         # cells and positions below this can be reached
     int shift               # the first window holds 1 << shift cells
+    uint32_t absent         # a bit for each Index that the queue has no use for
     int window_count
     Window[MAX_WINDOWS] windows
 
@@ -52,6 +54,7 @@ cdef void unmap_cells(Cells* cells) noexcept nogil
 cdef int allocate_cells(Cells* cells, Segment segment, uint32_t start, uint32_t end) noexcept nogil
 cdef void release_cells(Cells* cells, Segment segment, uint32_t start) noexcept nogil
 cdef void populate_cells(Cells* cells, uint32_t start, uint32_t end) noexcept nogil
+cdef void copy_cells(Cells* source, Cells* target, uint32_t count) noexcept nogil
 
 
 cdef inline Window* window_of(Cells* cells, uint32_t number) noexcept nogil:

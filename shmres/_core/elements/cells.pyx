@@ -12,12 +12,20 @@ cdef struct Extent:
     uint64_t total_bytes
 
 
+cdef inline int indexes_before(Cells* cells, int index) noexcept nogil:
+    cdef int count = 0
+    for earlier in range(index):
+        count += not cells.absent & (1 << earlier)
+    return count
+
+
 cdef Extent extent_of(Cells* cells, int window) noexcept nogil:
     cdef Extent extent = Extent(0, 0, cells.offset, 0, 0)
+    cdef uint64_t bytes_a_cell = indexes_before(cells, INDEXES) * sizeof(uint32_t)
     for number in range(window + 1):
         extent.offset += extent.total_bytes
         extent.first, extent.end = extent.end, <uint64_t>1 << (cells.shift + number)
-        extent.index_bytes = whole_pages((extent.end - extent.first) * INDEXES * sizeof(uint32_t))
+        extent.index_bytes = whole_pages((extent.end - extent.first) * bytes_a_cell)
         extent.total_bytes = extent.index_bytes + whole_pages(
             (min(extent.end, cells.limit) - extent.first) * cells.cell_bytes)
     return extent
@@ -38,7 +46,7 @@ cdef int allocate_cells(Cells* cells, Segment segment, uint32_t start, uint32_t 
 
 
 cdef void release_cells(Cells* cells, Segment segment, uint32_t start) noexcept nogil:
-    """Give back the memory of growth that was never committed."""
+    """Give back the memory of the cells from `start` on, if the system lets us."""
     segment.release(end_offset(cells, start), END_OF_FILE)
 
 
@@ -54,7 +62,8 @@ cdef bint map_cells(Cells* cells, Segment segment, uint32_t count) noexcept nogi
             return False
         window = &cells.windows[cells.window_count]
         for index in range(<int>INDEXES):
-            window.index[index] = <uint32_t*>address + index * (extent.end - extent.first)
+            window.index[index] = NULL if cells.absent & (1 << index) else (
+                <uint32_t*>address + indexes_before(cells, index) * (extent.end - extent.first))
         window.data = address + extent.index_bytes
         window.first, window.mapped_bytes = extent.first, extent.total_bytes
         cells.window_count += 1
@@ -73,3 +82,18 @@ cdef void populate_cells(Cells* cells, uint32_t start, uint32_t end) noexcept no
         stop = min(<uint64_t>end, positions_for(cells, start + 1))
         populate(cell_data(cells, start), (stop - start) * cells.cell_bytes)
         start = stop
+
+
+cdef void copy_cells(Cells* source, Cells* target, uint32_t count) noexcept nogil:
+    """With the indexes that both have. They must agree in all else."""
+    cdef Extent extent
+    cdef Window* old
+    cdef Window* new
+    for number in range(bit_length((count - 1) >> source.shift) + 1):
+        extent = extent_of(source, number)
+        old, new = &source.windows[number], &target.windows[number]
+        for index in range(<int>INDEXES):
+            if old.index[index] != NULL and new.index[index] != NULL:
+                memcpy(new.index[index], old.index[index],
+                       (extent.end - extent.first) * sizeof(uint32_t))
+        memcpy(new.data, old.data, (min(extent.end, count) - extent.first) * source.cell_bytes)

@@ -1,6 +1,7 @@
 """A queue's calls, from start to end: steps under the lock, with copies and waits between them."""
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memmove
 
 from shmres._core.base cimport tokens
 from shmres._core.base.call cimport (
@@ -12,21 +13,19 @@ from shmres._core.base.call cimport (
     run_call,
     start_call,
 )
-from shmres._core.base.line cimport TICKETS, Line, line_length, start_line
+from shmres._core.base.line cimport Line, line_length
 from shmres._core.base.segment cimport (
-    BEYOND_REPAIR,
     KIND_TOKENS,
     Mapping,
     Segment,
     check_usable,
     rejoin_after_fork,
-    whole_pages,
 )
-from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
+from shmres._core.base.system cimport LONG_COPY, commit32, load64
 from shmres._core.base.transfer cimport Sink, Source
 from shmres._core.base.waiting cimport NEVER, deadline_after
-from shmres._core.elements.cells cimport MAX_CELLS, end_offset, populate_cells, unmap_cells
-from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, element_bytes
+from shmres._core.elements.cells cimport MAX_CELLS, populate_cells, unmap_cells
+from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, Unreadable, element_bytes
 from shmres._core.elements.packing cimport describe
 from shmres._core.elements.unpacking cimport (
     finish_fixed_element,
@@ -35,6 +34,7 @@ from shmres._core.elements.unpacking cimport (
     unpack_element,
 )
 from shmres._core.queue cimport steps
+from shmres._core.queue.body cimport copy_body, open_body
 from shmres._core.queue.errors cimport explain
 from shmres._core.queue.job cimport (
     CLAIMED,
@@ -46,18 +46,18 @@ from shmres._core.queue.job cimport (
     run_action,
     run_under_both,
 )
+from shmres._core.queue.sizing cimport choose_cell_size, follow_cell_size, suits_small_cells
 from shmres._core.queue.state cimport (
     FAILED,
     FAILURE_BYTES,
     FINISHED,
-    LINES,
+    UNDECIDED,
     Queue,
     Shared,
     admit,
     cells_for_bytes,
     free_count,
     is_closed,
-    line_at,
 )
 from shmres._core.queue.transfer cimport (
     Save,
@@ -93,16 +93,7 @@ cdef class QueueCore:
 
     def __init__(self, Segment segment, schema, settings, geometry, bint create):
         self.segment, self.layout = segment, Layout(schema)
-        if create:
-            segment.allocate(segment.body, sizeof(Shared))
-        self.mapping = segment.map(segment.body, sizeof(Shared))
-        self.shared = <Shared*>self.mapping.address
-        for index in range(<int>LINES):
-            line = line_at(self.shared, index)
-            start_line(line, segment, segment.body + (<char*>line - <char*>self.shared))
-            line.room = TICKETS
         cdef Queue* queue = &self.queue
-        queue.shared, queue.segment = self.shared, <void*>segment
         queue.capacity = settings["capacity"] or UNBOUNDED
         queue.shuffled = "min_after_dequeue" in settings
         queue.seeded = settings.get("seed") is not None
@@ -112,15 +103,10 @@ cdef class QueueCore:
         queue.components, queue.component_count = self.layout.pointers, self.layout.count
         queue.chained = self.layout.chained
         queue.generator.seed, queue.generator.seed2 = geometry.get("seeds", (0, 0))
-        queue.cells.offset = segment.body + whole_pages(sizeof(Shared))
-        queue.cells.cell_bytes, queue.cells.limit = geometry["cell_bytes"], geometry["cell_limit"]
-        queue.cells.shift = (geometry["first_cells"] - 1).bit_length()
-        if create:
-            self.reserve(geometry["first_cells"])
-        cdef uint32_t count = load32(&self.shared.cell_count)
-        if not (0 < count <= queue.cells.limit
-                and segment.reaches(end_offset(&queue.cells, count))):
-            raise segment.error_for(BEYOND_REPAIR)
+        self.mapping = open_body(queue, segment, geometry, create)
+        self.shared = queue.shared
+        if create and self.shared.cell_size != UNDECIDED:
+            self.reserve(queue.first_cells)
 
     def __dealloc__(self):
         unmap_cells(&self.queue.cells)
@@ -138,8 +124,8 @@ cdef class QueueCore:
             return
         if job.wanted > MOST_AT_ONCE:
             raise errors.InvalidArgumentError(
-                f"{self.segment.label}: a batch of {job.wanted:,} elements is above the limit of "
-                f"{MOST_AT_ONCE:,}; split it")
+                f"a batch of {job.wanted:,} elements is above the limit of {MOST_AT_ONCE:,}; split "
+                f"it [{self.segment.label}]")
         cdef uint64_t size = self.measure(&job)
         job.quick = size <= QUICK_COPY
         if batched:
@@ -170,6 +156,8 @@ cdef class QueueCore:
         arrays = new_fixed_element(self.layout, columns)
         self.become_consumer()
         self.run_on_own_side(&job, steps.try_dequeue)
+        if job.should_shrink:
+            self.run_soon(steps.give_memory_back)
         return finish_fixed_element(self.layout, arrays, columns)
 
     def dequeue_batch(self, count, Portion portion, plan, timeout):
@@ -236,7 +224,12 @@ cdef class QueueCore:
         return save.summary
 
     def load(self, Source source, Summary summary):
-        load_summary(&self.queue, &summary)
+        load_summary(&self.queue, &summary, source)
+        if summary.size and self.shared.cell_size == UNDECIDED:
+            # What fitted its limit in small cells may not in large ones.
+            most = source.left + summary.size * self.queue.cells.cell_bytes
+            choose_cell_size(&self.queue, most > self.byte_limit()
+                             or suits_small_cells(&self.queue, source.left // summary.size))
         self.reserve(summary.size)
         if self.layout.chained:
             for _ in range(summary.size):
@@ -247,6 +240,11 @@ cdef class QueueCore:
         else:
             load_cells(&self.queue, source, summary.size)
         admit(&self.queue)  # as saving did to the original, whose next draws depend on it
+
+    def take_over(self, QueueCore old):
+        """Become a copy of a queue of an older version, to which nobody is attached."""
+        old.check(0, distrust=True)
+        copy_body(&old.queue, &self.queue)
 
     cdef int reserve(self, uint64_t cells) except -1:
         """Have this many free cells, in a queue that nobody else can reach yet."""
@@ -278,8 +276,10 @@ cdef class QueueCore:
         return is_closed(&self.queue)
 
     def stats(self):
+        check_usable(self.segment)
         cdef Shared* shared = self.shared
-        self.find_the_dead()
+        self.run_soon(steps.catch_up)
+        follow_cell_size(&self.queue)
         enqueued, dequeued = self.totals()
         cdef int64_t cells_used = shared.cell_count - (shared.outlet.freed - shared.inlet.taken)
         return {
@@ -322,7 +322,8 @@ cdef class QueueCore:
         call.outer_lock, call.inner_lock = &shared.inlet.lock, &shared.outlet.lock
         call.line, call.give_up = line, give_up
         job.queue, job.portion, job.quick = &self.queue, Portion.ALL, False
-        job.wanted = job.done = job.claimed = 0
+        job.wanted = job.done = job.claimed = job.spoiled = 0
+        job.should_shrink = False
         job.claim, job.claim_room = &job.single, 1
         return 0
 
@@ -350,18 +351,30 @@ cdef class QueueCore:
                 result = unpack_batch(self.layout, &self.queue.cells, job.claim, job.claimed, plan)
             else:
                 result = unpack_element(self.layout, &self.queue.cells, job.claim[0])
+        except Unreadable as unreadable:
+            error = unreadable.error
+            spoil(job, unreadable.row)
         except BaseException:
-            job.call.deadline = NEVER   # Abandoning the claim would lose its elements.
-            self.run(job, steps.give_up)
+            self.give_back(job)
             raise
-        job.action = steps.finish_dequeue
-        end_call(&job.call, run_action)
-        return result
+        else:
+            job.action = steps.finish_dequeue
+            end_call(&job.call, run_action)
+            if job.should_shrink:
+                self.run_soon(steps.give_memory_back)
+            return result
+        self.give_back(job)
+        raise error
 
-    cdef int find_the_dead(self) except -1:
+    cdef int give_back(self, Job* job) except -1:
+        job.call.deadline = NEVER   # Abandoning the claim would lose its elements.
+        return self.run(job, steps.give_up)
+
+    cdef int run_soon(self, Action action) except -1:
+        """Look for the dead and then act, unless a stopped process has a lock."""
         cdef Job job
-        self.begin(&job, &self.shared.watchers, None)
-        job.action, job.call.patience, job.call.is_long = steps.catch_up, LAST_TRY, True
+        self.prepare(&job, &self.shared.watchers, None)
+        job.action, job.call.patience, job.call.is_long = action, LAST_TRY, True
         return end_call(&job.call, run_under_both)
 
     cdef uint64_t measure(self, Job* job) except? 0:
@@ -398,6 +411,13 @@ cdef class QueueCore:
             with nogil:
                 populate_cells(&self.queue.cells, 0, count)
         return 0
+
+
+cdef void spoil(Job* job, Py_ssize_t row) noexcept:
+    """Move an element to the start of the claim, from where it does not go back."""
+    cdef uint32_t cell = job.claim[row]
+    memmove(job.claim + 1, job.claim, row * sizeof(uint32_t))
+    job.claim[0], job.spoiled = cell, 1
 
 
 cdef Outcome give_up(Call* call) noexcept nogil:

@@ -43,6 +43,8 @@ cdef struct Job:
     uint32_t* claim         # the first cell of each; private, as following SIBLING misses the cache
     uint32_t claim_room
     uint32_t single         # where `claim` points until it needs more room
+    uint32_t spoiled        # how many at the start of the claim must not go back
+    bint should_shrink
     bint quick              # small enough to copy under the lock
     Column* columns
     int column_count

@@ -10,6 +10,7 @@ from shmres._core.base.segment cimport NO_MEMORY, Segment
 from shmres._core.base.system cimport commit32, fence, load64
 from shmres._core.elements.cells cimport map_cells
 from shmres._core.queue.repair cimport patrol, probe_producers, repair
+from shmres._core.queue.sizing cimport follow_cell_size
 from shmres._core.queue.state cimport Shared, floor_now, has_failed, read_outlet, size_of
 
 
@@ -34,6 +35,7 @@ cdef Outcome run_under_both(Call* call) noexcept nogil:
     cdef Shared* shared = queue.shared
     if not call.is_slow:
         return RETRY_SLOWLY
+    follow_cell_size(queue)
     if not map_cells(&queue.cells, <Segment>queue.segment, shared.cell_count):
         return fault(call, NO_MEMORY, 0)
     if not is_damaged(shared):

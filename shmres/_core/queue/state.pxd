@@ -16,6 +16,7 @@ from shmres._core.queue.philox cimport Philox
 
 cdef enum:
     FAILURE_BYTES = 16384
+    FAILURE_BYTES_AT_HAND = 2048    # these lie in the first page, and so always have memory
     LINES = 4
 
 cdef enum:
@@ -23,6 +24,24 @@ cdef enum:
 
 cdef enum Ending:    # of a producer block
     RUNNING, FINISHED, FAILED
+
+cdef enum:
+    LARGE_CELLS, SMALL_CELLS, UNDECIDED
+
+cdef struct Usage:              # hints for shrinking
+    uint64_t freed              # when the queue last ran empty
+    uint32_t quiet              # how often it has since it was last busy
+    uint32_t peak               # cells, in that time
+    uint32_t shrinks
+
+# Reserved for leases. A leased element is in the claim of a ticket in `holders`. One that came back
+# or was set aside is in a list here, linked by SIBLING. DELIVERIES has its count of failures.
+cdef struct Leases:
+    uint32_t in_use             # once set, `holders` has memory and this release keeps out
+    uint32_t leased
+    uint32_t first_returned, returned
+    uint32_t first_set_aside, set_aside
+    uint64_t redeliveries
 
 cdef struct Inlet:
     Lock lock
@@ -41,7 +60,9 @@ cdef struct Outlet:
     uint64_t dequeued           # adding to it commits a dequeue; also the number of the next draw
     uint64_t admitted           # `enqueued` as last read; a shuffle has moved those into POOL
     int64_t probe_due           # when the producers are worth probing again
-    uint64_t[11] spare
+    Usage usage
+    Leases leases
+    uint64_t[4] spare
 
     uint64_t freed              # derived
     uint64_t released           # derived: `dequeued`, less the elements that dequeuers still claim
@@ -52,7 +73,7 @@ cdef struct Shared:
     Outlet outlet
 
     # Written under both locks.
-    uint32_t cell_count         # these cells have memory; raising it commits growth
+    uint32_t cell_count         # these cells have memory; storing it commits growth or shrinking
     uint32_t closing            # OPEN, CLOSED or CANCELLED
     uint32_t[3] endings         # how many producer blocks have ended, by Ending
     uint32_t desertions         # how often a producer was blocked with every consumer gone
@@ -61,13 +82,15 @@ cdef struct Shared:
     uint32_t failure_pid        # of the first producer that failed
     uint32_t failure_length     # of its traceback; 0 if it died
     uint64_t restored_at        # `dequeued` in the checkpoint that the queue came from, if any
-    uint64_t[9] spare
-    char[FAILURE_BYTES] failure
+    uint32_t cell_size          # UNDECIDED until the first enqueue, if there is a choice
+    uint32_t[17] spare
+    char[FAILURE_BYTES] failure     # like tickets, it gets memory when it is needed
 
     Line enqueuers              # under the inlet's lock
     Line dequeuers              # under the outlet's
     Line watchers               # wait_drained(), under both
     Line producers              # open producer() blocks, under both
+    Line holders                # reserved for leases; it has no memory, and is not among the LINES
 
 # One process's view of a queue: the shared bytes, and what never changes about them.
 cdef struct Queue:
@@ -76,6 +99,9 @@ cdef struct Queue:
     void** components           # the Layout's
     int component_count
     Cells cells
+    uint32_t first_cells
+    uint32_t small_cell_bytes   # 0 if there is no choice of sizes
+    uint32_t small_cell_limit
     Philox generator
     int64_t capacity
     int64_t floor               # min_after_dequeue
@@ -94,6 +120,8 @@ cdef uint32_t likely_next(Queue* queue) noexcept nogil
 cdef void put_back(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void free_cells(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void adopt_cells(Queue* queue, uint32_t count) noexcept nogil
+cdef void keep_only_cells(Queue* queue, uint32_t count) noexcept nogil
+cdef void keep_failure_text(Queue* queue, const char* text, uint32_t length) noexcept nogil
 cdef void end_producer(Queue* queue, uint32_t number, uint32_t ending, const char* traceback,
                        uint32_t length) noexcept nogil
 

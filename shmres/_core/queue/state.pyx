@@ -6,6 +6,7 @@ What is derived (the free cells, the counts of claims) is updated freely, since 
 from libc.string cimport memcpy
 
 from shmres._core.base.line cimport Ticket, leave_line
+from shmres._core.base.segment cimport Segment
 from shmres._core.base.system cimport commit32, commit64
 from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL
 from shmres._core.queue.philox cimport draw
@@ -137,14 +138,35 @@ cdef void widen(Queue* queue, Index ring, uint64_t start, uint64_t end,
         entry(&queue.cells, ring, total & (positions - 1))[0] = ring_entry(queue, ring, total)[0]
 
 
+cdef void keep_only_cells(Queue* queue, uint32_t count) noexcept nogil:
+    """Shrink to `count` cells, when every cell is free."""
+    cdef Shared* shared = queue.shared
+    # Commit. Killed before: nothing changed. After: repair lists them, and gives the rest back.
+    commit32(&shared.cell_count, count)
+    for cell in range(count):
+        ring_entry(queue, FREE, shared.inlet.taken + cell)[0] = cell
+    shared.outlet.freed = shared.inlet.taken + count
+    read_outlet(queue)
+
+
+cdef void keep_failure_text(Queue* queue, const char* text, uint32_t length) noexcept nogil:
+    """All of it, or only its end if /dev/shm is full."""
+    cdef Shared* shared = queue.shared
+    cdef uint64_t offset = (<Segment>queue.segment).body + (<char*>shared.failure - <char*>shared)
+    if length > FAILURE_BYTES_AT_HAND and (<Segment>queue.segment).try_allocate(offset, length):
+        text, length = text + length - FAILURE_BYTES_AT_HAND, FAILURE_BYTES_AT_HAND
+    shared.failure_length = length
+    memcpy(shared.failure, text, length)
+
+
 cdef void end_producer(Queue* queue, uint32_t number, uint32_t ending, const char* traceback,
                        uint32_t length) noexcept nogil:
     cdef Shared* shared = queue.shared
     cdef Ticket* ticket = &shared.producers.tickets[number]
     if not ticket.ending:
         if ending == FAILED and shared.endings[ending] == 0:
-            shared.failure_pid, shared.failure_length = ticket.pid, length
-            memcpy(shared.failure, traceback, length)
+            shared.failure_pid = ticket.pid
+            keep_failure_text(queue, traceback, length)
         ticket.ordinal = shared.endings[ending] + 1
         # Commit. Killed before: the block failed. After: repair does the rest, counting it once.
         commit32(&ticket.ending, ending)

@@ -17,6 +17,7 @@ cdef Outcome finish_dequeue(Queue* queue, Job* job) noexcept nogil
 # These need both.
 cdef Outcome give_up(Queue* queue, Job* job) noexcept nogil
 cdef Outcome reserve(Queue* queue, Job* job) noexcept nogil
+cdef Outcome give_memory_back(Queue* queue, Job* job) noexcept nogil
 cdef Outcome try_drained(Queue* queue, Job* job) noexcept nogil
 cdef Outcome close(Queue* queue, Job* job) noexcept nogil
 cdef Outcome close_and_cancel(Queue* queue, Job* job) noexcept nogil

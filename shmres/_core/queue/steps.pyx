@@ -7,6 +7,7 @@ from shmres._core.base.call cimport (
     DONE,
     FAULT,
     LAST_TRY,
+    OVERDUE,
     RETRY_SLOWLY,
     block,
     fault,
@@ -18,17 +19,7 @@ from shmres._core.base.line cimport Ticket, line_length
 from shmres._core.base.segment cimport KIND_TOKENS, NO_MEMORY, Segment
 from shmres._core.base.system cimport commit32, commit64, finish_streaming
 from shmres._core.base.tokens cimport is_held
-from shmres._core.elements.cells cimport (
-    FREE,
-    SIBLING,
-    allocate_cells,
-    entry,
-    map_cells,
-    populate_cells,
-    prefetch_cell,
-    prefetch_chain,
-    release_cells,
-)
+from shmres._core.elements.cells cimport FREE, SIBLING, entry, prefetch_cell, prefetch_chain
 from shmres._core.elements.layout cimport element_bytes, read_fixed_element, write_element
 from shmres._core.queue.census cimport find_fault
 from shmres._core.queue.job cimport (
@@ -47,15 +38,24 @@ from shmres._core.queue.job cimport (
     make_room_to_claim,
     reserved_ahead,
 )
+from shmres._core.queue.sizing cimport (
+    choose_cell_size,
+    grow,
+    has_grown,
+    note_emptied,
+    note_idle_nap,
+    shrink,
+    suits_small_cells,
+)
 from shmres._core.queue.state cimport (
     CANCELLED,
     CLOSED,
     FAILED,
     FINISHED,
     OPEN,
+    UNDECIDED,
     Shared,
     admit,
-    adopt_cells,
     cells_for_bytes,
     end_producer,
     floor_now,
@@ -76,8 +76,6 @@ from shmres._core.queue.state cimport (
 )
 
 cdef enum:
-    LEAST_GROWTH = 64 << 10
-    MOST_GROWTH = 8 << 20   # beyond what the call itself needs; others wait meanwhile
     # Long copies into a queue this big leave the cache before they are dequeued anyway.
     STREAMED_CELL = 2 << 10
     STREAMED_CLAIM = 16 << 10
@@ -111,7 +109,9 @@ cdef Outcome give_up(Queue* queue, Job* job) noexcept nogil:
     """End a call that failed, undoing its claim."""
     if job.call.ticket and ticket_of(&job.call).claimed:
         if job.call.line == &queue.shared.dequeuers:
-            put_back(queue, job.claim, job.claimed)
+            put_back(queue, job.claim + job.spoiled, job.claimed - job.spoiled)
+            free_cells(queue, job.claim, job.spoiled)
+            queue.shared.outlet.released += job.spoiled
         else:
             free_cells(queue, job.claim, job.claimed)
             queue.shared.inlet.filling -= job.claimed
@@ -143,6 +143,13 @@ cdef inline int64_t count_fitting(Queue* queue, Job* job) noexcept nogil:
     return count
 
 
+cdef uint64_t mean_bytes(Job* job) noexcept nogil:
+    cdef uint64_t total = 0
+    for row in range(job.wanted):
+        total += element_bytes(job.columns, job.column_count, row)
+    return total // job.wanted
+
+
 cdef Outcome try_enqueue(Queue* queue, Job* job) noexcept nogil:
     cdef Shared* shared = queue.shared
     if shared.closing == CANCELLED or (not job.call.ticket and is_closed(queue)):
@@ -154,7 +161,10 @@ cdef Outcome try_enqueue(Queue* queue, Job* job) noexcept nogil:
     if job.cells_needed > free_count(queue) and shared.cell_count < queue.cells.limit:
         if not holds_both(job):
             return RETRY_SLOWLY
-        if reserve(queue, job) == FAULT:
+        if shared.cell_size == UNDECIDED:
+            choose_cell_size(queue, suits_small_cells(queue, mean_bytes(job)))
+            count_fitting(queue, job)
+        if grow(queue, &job.call, job.cells_needed) == FAULT:
             return FAULT
         count = count_fitting(queue, job)
     if count == 0:
@@ -236,25 +246,11 @@ cdef bint is_deserted(Queue* queue) noexcept nogil:
 
 
 cdef Outcome reserve(Queue* queue, Job* job) noexcept nogil:
-    """Have `job.cells_needed` free cells, and some to spare, as far as the limit allows."""
-    cdef uint64_t old = queue.shared.cell_count, cell_bytes = queue.cells.cell_bytes
-    if job.cells_needed <= free_count(queue) or old == queue.cells.limit:
-        return DONE
-    cdef uint64_t least = min(old + job.cells_needed - free_count(queue), queue.cells.limit)
-    cdef uint64_t spare = min(max(old * cell_bytes // 4, <uint64_t>LEAST_GROWTH),
-                              <uint64_t>MOST_GROWTH) // cell_bytes
-    cdef uint64_t count = min(least + spare, queue.cells.limit)
-    if allocate_cells(&queue.cells, <Segment>queue.segment, old, count) != 0:
-        count = least
-        if fault(&job.call, allocate_cells(&queue.cells, <Segment>queue.segment, old, count),
-                 (count - old) * cell_bytes):
-            return FAULT
-    if not map_cells(&queue.cells, <Segment>queue.segment, count):
-        release_cells(&queue.cells, <Segment>queue.segment, old)
-        return fault(&job.call, NO_MEMORY, 0)
-    populate_cells(&queue.cells, old, count)
-    adopt_cells(queue, count)
-    read_outlet(queue)
+    return grow(queue, &job.call, job.cells_needed)
+
+
+cdef Outcome give_memory_back(Queue* queue, Job* job) noexcept nogil:
+    shrink(queue)
     return DONE
 
 
@@ -276,6 +272,8 @@ cdef Outcome try_dequeue(Queue* queue, Job* job) noexcept nogil:
     elif count < job.wanted and not (count > 0 and settles_for_less(queue, job)):
         if count > 0 and withheld == floor_now(queue) and is_stuck(queue, job):
             return BATCH_TOO_LARGE if job.wanted > queue.capacity else BYTE_LIMIT
+        if is_waiting_idly(queue, job) and has_grown(queue) and note_idle_nap(queue):
+            shrink(queue)
         return wait_for(job, 0)
 
     if not job.quick and not take_ticket(&job.call):
@@ -293,9 +291,17 @@ cdef Outcome try_dequeue(Queue* queue, Job* job) noexcept nogil:
 cdef Outcome finish_dequeue(Queue* queue, Job* job) noexcept nogil:
     free_cells(queue, job.claim, job.claimed)
     commit64(&queue.shared.outlet.released, queue.shared.outlet.released + job.claimed)
-    if job.wanted == 1 and pool_size(queue):   # It arrives while Python is busy with this one.
+    if pool_size(queue) == 0:
+        job.should_shrink = has_grown(queue) and note_emptied(queue)
+    elif job.wanted == 1:   # It arrives while Python is busy with this one.
         prefetch_chain(&queue.cells, likely_next(queue), queue.chained)
     return leave(&job.call)
+
+
+cdef inline bint is_waiting_idly(Queue* queue, Job* job) noexcept nogil:
+    """Whether this call is the first in line, and has had a whole nap at an empty queue."""
+    return (job.call.patience == OVERDUE and holds_both(job) and job.call.ahead == 0
+            and pool_size(queue) == 0)
 
 
 cdef inline bint must_see_arrivals(Queue* queue, Job* job) noexcept nogil:

@@ -16,7 +16,7 @@ cdef struct Save:
     Summary summary
 
 cdef Outcome save_elements(Queue* queue, Job* job) noexcept nogil
-cdef int load_summary(Queue* queue, Summary* summary) except -1
+cdef int load_summary(Queue* queue, Summary* summary, Source source) except -1
 cdef int load_cells(Queue* queue, Source source, uint32_t count) except -1
 cdef uint64_t next_size(Source source) except 0
 cdef int load_chain(Queue* queue, Source source, uint64_t size) except -1

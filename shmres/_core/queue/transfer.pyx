@@ -68,12 +68,13 @@ cdef inline void put_element(Cells* cells, uint32_t cell, uint64_t size, Sink si
         stream.left, size = 0, size - run
 
 
-cdef int load_summary(Queue* queue, Summary* summary) except -1:
+cdef int load_summary(Queue* queue, Summary* summary, Source source) except -1:
     """Into a new queue, which nobody else can reach yet."""
     cdef Shared* shared = queue.shared
     if (summary.size > <uint64_t>queue.capacity or summary.dequeued >> 62
             or summary.closing > CANCELLED or summary.producers_finished >> 31
-            or summary.stride != stride_of(queue)):
+            or summary.stride != stride_of(queue)
+            or summary.size > source.left // max(summary.stride, sizeof(uint64_t))):
         raise ValueError("a count is out of range")
     shared.inlet.enqueued = shared.inlet.released_seen = shared.restored_at = summary.dequeued
     shared.outlet.dequeued = shared.outlet.admitted = shared.outlet.released = summary.dequeued
