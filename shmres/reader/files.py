@@ -22,10 +22,10 @@ def file_names(label: str, files: Any) -> tuple[str, ...]:
         names = tuple(os.fsdecode(path) for path in paths)
     except TypeError:
         raise InvalidArgumentError(
-            f"{label}: files must be a path or a sequence of paths, not {files!r}"
+            f"files must be a path or a sequence of paths, not {files!r} [{label}]"
         ) from None
     if not names:
-        raise InvalidArgumentError(f"{label}: files is empty; if it came from a glob, check that")
+        raise InvalidArgumentError(f"files is empty; if it came from a glob, check that [{label}]")
     return names
 
 
@@ -34,7 +34,7 @@ def file_encodings(label: str, names: tuple[str, ...], encoding: Any) -> tuple[s
         return tuple("GZIP" if name.lower().endswith(".gz") else "" for name in names)
     if not isinstance(encoding, str) or encoding.upper() not in ("GZIP", "ZLIB", ""):
         raise InvalidArgumentError(
-            f'{label}: encoding must be "GZIP", "ZLIB", "" or None, not {encoding!r}'
+            f'encoding must be "GZIP", "ZLIB", "" or None, not {encoding!r} [{label}]'
         )
     return (encoding.upper(),) * len(names)
 
@@ -46,7 +46,7 @@ def survey(label: str, names: tuple[str, ...]) -> Settings:
     try:
         return {"paths": paths, "sizes": sizes, "marks": mark_files(paths)}
     except OSError as error:
-        raise InvalidArgumentError(f"{label}: a file cannot be read: {error}") from None
+        raise InvalidArgumentError(f"a file cannot be read: {error} [{label}]") from None
 
 
 def find_again(label: str, names: tuple[str, ...], saved: Settings) -> Settings:
@@ -56,8 +56,8 @@ def find_again(label: str, names: tuple[str, ...], saved: Settings) -> Settings:
     for path, size, found in zip(details["paths"], saved["sizes"], details["sizes"], strict=True):
         if found != size:
             raise FailedPreconditionError(
-                f"{label}: file {path!r} had {size:,} bytes when the reader was saved, and has "
-                f"{found:,} now; put the old file back"
+                f"file {path!r} had {size:,} bytes when the reader was saved, and has "
+                f"{found:,} now; put the old file back [{label}]"
             )
     _check_contents(label, details, _contents(saved), "the reader")
     return details
@@ -75,8 +75,8 @@ def _check_contents(label: str, details: Settings, saved: bytes | None, what: st
         digest = slice(number * DIGEST_BYTES, (number + 1) * DIGEST_BYTES)
         if found[digest] != saved[digest]:
             raise FailedPreconditionError(
-                f"{label}: file {path!r} has other contents than when {what} was saved; put the "
-                f"old file back, or start from the beginning"
+                f"file {path!r} has other contents than when {what} was saved; put the "
+                f"old file back, or start from the beginning [{label}]"
             )
 
 
@@ -84,11 +84,11 @@ def _size(label: str, path: str) -> int:
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        raise NotFoundError(f"{label}: file {path!r} does not exist") from None
+        raise NotFoundError(f"file {path!r} does not exist [{label}]") from None
     except (OSError, ValueError) as error:
-        raise InvalidArgumentError(f"{label}: file {path!r} cannot be read: {error}") from None
+        raise InvalidArgumentError(f"file {path!r} cannot be read: {error} [{label}]") from None
     if not (stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK)):
-        raise InvalidArgumentError(f"{label}: {path!r} is not a regular file that can be read")
+        raise InvalidArgumentError(f"{path!r} is not a regular file that can be read [{label}]")
     return status.st_size
 
 
@@ -116,7 +116,7 @@ class Files:
             number = self._numbers.get(name if name in self._numbers else os.path.realpath(name))
             if number is not None:
                 return number
-        raise InvalidArgumentError(f"{self.label}: {file!r} is not one of its files")
+        raise InvalidArgumentError(f"{file!r} is not one of its files [{self.label}]")
 
     def borrow(self, purpose: str, number: int) -> OpenFile:
         """This thread's open file. It is reused only if given back, never after an interruption."""

@@ -26,7 +26,7 @@ def serialize(files: Files, position: Position) -> bytes:
 
 
 def parse(files: Files, state: bytes) -> Position:
-    damaged = DataLossError(f"{files.label}: the state is damaged, or not from serialize_state()")
+    damaged = DataLossError(f"the state is damaged, or not from serialize_state() [{files.label}]")
     try:
         envelope = msgpack.unpackb(state)
         version = envelope["format"]
@@ -44,13 +44,13 @@ def parse(files: Files, state: bytes) -> Position:
         raise damaged from None
     if version > _FORMAT:
         raise InvalidArgumentError(
-            f"{files.label}: the state has format {version!r}, and this release of shmres reads "
-            f"formats up to {_FORMAT}; upgrade shmres"
+            f"the state has format {version!r}, and this release of shmres reads "
+            f"formats up to {_FORMAT}; upgrade shmres [{files.label}]"
         )
     if fingerprint != files.fingerprint():
         raise InvalidArgumentError(
-            f"{files.label}: the state is from a reader with other file names, file sizes or "
-            f"record layout; restore it into a reader like that one"
+            "the state is from a reader with other file names, file sizes or "
+            f"record layout; restore it into a reader like that one [{files.label}]"
         )
     files.check_contents(contents, "the state")
     return position

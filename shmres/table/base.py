@@ -127,7 +127,7 @@ class Table(Resource):
             entries = dict(entries)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(
-                f"{self._label}: expected a mapping, or pairs of a key and a value ({error})"
+                f"expected a mapping, or pairs of a key and a value ({error}) [{self._label}]"
             ) from None
         keys = list(entries)
         if tuple in map(type, keys):  # They would be taken for the rows of a batch.

@@ -74,8 +74,9 @@ class MutableHashTable(Table, MutableMapping[Any, Any], kind=TableKind("MutableH
         if ids is None:
             remedy = "raise limit=" if end == limit else "use a wider value_dtype"
             raise ResourceExhaustedError(
-                f"{self._label}: the new keys need ids beyond the {end:,} that are allowed, so "
-                f"none was assigned; {remedy}, or use lookup with a default for them"
+                f"the new keys need ids beyond the {end:,} that are allowed, so "
+                f"none was assigned; {remedy}, or use lookup with a default for them "
+                f"[{self._label}]"
             )
         return ids.astype(self._values.dtype).reshape(shape)[()]
 

@@ -66,8 +66,8 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
         if values is ABSENT:
             if not hasattr(keys, "keys"):
                 raise InvalidArgumentError(
-                    f"{self._label}: initialize needs keys and values, or a mapping, not only a "
-                    f"{type(keys).__name__}"
+                    "initialize needs keys and values, or a mapping, not only a "
+                    f"{type(keys).__name__} [{self._label}]"
                 )
             keys, values = self._columns(keys)
         with self._core.election(timeout):
@@ -153,8 +153,8 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
                 key = flat[repeat]
             first = flat.index(flat[repeat])
             raise FailedPreconditionError(
-                f"{self._label}: the key {key!r} has one value at {where(first)} and another at "
-                f"{where(repeat)}; remove one of them"
+                f"the key {key!r} has one value at {where(first)} and another at "
+                f"{where(repeat)}; remove one of them [{self._label}]"
             )
 
     def _values_of_absent(self, keys: list[Any]) -> list[int]:

@@ -55,12 +55,12 @@ class TextFile:
             self._wanted = arguments.integer(label, "vocab_size", vocab_size)
         if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter == "\n":
             raise InvalidArgumentError(
-                f"{label}: delimiter must be one character other than a newline, not {delimiter!r}"
+                f"delimiter must be one character other than a newline, not {delimiter!r} [{label}]"
             )
         self._has_columns = max(self._indexes.values()) >= 0
         self._is_quoted = self._heeds_quotes(quoting) and self._has_columns
         if self._is_quoted and delimiter in '"\r':
-            raise InvalidArgumentError(f"{label}: delimiter {delimiter!r} needs quoting=False")
+            raise InvalidArgumentError(f"delimiter {delimiter!r} needs quoting=False [{label}]")
         self._lines: list[str] = []
         self._columns: list[list[str]] = []  # of each entry, if quotes count
         self._numbers = array.array("q")  # of each entry's line, as an editor counts them
@@ -78,7 +78,7 @@ class TextFile:
                 if self._wanted != 0:
                     self._keep_entries(rows(itertools.islice(file, self._skip_lines, None)))
         except FileNotFoundError:
-            raise NotFoundError(f"{self._label}: file {self._path!r} does not exist") from None
+            raise NotFoundError(f"file {self._path!r} does not exist [{self._label}]") from None
         except (OSError, LookupError, UnicodeError) as error:
             raise self._refusal(f"file {self._path!r}", f"cannot be read: {error}") from None
         if not self._lines and self._wanted != 0:
@@ -96,8 +96,8 @@ class TextFile:
             return bool(quoting)
         if quoting not in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC, csv.QUOTE_NONE):
             raise InvalidArgumentError(
-                f"{self._label}: quoting must be True, False, None or a constant such as "
-                f"csv.QUOTE_NONE, not {quoting!r}"
+                "quoting must be True, False, None or a constant such as "
+                f"csv.QUOTE_NONE, not {quoting!r} [{self._label}]"
             )
         return quoting != csv.QUOTE_NONE
 
@@ -230,4 +230,4 @@ class TextFile:
         return f"line {number} of {self._path!r}"
 
     def _refusal(self, place: str, problem: str) -> InvalidArgumentError:
-        return InvalidArgumentError(f"{self._label}: {place} {problem}")
+        return InvalidArgumentError(f"{place} {problem} [{self._label}]")

@@ -84,9 +84,12 @@ class ValueType:
     def refusal(self, reason: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{reason} [{self.label}]")
 
-    def out_of_memory(self, what: str) -> OutOfMemoryError:
+    def out_of_memory(self, what: str, error: MemoryError | None = None) -> OutOfMemoryError:
+        numpy_error = error.__context__ if isinstance(error, OutOfMemoryError) else error
+        figures = f" ({numpy_error})" if str(numpy_error or "") else ""
         return OutOfMemoryError(
-            f"out of memory: {what} is too large to copy; give less at a time [{self.label}]"
+            f"out of memory: {what} is too large to copy{figures}; give less at a time "
+            f"[{self.label}]"
         )
 
     def damaged(self, cause: BaseException | None = None) -> DataLossError:

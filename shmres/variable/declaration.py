@@ -70,8 +70,8 @@ def check_agreement(declared: Settings, layout: Layout) -> None:
     for argument, given in declared.items():
         if isinstance(given, Mapping) and not given.keys() <= set(layout.keys):
             raise InvalidArgumentError(
-                f"{layout.label}: {argument}= has keys {list(given)}, but the live variable has "
-                f"{layout.keys if layout.is_dict else 'one array'}"
+                f"{argument}= has keys {list(given)}, but the live variable has "
+                f"{layout.keys if layout.is_dict else 'one array'} [{layout.label}]"
             )
     for (key, type_name, shape), kind in zip(layout.entries, layout.types, strict=True):
         dtype, dims = (declared_for(declared[argument], key) for argument in ("dtype", "shape"))
@@ -95,7 +95,7 @@ def _first_types(
     for argument, given in declared.items():
         if isinstance(given, Mapping) and (unknown := given.keys() - set(keys)):
             raise InvalidArgumentError(
-                f"{label}: {argument}= has keys that the value lacks: {sorted(unknown)}"
+                f"{argument}= has keys that the value lacks: {sorted(unknown)} [{label}]"
             )
     types = {}
     for key, part in zip(keys, parts, strict=True):
@@ -111,20 +111,20 @@ def _dtype(label: str, value: Any) -> Any:
     except MemoryError:
         raise OutOfMemoryError(f"out of memory: the value for {label} is too large") from None
     except (TypeError, ValueError) as error:
-        raise InvalidArgumentError(f"{label}: the value is not an array: {error}") from None
+        raise InvalidArgumentError(f"the value is not an array: {error} [{label}]") from None
 
 
 def _array_type(label: str, dtype: Any) -> str:
     type_name = dtypes.type_name(label, dtype)
     if type_name in dtypes.BLOB_TYPES:
         raise InvalidArgumentError(
-            f"{label}: a variable holds an array of a fixed-size dtype, or a flat dict of them, "
-            f"not {type_name} values; a MutableHashTable can hold those"
+            "a variable holds an array of a fixed-size dtype, or a flat dict of them, "
+            f"not {type_name} values; a MutableHashTable can hold those [{label}]"
         )
     return type_name
 
 
 def _keys(label: str, mapping: Mapping[Any, Any]) -> list[str]:
     if wrong := [key for key in mapping if not isinstance(key, str)]:
-        raise InvalidArgumentError(f"{label}: a dict's keys must be strings, not {wrong[0]!r}")
+        raise InvalidArgumentError(f"a dict's keys must be strings, not {wrong[0]!r} [{label}]")
     return list(mapping)

@@ -109,7 +109,7 @@ class DenseCalls(Resource):
         version = arguments.integer(self._label, "version", version)
         if not self._core.wait_newer(version, deadline_after(timeout, self._label)):
             raise DeadlineExceededError(
-                f"{self._label}: timed out waiting for version {version + 1}"
+                f"timed out waiting for version {version + 1} [{self._label}]"
             )
         return self.snapshot(timeout=timeout)
 

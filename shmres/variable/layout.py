@@ -94,7 +94,7 @@ class Layout:
             lacking = [key for key in self.keys if key not in value]
             extra = [key for key in value if key not in self.keys]
             problem = f"lacks the keys {lacking[:10]} and has the extra keys {extra[:10]}"
-        raise InvalidArgumentError(f"{self.label}: {what} {problem}")
+        raise InvalidArgumentError(f"{what} {problem} [{self.label}]")
 
     def operations(self, name: str) -> list[Operation]:
         operations = [Operation(kind.type_name, name) for kind in self.types]

@@ -279,7 +279,7 @@ def test_a_foreign_or_damaged_state_changes_nothing():
 )
 def test_bad_arguments_name_the_reader(arguments, cause):
     write("f", b"a")
-    with pytest.raises(InvalidArgumentError, match=f"FixedLengthRecordReader 'r'.*{cause}"):
+    with pytest.raises(InvalidArgumentError, match=f"{cause}.*FixedLengthRecordReader 'r'"):
         FixedLengthRecordReader(*arguments, shared_name="r")
 
 

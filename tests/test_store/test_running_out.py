@@ -59,6 +59,8 @@ def pad_absurdly():
     [
         lambda: Variable(VAST),
         lambda: Variable(np.zeros((1, 2**24), "int8")).gather(np.zeros(2**23, "int8")),
+        lambda: Variable(np.zeros(2, "int8")).gather(VAST),
+        lambda: MutableHashTable(str, int, 0).lookup(np.broadcast_to("a", 2**45)),
         lambda: FIFOQueue(1, "int8").enqueue(VAST),
         lambda: FIFOQueue(1, "int8", ()).enqueue_many(range(2**47)),
         lambda: FIFOQueue(1).enqueue(VAST),

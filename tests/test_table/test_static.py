@@ -185,7 +185,7 @@ def test_out_may_be_the_keys_or_the_default():
     ],
 )
 def test_wrong_entries_are_refused(filled, keys, values, cause):
-    with pytest.raises(InvalidArgumentError, match=f"Table 't'.*{cause}"):
+    with pytest.raises(InvalidArgumentError, match=f"{cause}.*Table 't'"):
         filled(str, int, keys, values, shared_name="t")
 
 
@@ -194,7 +194,7 @@ def test_wrong_entries_are_refused(filled, keys, values, cause):
     [(int, range(10**15)), (int, np.broadcast_to(0, 10**15)), (str, np.broadcast_to("a", 10**15))],
 )
 def test_absurdly_many_keys_are_explained(filled, key_dtype, keys):
-    with pytest.raises(shmres.ResourceExhaustedError, match="too large for this process"):
+    with pytest.raises(shmres.ResourceExhaustedError, match="too large to copy"):
         filled(key_dtype, int, [], []).lookup(keys)
 
 
@@ -210,7 +210,7 @@ def test_absurdly_many_keys_are_explained(filled, key_dtype, keys):
     ],
 )
 def test_bad_attributes_name_the_table(options, cause):
-    with pytest.raises(InvalidArgumentError, match=f"HashTable 't'.*{cause}"):
+    with pytest.raises(InvalidArgumentError, match=f"{cause}.*HashTable 't'"):
         HashTable(**{"key_dtype": int, "value_dtype": int} | options, shared_name="t")
 
 
