@@ -116,7 +116,7 @@ def are_alike(arrays):
     return first is not None
 
 
-def tensor_addresses(tensors, type plain):
+def tensor_addresses(tensors, plain):
     """Where their values lie, if all are plain, contiguous and like the first; else None."""
     first = tensors[0]
     shape, dtype, layout = first.shape, first.dtype, first.layout
