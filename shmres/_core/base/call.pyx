@@ -27,11 +27,16 @@ cdef Outcome run_call(Call* call) except -1:
 
     The call keeps its ticket, if its step did not return it, unless it raises or times out.
     """
-    cdef Outcome outcome
+    if call.ticket or call.is_long or call.patience != FRESH:
+        return see_through(call, RETRY_SLOWLY if call.is_long or call.patience != FRESH else DONE)
+    cdef Outcome outcome = take_step(call, False)   # The usual call has nothing to clean up.
+    return see_through(call, outcome) if DONE < outcome < OWN_OUTCOMES else outcome
+
+
+cdef Outcome see_through(Call* call, Outcome outcome) except -1:
+    """Go on from the outcome of a first step, or from DONE if none has been taken."""
     try:
-        outcome = take_step(call, call.is_long or call.patience != FRESH)
-        if DONE < outcome < OWN_OUTCOMES:
-            outcome = keep_trying(call, outcome)
+        outcome = keep_trying(call, take_step(call, False) if outcome == DONE else outcome)
     except BaseException:
         if call.ticket:
             end_call(call, call.give_up)
