@@ -5,7 +5,6 @@ import numpy as np
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memset
 
 from shmres._core.base.call cimport DONE, FAULT, Outcome, run_call, run_step_soon, start_call
 from shmres._core.base.line cimport Line
@@ -88,7 +87,8 @@ cdef class TableCore:
     cdef object get_under_lock(self, Span key, absent):
         cdef Items keys = Items(1, <char*>key.data, key.size, NULL, 0), values
         cdef uint64_t[1] word = [0]
-        cdef Job job = self.new_job(&keys, &values)
+        cdef Job job
+        self.start_job(&job, &keys, &values)
         job.fill = Span(<char*>word, self.table.view.inline_bytes)
         if self.table.view.inline_bytes:
             values = Items(1, <char*>word, self.table.view.inline_bytes, NULL, 0)
@@ -106,21 +106,24 @@ cdef class TableCore:
         """Return the values, in `out` or else a new Batch, and how many keys were absent."""
         cdef uint64_t count = keys.items.count
         cdef Batch values = Batch.to_fill(count) if out is None else Batch.of_array(out, count)
-        cdef Job job = self.new_job(&keys.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &keys.items, &values.items)
         job.fill = Span(fill, len(fill))
         job.found = NULL if found is None else <uint8_t*>cnp.PyArray_DATA(found)
         self.run(&job, steps.look_up, timeout)
         return values, job.count
 
     def contains(self, Batch keys, cnp.ndarray found, timeout):
-        cdef Job job = self.new_job(&keys.items, NULL)
+        cdef Job job
+        self.start_job(&job, &keys.items, NULL)
         job.found = <uint8_t*>cnp.PyArray_DATA(found)
         self.run(&job, steps.look_up, timeout)
 
     def size(self, timeout):
         if not self.is_initialized():
             return 0
-        cdef Job job = self.new_job(NULL, NULL)
+        cdef Job job
+        self.start_job(&job, NULL, NULL)
         self.run(&job, steps.count, timeout)
         return job.count
 
@@ -128,7 +131,8 @@ cdef class TableCore:
         if not self.is_initialized():
             return 0
         cdef Shared* shared = self.table.shared
-        cdef Job job = self.new_job(NULL, NULL)
+        cdef Job job
+        self.start_job(&job, NULL, NULL)
         job.action = steps.count
         if self.mutable:    # so that a repair that is due happens first, if it can
             run_step_soon(&job.call, steps.run_action)
@@ -136,14 +140,16 @@ cdef class TableCore:
 
     def export(self, bint with_values, timeout):
         cdef Batch keys = Batch.__new__(Batch), values = Batch.__new__(Batch)
-        cdef Job job = self.new_job(&keys.items, &values.items if with_values else NULL)
+        cdef Job job
+        self.start_job(&job, &keys.items, &values.items if with_values else NULL)
         job.call.is_long = True
         self.run(&job, steps.export, timeout)
         return keys, values
 
     def check(self, timeout=None, bint distrust=False):
         """Assert the invariants, after any repair that is due; with `distrust`, only bounds."""
-        cdef Job job = self.new_job(NULL, NULL)
+        cdef Job job
+        self.start_job(&job, NULL, NULL)
         job.call.is_long = True
         if self.is_initialized():
             self.run(&job, steps.audit if distrust else steps.check, timeout)
@@ -167,7 +173,8 @@ cdef class TableCore:
 
     def build(self, Batch keys, Batch values):
         """Fill the table. Returns None, or the index of a key that has two values."""
-        cdef Job job = self.new_job(&keys.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &keys.items, &values.items)
         cdef Outcome outcome
         for is_retry in (False, True):
             with nogil:
@@ -178,13 +185,15 @@ cdef class TableCore:
                 raise self.explain()
 
     def holds_exactly(self, Batch keys, Batch values):
-        cdef Job job = self.new_job(&keys.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &keys.items, &values.items)
         return self.run(&job, steps.compare, None) == DONE
 
     # Changing a mutable table.
 
     def insert(self, Batch keys, Batch values, uint64_t next_id, timeout):
-        cdef Job job = self.new_job(&keys.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &keys.items, &values.items)
         job.next_id = next_id
         try:
             self.run(&job, steps.insert, timeout)
@@ -194,21 +203,24 @@ cdef class TableCore:
 
     def remove(self, Batch keys, timeout):
         """Return how many keys were absent."""
-        cdef Job job = self.new_job(&keys.items, NULL)
+        cdef Job job
+        self.start_job(&job, &keys.items, NULL)
         self.run(&job, steps.remove, timeout)
         return job.count
 
     def set_default(self, Batch key, bytes value, uint64_t next_id):
         """Return the key's value, which is `value` if it was absent."""
         cdef Batch values = Batch.to_fill(1)
-        cdef Job job = self.new_job(&key.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &key.items, &values.items)
         job.fill, job.next_id = Span(value, len(value)), next_id
         self.run(&job, steps.set_default, None)
         return self.to_python(item(&values.items, 0))
 
     def pop(self, Batch key, absent):
         cdef Batch values = Batch.to_fill(1)
-        cdef Job job = self.new_job(&key.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &key.items, &values.items)
         job.fill = Span(b"", 0)
         self.run(&job, steps.pop, None)
         return absent if job.count else self.to_python(item(&values.items, 0))
@@ -216,13 +228,15 @@ cdef class TableCore:
     def pop_any(self):
         """Return a Batch of the key, and its value; or None if the table is empty."""
         cdef Batch key = Batch.to_fill(1), values = Batch.to_fill(1)
-        cdef Job job = self.new_job(&key.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &key.items, &values.items)
         job.fill = Span(b"", 0)
         self.run(&job, steps.pop_any, None)
         return (key, self.to_python(item(&values.items, 0))) if len(key) else None
 
     def clear(self, timeout):
-        cdef Job job = self.new_job(NULL, NULL)
+        cdef Job job
+        self.start_job(&job, NULL, NULL)
         job.call.is_long = True
         self.run(&job, steps.clear, timeout)
 
@@ -230,7 +244,8 @@ cdef class TableCore:
         """Return the ids as uint64, or None if they would reach `limit`."""
         cdef cnp.ndarray ids = np.empty(len(keys), np.uint64), added = np.empty(len(keys), bool)
         cdef Batch values = Batch.of_array(ids, len(keys))
-        cdef Job job = self.new_job(&keys.items, &values.items)
+        cdef Job job
+        self.start_job(&job, &keys.items, &values.items)
         job.found, job.id_limit = <uint8_t*>cnp.PyArray_DATA(added), limit
         return ids if self.run(&job, steps.assign_ids, timeout) == DONE else None
 
@@ -238,7 +253,8 @@ cdef class TableCore:
 
     def save(self, Sink sink, timeout):
         cdef Save save
-        save.job, save.sink = self.new_job(NULL, NULL), <void*>sink
+        self.start_job(&save.job, NULL, NULL)
+        save.sink = <void*>sink
         save.job.call.is_long = True
         self.run(&save.job, save_extent, timeout)
         cdef dict extent = save.extent
@@ -261,14 +277,14 @@ cdef class TableCore:
 
     # Driving a call.
 
-    cdef inline Job new_job(self, Items* keys, Items* values) noexcept:
-        cdef Job job
-        memset(&job, 0, sizeof(Job))
+    cdef inline void start_job(self, Job* job, Items* keys, Items* values) noexcept:
+        # Field by field: clearing and copying all of it would take as long as a lookup.
         job.table, job.keys, job.values = &self.table, keys, values
+        job.found, job.fill = NULL, Span(NULL, 0)
+        job.done = job.count = job.next_id = job.id_limit = 0
         start_call(&job.call, self.segment, &self.table.shared.lock, steps.run_action, NEVER)
         job.call.repair = steps.run_repair
         job.call.is_long = keys != NULL and keys.count >= MANY_KEYS
-        return job
 
     cdef Outcome run(self, Job* job, Action action, timeout) except -1:
         """Returns DONE, CONFLICT or OUT_OF_IDS."""
