@@ -16,13 +16,17 @@ def from_checkpoint(container):
     return shmres.restore(SAVED / "checkpoint_1.ckpt", container=container)
 
 
-def from_segments(container):
+def attach_to_samples(archive_name):
     if os.sysconf("SC_PAGE_SIZE") != 4096:
         pytest.skip("a segment's layout depends on the page size")
-    with tarfile.open(SAVED / "segments_1.tar.xz") as archive:
+    with tarfile.open(SAVED / archive_name) as archive:
         for member in archive:
             segment_path(member.name).write_bytes(archive.extractfile(member).read())
         return {name: shmres.attach(name) for name in archive.getnames()}
+
+
+def from_segments(container):
+    return attach_to_samples("segments_1.tar.xz")
 
 
 @pytest.fixture(params=[from_checkpoint, from_segments])
@@ -57,6 +61,27 @@ def test_variables(saved):
     assert (weights["w"].tolist(), weights["step"], version) == ([[2, 0], [0, 2]], 6, 2)
     assert saved["embeddings"].copy_on_read
     assert saved["embeddings"].read().tolist() == [[0, 0], [8, 8], [0, 0]]
+
+
+def test_queues_of_version_2():
+    saved = attach_to_samples("segments_2.tar.xz")
+    batch = saved["shuffle"].dequeue_many(5)
+    assert batch["y"].tolist() == batch["x"][:, 2].tolist() == [4, 2, 8, 3, 1]
+    assert [row.tolist() for row in saved["tokens"]] == [list(range(n)) for n in (3, 0, 700)]
+    saved["unused"].enqueue([1, 2])
+    assert saved["unused"].dequeue().tolist() == [1, 2]
+    value, text = saved["values"].dequeue_many(2)
+    assert (value["set"], value["array"].tolist(), text) == ({1, 2}, list(range(500)), "é")
+    with pytest.raises(shmres.WorkerError, match="KeyError: 'why'"):
+        saved["failed"].dequeue()
+
+
+def test_tables_and_variables_with_waiting_lines():
+    saved = attach_to_samples("segments_2.tar.xz")
+    assert dict(saved["vocabulary"]) == {f"word{n}": n for n in range(50)}
+    saved["unfilled"].initialize([1], [2])
+    assert saved["unfilled"][1] == 2
+    assert saved["weights"].wait_newer(0).value.tolist() == [0, 1, 2]
 
 
 def test_reader(saved):

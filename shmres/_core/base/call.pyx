@@ -1,7 +1,14 @@
 """The driver of every call that takes a lock: it locks, repairs, waits, retries and explains."""
 
 from shmres._core.base.line cimport NO_TICKET
-from shmres._core.base.lock cimport LOCK_BUSY, run_if_free_by, run_locked, run_locked_soon
+from shmres._core.base.lock cimport (
+    LOCK_BUSY,
+    run_if_free_by,
+    run_locked,
+    run_locked_soon,
+    take_if_quiet,
+    unlock,
+)
 from shmres._core.base.segment cimport NOBODY
 from shmres._core.base.system cimport (
     add64,
@@ -86,7 +93,10 @@ cdef object explain(Call* call):
 cdef inline Outcome take_step(Call* call, bint is_slow) except -1:
     cdef Outcome outcome
     call.is_slow = is_slow
-    if is_slow and call.outer_lock != NULL:
+    if not is_slow and take_if_quiet(<Segment>call.segment, call.lock):
+        outcome = repair_and_step(call)
+        unlock(call.lock)
+    elif is_slow and call.outer_lock != NULL:
         outcome = take_step_under_both(call)
     else:
         outcome = run_locked(<Segment>call.segment, call.lock, repair_and_step, call,
@@ -117,7 +127,7 @@ cdef int do_nothing(void* argument) noexcept nogil:
     return DONE
 
 
-cdef int repair_and_step(void* argument) noexcept nogil:
+cdef inline int repair_and_step(void* argument) noexcept nogil:
     cdef Call* call = <Call*>argument
     cdef Outcome outcome
     if call.lock.damaged and call.repair != NULL:

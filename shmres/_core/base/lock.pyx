@@ -108,13 +108,17 @@ cdef bint take_from_the_dead(Segment segment, Lock* lock, uint32_t holder) noexc
 
 cdef inline int run_and_unlock(Lock* lock, Work work, void* argument) noexcept nogil:
     cdef int result = work(argument)
+    unlock(lock)
+    return result
+
+
+cdef void unlock_for_sleepers(Lock* lock) noexcept nogil:
     if load32(&lock.sleepers) & AT_THE_FRONT:
         hand_over(lock)
     else:
         commit32(&lock.holder, 0)
         if load32(&lock.sleepers) & (IN_LINE | AT_THE_FRONT):
             wake_next(lock)
-    return result
 
 
 cdef void hand_over(Lock* lock) noexcept nogil:
