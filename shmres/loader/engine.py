@@ -1,5 +1,6 @@
 """What lasts from one epoch of a loader to the next: its progress, its workers and its pool."""
 
+import dataclasses
 import functools
 import time
 import uuid
@@ -282,10 +283,17 @@ class Engine:
 
     # States.
 
-    def state_dict(self, config: Config) -> dict[str, Any]:
+    def moment(self) -> Progress:
+        """The progress as of now, for a caller that reads ahead. A pool's holds for one batch."""
+        return dataclasses.replace(self._progress)
+
+    def state_dict(self, config: Config, moment: Progress | None = None) -> dict[str, Any]:
+        progress = moment or self._progress
+        if progress.place.delivered < self._progress.place.delivered:
+            progress = dataclasses.replace(progress, in_hand=self._progress.last_given)
         if len(config.ranks) > 1 and not self._is_closed:
             self.agree(config)  # on the seed
-        return states.to_state(config, self._progress, self.seed, self._assembler.types)
+        return states.to_state(config, progress, self.seed, self._assembler.types)
 
     def load_state_dict(self, config: Config, state: Any) -> None:
         self._progress, self.seed, types = states.from_state(config, state)

@@ -82,7 +82,7 @@ class Epoch:
             raise StopIteration
         cells[BATCHES] += 1
         # Commit. No call lies between here and the caller, so no signal handler can run there.
-        progress.place, progress.in_hand = route.place, ()
+        progress.place, progress.last_given, progress.in_hand = route.place, progress.in_hand, ()
         return batch
 
     def abandon(self) -> None:

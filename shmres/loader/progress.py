@@ -58,6 +58,8 @@ class Progress:
     marks: Array | None = None
     in_hand: tuple[Array, ...] = ()
     """Positions that are marked, but that `next()` has not returned yet."""
+    last_given: tuple[Array, ...] = ()
+    """Those of the batch that it returned last."""
 
     def followed_by(self, epoch: int) -> "Progress":
         """The start of another epoch, after this one or in place of what is left of it."""
