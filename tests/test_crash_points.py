@@ -101,7 +101,7 @@ SABOTAGE = {
         "table/state.pyx",
         "    release_all_but(table, extent)\n",
         "",
-        ["insert-str-growing"],
+        ["insert-int-growing"],
     ),
     "the undo log stops short": (
         "variable/state.pyx",
