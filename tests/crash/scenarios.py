@@ -229,7 +229,7 @@ def migration():
         queue._core.check(), queue.destroy()
         return was_migrated
 
-    return Case(partial(shmres.attach, "it"), observe, [False, True], partial(shmres.attach, "it"))
+    return Case(partial(shmres.attach, "it"), observe, [False, True])
 
 
 def left_by(call, order, size):
