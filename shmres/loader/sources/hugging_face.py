@@ -12,6 +12,12 @@ def is_stream(dataset: object) -> bool:
     return cls is not None and isinstance(dataset, cls)
 
 
+def is_split_by_accelerate(dataset: Any) -> bool:
+    """Such a stream has no state, but it repeats."""
+    cls = getattr(sys.modules.get("accelerate.data_loader"), "IterableDatasetShard", None)
+    return cls is not None and isinstance(dataset, cls) and is_stream(dataset.dataset)
+
+
 def has_shuffle_buffer(part: Any) -> bool:
     """Its state leaves out the samples in that buffer."""
     if isinstance(part, list | tuple):

@@ -46,7 +46,7 @@ class Stream:
         """Whether it is known to repeat, and is to be skipped through from its start."""
         if replay is None and hugging_face.is_stream(self.iterable):
             return hugging_face.has_shuffle_buffer(self.iterable)
-        return bool(replay)
+        return hugging_face.is_split_by_accelerate(self.iterable) if replay is None else replay
 
     def fetcher(self, recipe: Recipe, seat: Seat, stopwatch: Stopwatch) -> "StreamFetcher":
         return StreamFetcher(self, recipe, seat, stopwatch)
