@@ -8,7 +8,7 @@ TEST_VENV := .venv-$(EXTRA)
 PYTEST := $(TEST_VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadgroup --max-worker-restart 0
 CORE := $(wildcard shmres/_core/*/*.pyx shmres/_core/*/*.pxd shmres/_core/*/*.h) setup.py pyproject.toml
 
-.PHONY: demo test prove soak sanitize lint dist matrix bench clean
+.PHONY: demo test frameworks prove soak sanitize lint dist matrix bench clean
 .SECONDARY:
 
 demo: .venv-examples/ready
@@ -22,6 +22,16 @@ test: $(TEST_VENV)/ready
 # The slow tests: kills inside repair, repairs broken on purpose, and sizes past 4 GiB.
 prove: $(TEST_VENV)/ready
 	$(PYTEST) -m slow
+
+# Lightning, Accelerate and transformers, added to the tests' environment. It needs Fashion-MNIST.
+frameworks: $(TEST_VENV)/frameworks
+	$(PYTEST) -m frameworks tests/frameworks
+
+# Not `.[frameworks]`, which would compile the core again.
+$(TEST_VENV)/frameworks: $(TEST_VENV)/ready
+	$(TEST_VENV)/bin/python -m pip install --quiet $$($(PYTHON) -c "import tomllib; \
+		print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies']['frameworks'])")
+	touch $@
 
 soak: $(TEST_VENV)/ready
 	$(TEST_VENV)/bin/python tests/soak.py --kills $(KILLS) $(if $(SEED),--seed $(SEED))

@@ -1,5 +1,6 @@
 """DataLoader: torch's own, on shmres's workers and with the options of `shmres.Loader`."""
 
+import collections
 import dataclasses
 import functools
 import warnings
@@ -15,15 +16,17 @@ from shmres.loader.config import Config
 from shmres.loader.engine import Engine
 from shmres.loader.generators import mixed_seed
 from shmres.loader.loader import Loader
+from shmres.loader.progress import Progress
 from shmres.loader.sources import Dataset, Source, Stream
 from shmres.loader.state import is_seeded
 from shmres.store import arguments
-from shmres.torch import internals
+from shmres.torch import for_accelerate, for_lightning, internals
 from shmres.torch.collate import collate_leniently
+from shmres.torch.every_rank import this_ranks
 from shmres.torch.iterator import LoaderIterator, stock_config
 from shmres.torch.pinning import pinning_for
 from shmres.torch.ranks import JobRanks, has_group, local_ranks
-from shmres.torch.samplers import SeededSampler, Unsplit
+from shmres.torch.samplers import SeededSampler, SeededShuffle, Unsplit
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -45,6 +48,12 @@ class _Extras:
     """Whether the order is a function of the seed and the epoch, rather than torch's."""
     torchs_sampler: Any = None
     """The index sampler from before it was seeded."""
+    loaded: dict[str, Any] | None = None
+    """The state that was loaded last, for Lightning."""
+    moments: collections.deque[Progress] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=2)
+    )
+    """Before each of the last batches that Lightning took."""
 
 
 class DataLoader(data.DataLoader[T_co], Loader):
@@ -59,6 +68,9 @@ class DataLoader(data.DataLoader[T_co], Loader):
       samples, for equal steps on every rank, or leave it `"uneven"`, for every sample exactly
       once. The default is `"repeat"` when shuffling, else `"uneven"`.
     """
+
+    _is_accelerate_prepared = for_accelerate.PreparedWhenAsked()
+    pin_memory_device = for_accelerate.GuardedFromCopying()
 
     def __init__(
         self,
@@ -109,6 +121,12 @@ class DataLoader(data.DataLoader[T_co], Loader):
         )
         is_iterable = isinstance(dataset, data.IterableDataset)
         is_map = hasattr(dataset, "__getitem__") and not is_iterable
+        given_back: Any = batch_sampler
+        if isinstance(getattr(given_back, "sampler", None), Unsplit):  # as by Lightning's predict
+            if is_map:
+                distributed = False
+            else:
+                batch_size, batch_sampler = given_back.batch_size, None
         has_sampler = sampler is not None or batch_sampler is not None
         source = None if is_map or is_iterable else _other_source(dataset, has_sampler)
         if has_sampler and distributed:
@@ -168,6 +186,11 @@ class DataLoader(data.DataLoader[T_co], Loader):
         if distributed and has_group():
             self._engine.agree(self._agreed_config())
 
+    def __iter__(self) -> Any:
+        if fit := for_lightning.fit_training_on(self):
+            for_lightning.resume_in_fit(self, fit)
+        return super().__iter__()
+
     def __len__(self) -> int:
         if self._extras.source or len(self._extras.ranks.guess()) > 1:
             return self._config().batch_count()
@@ -188,14 +211,18 @@ class DataLoader(data.DataLoader[T_co], Loader):
 
         It is plain data, unless the states of your own sampler or dataset are not.
         """
-        return self._engine.state_dict(self._agreed_config(self._engine.is_sampled()))
+        if fit := for_lightning.fit_training_on(self):
+            return for_lightning.state_in_fit(self, fit)
+        return self._state_at(None)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next `iter()` give the rest of the saved epoch."""
         if isinstance(state, dict) and not state:  # as torchdata's takes it
             return
+        state = this_ranks(state)
         is_sampled = self._extras.has_sampler or not is_seeded(state)
         self._engine.load_state_dict(self._agreed_config(is_sampled, not is_sampled), state)
+        self._extras.loaded = state if for_lightning.KEY in state else None
         if not is_sampled:
             self._use_seeded_order()
 
@@ -203,7 +230,15 @@ class DataLoader(data.DataLoader[T_co], Loader):
         """Workers beyond the CPUs cost no shared memory here, so there is nothing to warn of."""
 
     def _get_iterator(self) -> Any:
-        return LoaderIterator(self, self._engine, DataLoader._epoch_config)
+        is_in_fit = for_lightning.fit_training_on(self)
+        cls = for_lightning.RememberingIterator if is_in_fit else LoaderIterator
+        return cls(self, self._engine, DataLoader._epoch_config)
+
+    def _state_at(self, moment: Progress | None) -> dict[str, Any]:
+        is_sampled = (
+            bool(moment.generators) and not moment.finished if moment else self._engine.is_sampled()
+        )
+        return self._engine.state_dict(self._agreed_config(is_sampled), moment)
 
     # From attributes to the engine's config.
 
@@ -274,16 +309,18 @@ class DataLoader(data.DataLoader[T_co], Loader):
         if not isinstance(self.dataset, data.IterableDataset) and (
             extras.shuffle or extras.is_unsplit
         ):
-            sampler = SeededSampler(self._config(), self._engine, extras.ranks)
+            cls = SeededSampler if extras.has_own_seed or extras.is_unsplit else SeededShuffle
+            sampler = cls(self._config(), self._engine, extras.ranks)
             self._show_sampler(Unsplit(sampler) if extras.is_unsplit else sampler)
 
     def _show_sampler(self, sampler: Any) -> None:
         """torch refuses to have these assigned."""
         batches = self.batch_sampler
         if type(batches) is data.BatchSampler and batches.sampler is self.sampler:
-            vars(self)["batch_sampler"] = data.BatchSampler(
-                sampler, batches.batch_size, batches.drop_last
-            )
+            batches = data.BatchSampler(sampler, batches.batch_size, batches.drop_last)
+            # Once it has skipped batches, the Trainer tells the epoch only to this.
+            vars(batches)["set_epoch"] = sampler.set_epoch
+            vars(self)["batch_sampler"] = batches
         vars(self)["sampler"] = sampler
 
 

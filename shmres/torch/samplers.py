@@ -16,6 +16,7 @@ from shmres.loader.engine import Engine
 from shmres.loader.generators import is_generator
 from shmres.loader.progress import Progress
 from shmres.loader.routes.orders import SeededOrders
+from shmres.torch import callers
 from shmres.torch.ranks import JobRanks, has_group
 from shmres.torch.workers import seed_data_pipe
 
@@ -135,7 +136,17 @@ class SeededSampler(data.Sampler[int]):
             yield from keys
 
     def set_epoch(self, epoch: int) -> None:
-        self._engine.choose_epoch(epoch)
+        # Fabric counts from 0 in every run, which would throw away a loaded state.
+        if getattr(callers.fabric_wrapper(), "_engine", None) is not self._engine:
+            self._engine.choose_epoch(epoch)
+
+    @property
+    def epoch(self) -> int:
+        return self._engine.next_epoch
+
+
+class SeededShuffle(SeededSampler, data.RandomSampler):
+    """One whose seed may differ between ranks. By its class, Lightning knows to replace it."""
 
 
 class Unsplit(data.DistributedSampler[Any]):

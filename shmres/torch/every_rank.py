@@ -1,0 +1,27 @@
+"""A state that holds every rank's, for frameworks that keep only one rank's."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from shmres.torch.ranks import rank_in_group
+
+_KEY = "of every rank"
+
+
+def with_every_ranks(state: dict[str, Any], own_keys: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Every rank must call it. A distributed loader's states differ only in `own_keys`."""
+    everyone: list[Any] = [None] * rank_in_group()[1]
+    if len(everyone) == 1:
+        return state
+    is_shared = len(state["nodes of ranks"]) > 1
+    dist.all_gather_object(everyone, {key: state[key] for key in own_keys} if is_shared else state)
+    return state | {_KEY: everyone}
+
+
+def this_ranks(state: Any) -> Any:
+    """With another number of ranks, all get that of the rank that saved it."""
+    rank, ranks = rank_in_group()
+    if isinstance(state, dict) and len(state.get(_KEY, ())) == ranks:
+        return state | state[_KEY][rank]
+    return state
