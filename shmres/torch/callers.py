@@ -11,14 +11,14 @@ _LIGHTNINGS = "lightning.pytorch", "pytorch_lightning"
 _FABRICS = "lightning.fabric", "lightning_fabric"
 
 
-def fit_loop() -> Any:
-    """The loop of Lightning's `fit`, if this call comes from it."""
-    return _calling(_LIGHTNINGS, "loops.fit_loop", "_FitLoop")
+def fit_loop(method: str) -> Any:
+    """The loop of Lightning's `fit`, if this call comes from that method of it. "" is any."""
+    return _calling(_LIGHTNINGS, "loops.fit_loop", f"_FitLoop.{method}")
 
 
 def fabric_wrapper() -> Any:
     """What Fabric has put around a loader, if this call comes from it."""
-    return _calling(_FABRICS, "wrappers", "_FabricDataLoader")
+    return _calling(_FABRICS, "wrappers", "_FabricDataLoader.")
 
 
 def reader_of_attribute() -> tuple[str, dict[str, Any]]:
@@ -29,10 +29,10 @@ def reader_of_attribute() -> tuple[str, dict[str, Any]]:
     return name, dict(frame.f_locals) if name.startswith("accelerate.") else {}
 
 
-def _calling(packages: tuple[str, ...], module: str, cls: str) -> Any:
+def _calling(packages: tuple[str, ...], module: str, prefix: str) -> Any:
     modules = {f"{package}.{module}" for package in packages} & sys.modules.keys()
     for frame in itertools.islice(_frames(), 32) if modules else ():
-        is_method = frame.f_code.co_qualname.startswith(f"{cls}.")
+        is_method = frame.f_code.co_qualname.startswith(prefix)
         if is_method and frame.f_globals.get("__name__") in modules:
             return frame.f_locals.get("self")
     return None

@@ -211,7 +211,7 @@ class DataLoader(data.DataLoader[T_co], Loader):
 
         It is plain data, unless the states of your own sampler or dataset are not.
         """
-        if fit := for_lightning.fit_training_on(self):
+        if fit := for_lightning.fit_training_on(self, "on_save_checkpoint"):
             return for_lightning.state_in_fit(self, fit)
         return self._state_at(None)
 

@@ -40,24 +40,23 @@ class RememberingIterator(LoaderIterator):
         self.moments.clear()
 
 
-def fit_training_on(loader: "DataLoader[Any]") -> Any:
+def fit_training_on(loader: "DataLoader[Any]", method: str = "") -> Any:
     """Lightning's loop, if it is calling and this is one of its training loaders."""
-    fit = callers.fit_loop()
+    fit = callers.fit_loop(method)
     return fit if fit and any(one is loader for one in internals.loaders_of_fit(fit)) else None
 
 
 def state_in_fit(loader: "DataLoader[Any]", fit: Any) -> dict[str, Any]:
     """Lightning makes a checkpoint on every rank, so the first one's can hold them all."""
     batches, epochs = fit.epoch_loop.batch_progress, fit.epoch_progress.current
-    unused = batches.total.ready > batches.total.processed and sys.exception() is not None
-    is_over = batches.is_last_batch and not unused
-    is_reading_ahead = internals.fit_reads_ahead(fit) and not batches.is_last_batch
+    is_within_a_step = batches.current.ready > batches.current.processed
+    is_over = batches.is_last_batch and not is_within_a_step
     moments, moment = loader._extras.moments, loader._engine.moment()
     if is_over:
         # A sampler's generators are put back as they are now, so only its own state must be run on.
         kept = moment.generators if moment.place.sampler.snapshot else []
         moment = dataclasses.replace(moment, finished=True, generators=kept)
-    elif ahead := min(len(moments), unused + is_reading_ahead):
+    elif ahead := min(len(moments), is_within_a_step + internals.fit_reads_ahead(fit)):
         moment = moments[-ahead]
     state = loader._state_at(moment)
     state[KEY] = {
@@ -76,7 +75,7 @@ def resume_in_fit(loader: "DataLoader[Any]", fit: Any) -> None:
     state = this_ranks(extras.loaded or _unused_state(loader, fit))
     saved = state.get(KEY)
     if not saved or saved["batches"] != fit.epoch_loop.batch_progress.total.processed:
-        moment = loader._engine.moment()
+        extras.loaded, moment = None, loader._engine.moment()
         if fit.is_resuming and not (moment.was_loaded or moment.has_run):
             _tell_samplers(loader, epochs.processed)
         return

@@ -3,12 +3,14 @@
 import functools
 import itertools
 import logging
+import pickle
 import warnings
 
 import lightning
+import pytest
 import torch
 from datasets.distributed import split_dataset_by_node
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
 from parts import (
     FOLDER,
     LOADERS,
@@ -213,6 +215,40 @@ def check_a_run_stopped_by_max_steps_goes_on_with_its_epoch():
         same(([batch for _, batch in rest[0]], rest[1]), ([b for _, b in whole[0][3:]], whole[1]))
 
 
+def check_the_step_that_failed_is_taken_again():
+    def fail_at(step, trainer, *_):
+        if trainer.global_step == step:
+            raise ZeroDivisionError
+
+    for make in (
+        lambda: DataLoader(Samples(24), 3, shuffle=True),
+        lambda: DataLoader(Stream(size=24 // RANKS), 3),
+    ):
+        seen, final = fit(make)
+        for done in (len(seen) // EPOCHS + 1, len(seen) // EPOCHS - 1):
+            folder = next(_folders)
+            failure = LambdaCallback(on_train_batch_start=functools.partial(fail_at, done))
+            with pytest.raises(ZeroDivisionError):
+                fit(make, callbacks=[failure, OnExceptionCheckpoint(folder)])
+            same(fit(make, folder / "on_exception.ckpt"), (seen[done:], final), done)
+
+
+def check_resuming_two_loaders_of_which_one_cycles():
+    class Both(Model):
+        def training_step(self, batches, number):
+            joined = {key: torch.cat([one[key] for one in batches]) for key in batches[0]}
+            return super().training_step(joined, number)
+
+        def on_train_batch_start(self, *_):
+            if RANK == 0:  # Outside a checkpoint, it must not wait for the others.
+                self.trainer.train_dataloader[0].state_dict()
+
+    def make():
+        return [DataLoader(Samples(size), 2, shuffle=True) for size in (20, 8)]
+
+    resumes(make, cls=Both)
+
+
 def check_a_reader_is_split_once_and_resumes():
     def make(**options):
         return DataLoader(reader, 4, records_transform=as_samples, distributed=True, **options)
@@ -244,6 +280,11 @@ def check_resuming_under_max_steps():
 def check_resuming_with_a_new_loader_for_each_epoch():
     make = functools.partial(DataLoader, Samples(), 4, shuffle=True, seed=5)
     is_reshuffled(resumes(make, reload_dataloaders_every_n_epochs=1))
+
+
+def check_a_loader_that_is_pickled_for_a_spawned_rank_still_follows_its_sampler():
+    make = functools.partial(DataLoader, Samples(), 4, shuffle=True, seed=1, distributed=True)
+    same(fit(lambda: pickle.loads(pickle.dumps(make())), is_inside=False), fit(make))
 
 
 def check_outside_lightning_the_last_batch_leaves_an_empty_rest():
