@@ -1,9 +1,11 @@
 """Sources for the loader's tests, in a module that spawned workers can import."""
 
+import contextlib
 import os
 import random
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -70,3 +72,22 @@ def die_at_77(sample):
 
 def fail_at_77(sample):
     return 1 // 0 if sample == 77 else sample
+
+
+def pictures(index):
+    """Large enough that a batch of them is viewed in place."""
+    return np.full(40_000, index % 251, "uint8"), index
+
+
+def arena_files():
+    """Descriptors of this process's arenas, through which to see their memory after they close."""
+    found = []
+    for link in list(Path("/proc/self/fd").iterdir()):
+        with contextlib.suppress(FileNotFoundError):
+            if "memfd:shmres batches" in os.readlink(link):
+                found.append(int(link.name))
+    return found
+
+
+def bytes_in(descriptors):
+    return sum(os.fstat(fd).st_blocks * 512 for fd in descriptors)

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from shmres.cli.inventory import survey
 from shmres.cli.output import plain
+from shmres.store.cgroups import cgroup_folders
 from shmres.store.identity import DIRECTORY
 from shmres.store.line import counted
 
@@ -91,16 +92,8 @@ def memory_limit(root: Path, free: int) -> Finding:
 
 
 def _limit_files(root: Path) -> list[Path]:
-    """Of this process's cgroup and those above it, in either version of cgroups."""
-    files = []
-    for controllers, group in re.findall(
-        r"^\d+:(.*?):(/.*)", _read(root / "proc/self/cgroup"), re.M
-    ):
-        if controllers == "" or "memory" in controllers.split(","):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            mount = root / "sys/fs/cgroup" / controllers
-            files += [mount / up.relative_to("/") / name for up in Path(group, name).parents]
-    return files
+    names = "memory.max", "memory.limit_in_bytes"
+    return [folder / name for folder in cgroup_folders(root, "memory") for name in names]
 
 
 def remove_ipc(root: Path, uid: int) -> Finding:

@@ -3,26 +3,15 @@
 import contextlib
 import math
 import os
-import re
 from pathlib import Path
+
+from shmres.store.cgroups import cgroup_folders
 
 
 def available_cpus(root: Path = Path("/")) -> int:
     """Those that it may run on, or its cgroup's quota if that is less."""
-    quotas = [math.ceil(quota) for folder in _groups(root) if (quota := _quota(folder))]
+    quotas = [math.ceil(quota) for folder in cgroup_folders(root, "cpu") if (quota := _quota(folder))]
     return min([len(os.sched_getaffinity(0)), *quotas])
-
-
-def _groups(root: Path) -> list[Path]:
-    """This process's cgroup and those above it, in either version of cgroups."""
-    folders = []
-    with contextlib.suppress(OSError):
-        text = (root / "proc/self/cgroup").read_text(errors="replace")
-        for controllers, group in re.findall(r"^\d+:(.*?):/(.*)", text, re.M):
-            if controllers == "" or "cpu" in controllers.split(","):
-                mount = root / "sys/fs/cgroup" / controllers
-                folders += [mount / up for up in Path(group, "file").parents]
-    return folders
 
 
 def _quota(folder: Path) -> float | None:

@@ -67,17 +67,28 @@ def _as_columns(samples: list[Any]) -> Any:
 
 def stack_into_the_arena() -> None:
     """In a worker. Entries that the program has put in the map itself are left alone."""
-    functions, for_tensors, for_arrays = internals.collate_functions()
-    if functions.get(torch.Tensor) is for_tensors:
-        functions[torch.Tensor] = _stack_tensors
-        if functions.get(np.ndarray) is for_arrays:
-            functions[np.ndarray] = _stack_arrays
+    functions = internals.collate_map()
+    for cls, kind, ours in [
+        (torch.Tensor, "tensor", _stack_tensors),
+        (np.ndarray, "numpy_array", _stack_arrays),
+        (int, "int", _stack_numbers),
+        (float, "float", _stack_numbers),
+    ]:
+        if functions.get(cls) is internals.own_collate_function(kind):
+            functions[cls] = ours
+
+
+def _stack_numbers(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    if (array := stacking.as_numbers(batch)) is not None:
+        return torch.from_numpy(array)
+    kind = "float" if isinstance(batch[0], float) else "int"
+    return internals.own_collate_function(kind)(batch, collate_fn_map=collate_fn_map)
 
 
 def _stack_tensors(batch: Any, *, collate_fn_map: Any = None) -> Any:
     first = batch[0]
     if not is_plain_memory(first, torch):
-        return internals.collate_functions()[1](batch, collate_fn_map=collate_fn_map)
+        return internals.own_collate_function("tensor")(batch, collate_fn_map=collate_fn_map)
     shape, size = (len(batch), *first.shape), first.nbytes
     buffer = stacking.block(len(batch) * size) if type(first) is torch.Tensor else None
     if buffer is None:
@@ -91,4 +102,4 @@ def _stack_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
     is_quick = is_ours and batch[0].dtype in _TORCH_TAKES
     if is_quick and (stacked := stacking.stack_arrays(batch)) is not None:
         return torch.from_numpy(stacked)
-    return internals.collate_functions()[2](batch, collate_fn_map=collate_fn_map)
+    return internals.own_collate_function("numpy_array")(batch, collate_fn_map=collate_fn_map)

@@ -19,7 +19,7 @@ _ARGUMENTS = {
 _NEEDED = {
     "dataloader": ("_BaseDataLoaderIter", "DataLoader._get_iterator", "DataLoader._index_sampler"),
     "_utils.worker": ("WorkerInfo", "_worker_info", "_generate_state"),
-    "_utils.collate": ("default_collate_fn_map", "collate_tensor_fn", "collate_numpy_array_fn"),
+    "_utils.collate": ("default_collate_fn_map", *(f"collate_{kind}_fn" for kind in ("tensor", "numpy_array", "int", "float"))),
     "_utils.pin_memory": ("pin_memory",),
 }
 
@@ -70,10 +70,15 @@ def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
     )
 
 
-def collate_functions() -> tuple[dict[Any, Any], Any, Any]:
-    """The map that `default_collate` follows, and torch's own entries for tensors and arrays."""
-    module = _module("_utils.collate")
-    return module.default_collate_fn_map, module.collate_tensor_fn, module.collate_numpy_array_fn
+def collate_map() -> dict[Any, Any]:
+    """The one that `default_collate` follows."""
+    functions: dict[Any, Any] = _module("_utils.collate").default_collate_fn_map
+    return functions
+
+
+def own_collate_function(kind: str) -> Any:
+    """torch's own entry of that map, for "tensor", "numpy_array", "int" or "float"."""
+    return getattr(_module("_utils.collate"), f"collate_{kind}_fn")
 
 
 def pin_function() -> Callable[..., Any]:

@@ -1,7 +1,8 @@
 """Python values as a pickle and, apart from it, the bytes of their arrays and CPU tensors.
 
 Those bytes are neither copied nor shared here, so the caller can put them where it likes, and a
-stored value does not depend on its sender staying alive.
+stored value does not depend on its sender staying alive. Stored pickles name the functions here and in
+`tensors` that rebuild them, so those keep their names and arguments.
 """
 
 import bisect
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from shmres._core.elements.plain import Memory, dumps_plain, loads_plain
 from shmres.values import tensors
 from shmres.values.convert import Array
 
@@ -22,6 +24,8 @@ _THIN, _WIDE = 16, 1 << 20
 
 def dumps(value: Any) -> tuple[bytes, list[memoryview]]:
     """The pickle, and flat views of the memory that it refers to."""
+    if plain := dumps_plain(value, sys.modules.get("torch")):
+        return plain
     pickler = _Pickler(value, None)
     if pickler.is_spread or len(pickler.spans) > 1:
         regions = _Regions(pickler.spans)
@@ -30,22 +34,15 @@ def dumps(value: Any) -> tuple[bytes, list[memoryview]]:
     return pickler.file.getvalue(), [buffer.raw() for buffer in pickler.buffers]
 
 
-def loads(data: Any, buffers: Iterable[Any] = ()) -> Any:
+def loads(data: bytes, buffers: Iterable[Any] = ()) -> Any:
     """Its arrays and tensors view `buffers`, which must be writable."""
-    return pickle.loads(data, buffers=buffers)
-
-
-class _Memory:
-    """Bytes by address. They claim to be writable, or pickle would make the copy read-only."""
-
-    def __init__(self, address: int, size: int, owner: object) -> None:
-        self.owner = owner
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+    if data.startswith(pickle.PROTO):
+        return pickle.loads(data, buffers=buffers)
+    return loads_plain(data, buffers, tensors.tensor_in)
 
 
 def _buffer_at(address: int, size: int, owner: object) -> pickle.PickleBuffer:
-    array: Any = np.asarray(_Memory(address, size, owner))
-    return pickle.PickleBuffer(array)
+    return pickle.PickleBuffer(Memory(address, size, owner))
 
 
 class _Regions:
@@ -136,10 +133,9 @@ def _reduce_array(array: Array) -> Any:
     order = "F" if array.flags.fnc else "C"
     array = np.asarray(array, order=order)  # type: ignore[call-overload]
     flat = array.reshape(-1, order=order).view(np.uint8)
-    if not flat.flags.writeable:
-        flat = np.asarray(_Memory(flat.ctypes.data, flat.size, flat))
+    buffer = _buffer_at(flat.ctypes.data, flat.size, flat)
     name = dtype.str if dtype.isbuiltin == 1 else dtype
-    return np.ndarray, (array.shape, name, pickle.PickleBuffer(flat), 0, None, order)
+    return np.ndarray, (array.shape, name, buffer, 0, None, order)
 
 
 def _tensor(region: tuple[Any], offset: int, dtype: str, shape: Any, strides: Any) -> Any:

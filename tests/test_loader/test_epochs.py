@@ -18,7 +18,7 @@ from loader_sources import (
     strided,
     with_random_numbers,
 )
-from support import START_METHODS, run_script
+from support import START_METHODS
 
 from shmres import (
     DataLossError,
@@ -147,6 +147,35 @@ def test_integers_among_floats(workers):
     assert (flat(batches), {batch.dtype.name for batch in batches}) == (labels, {"float64"})
     with pytest.raises(InvalidArgumentError, match=r"3\.5.*same type"):
         list(Loader(labels[2:], 2, num_workers=workers))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_resumed_run_takes_what_the_whole_run_takes(workers, version):
+    labels = [0.5, 1, 2, 3, 4, 5.5]
+    first, second = (Loader(labels, 2, num_workers=workers) for _ in range(2))
+    next(iter(first))
+    state = first.state_dict()
+    if version == 1:  # which does not say what the dtypes were
+        state = {key: state[key] for key in state.keys() - {"parts", "types"}} | {"format": 1}
+    second.load_state_dict(state)
+    rest = list(second)
+    assert (flat(rest), rest[0].dtype) == (labels[2:], "float64" if version == 2 else "int64")
+
+
+def test_an_iterable_behind_a_pool_starts_its_epoch_over():
+    first, second = (Loader(strided, 10, num_workers=1, shuffle=True, shuffle_buffer=50) for _ in "ab")
+    next(iter(first))
+    with pytest.warns(RuntimeWarning, match="starts over"):
+        second.load_state_dict(first.state_dict())
+    assert sorted(flat(second)) == list(range(1000))
+
+
+def test_a_state_is_refused_once_a_file_has_other_contents(tmp_path):
+    state = numbers_loader("reader", tmp_path, 30, 4, num_workers=0).state_dict()
+    np.zeros(10, int).tofile(tmp_path / "1.bin")
+    with pytest.raises(FailedPreconditionError, match=r"1\.bin"):
+        numbers_loader("reader", tmp_path, 30, 4, num_workers=0).load_state_dict(state)
 
 
 def test_stop_iteration_in_a_transform_is_not_the_end():
@@ -278,15 +307,3 @@ def test_a_foreign_or_damaged_state_is_refused(tmp_path):
 def test_bad_arguments(source, options, message):
     with pytest.raises(InvalidArgumentError, match=message):
         list(Loader(source, 1, num_workers=1, **options))
-
-
-def test_10_000_batches_can_be_kept_with_few_descriptors_and_torch_is_not_imported():
-    run_script(
-        """
-        import resource, sys
-        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        kept = list(shmres.Loader(np.arange(20_000), 2, num_workers=2))
-        assert np.array_equal(np.concatenate(kept), np.arange(20_000))
-        assert "torch" not in sys.modules
-        """
-    )

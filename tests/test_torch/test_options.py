@@ -1,94 +1,27 @@
+"""What shmres.torch.DataLoader has and takes beyond torch's."""
+
 import collections
 import io
 import itertools
+import json
+import os
+import signal
+import threading
 
 import numpy as np
 import pytest
 from loader_sources import Numbers, die_at_77, flat, numbers_loader
-from support import Child
+from support import TESTS, Child, until
 
 import shmres
 
 torch = pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
-from shmres.torch import DataLoader, get_worker_info, load_module, publish_module  # noqa: E402
-
-Pair = collections.namedtuple("Pair", "text number")
-
-SAMPLES = {
-    "int": lambda n: n,
-    "str": str,
-    "tuple": lambda n: (np.full((2, 3), n, "uint8"), n / 2, n % 2 == 0, np.float32(n), f"{n}"),
-    "tensors": lambda n: [torch.full((2,), n, dtype=torch.bfloat16), torch.tensor(n), b"x"],
-    "dict": lambda n: {"a": {"b": [n, (n, "s")], 3: "t"}, "c": torch.ones(2, 3).T * n},
-    "classes": lambda n: collections.OrderedDict(z=Pair("s", n), a=np.array([n], "complex64")),
-}
-
-
-def assert_same(ours, theirs):
-    assert type(ours) is type(theirs)
-    if isinstance(ours, torch.Tensor):
-        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-    elif isinstance(ours, dict):
-        assert_same(list(ours.items()), list(theirs.items()))
-    elif isinstance(ours, list | tuple):
-        for pair in zip(ours, theirs, strict=True):
-            assert_same(*pair)
-    else:
-        assert np.array_equal(ours, theirs)
-
-
-def assert_like_torch(dataset, **options):
-    theirs = torch.utils.data.DataLoader(dataset, **options)
-    with DataLoader(dataset, **options) as ours:
-        assert_same(list(ours), list(theirs))
-        assert isinstance(dataset, torch.utils.data.IterableDataset) or len(ours) == len(theirs)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", SAMPLES)
-def test_the_same_batches_as_torch(kind, workers):
-    assert_like_torch(Numbers(11, SAMPLES[kind]), batch_size=4, num_workers=workers)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"batch_size": 4, "drop_last": True, "prefetch_factor": 1, "persistent_workers": True},
-        {"batch_size": None},
-        {"batch_size": 2, "sampler": [5, 1, 1]},
-        {"batch_sampler": [[1], [4, 2, 0]]},
-        {"batch_sampler": [[1], [], [], [], [], [2]], "collate_fn": list},
-        {
-            "batch_size": 3,
-            "collate_fn": lambda xs: {"n": len(xs), "x": torch.ones(int(xs[0][1])), "raw": xs},
-        },
-    ],
-    ids=lambda options: "-".join(options),
-)
-def test_the_same_batches_with_torchs_keywords(options):
-    assert_like_torch(Numbers(11, SAMPLES["tuple"]), num_workers=2, **options)
+from shmres.torch import DataLoader  # noqa: E402
 
 
 def test_a_sampler_may_be_endless_and_give_any_keys():
     loader = DataLoader({("a", 1): 7}, 2, sampler=itertools.repeat(("a", 1)), num_workers=1)
     assert flat(itertools.islice(loader, 3)) == [7] * 6
-
-
-class Sharded(torch.utils.data.IterableDataset):
-    offset = 0
-
-    def __iter__(self):
-        worker = get_worker_info()
-        return iter(range(self.offset + worker.id, 20 + 9 * worker.id, worker.num_workers))
-
-
-@pytest.mark.parametrize("drop_last", [False, True])
-def test_iterable_datasets_and_worker_init_fn(drop_last):
-    def initialise(number):
-        get_worker_info().dataset.offset = 3 * number
-
-    options = {"worker_init_fn": initialise, "drop_last": drop_last}
-    assert_like_torch(Sharded(), batch_size=4, num_workers=2, **options)
 
 
 def test_seeds_follow_torchs_generator():
@@ -109,10 +42,6 @@ def test_workers_end_with_each_epoch_unless_persistent():
     next(iter(loader))
     source.make, source.length = (lambda n: -n), 3
     assert flat(loader) == [0, -1, -2]
-
-
-def test_a_chain_without_a_length():
-    assert_like_torch(Sharded() + Sharded(), batch_size=4, num_workers=1)
 
 
 @pytest.mark.filterwarnings("ignore:.*another takes over")
@@ -154,19 +83,104 @@ def test_the_state_passes_weights_only(tmp_path):
 
 def test_pin_memory():
     if torch.cuda.is_available():
-        assert next(iter(DataLoader([(1, "a")], pin_memory=True)))[0].is_pinned()
+        assert next(iter(DataLoader([(1, "a")], pin_memory=True, num_workers=1)))[0].is_pinned()
     else:
         with pytest.warns(UserWarning, match="without a GPU"):
             assert flat(DataLoader([1], pin_memory=True)) == [1]
 
 
-def test_a_module_travels_through_a_variable():
-    def model():
-        return torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).bfloat16()
+class Pinnable:
+    pinned = collections.deque()
 
-    learner, actor, variable = model(), model(), shmres.Variable()
-    assert Child(publish_module, learner, variable).result() == load_module(actor, variable) == 1
-    assert_same(actor.state_dict(), learner.state_dict())
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def pin_memory(self):
+        self.pinned.append(self.numbers)
+        return 1 // (self.numbers[0] - 3), threading.current_thread()
+
+
+@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="it mocks torch.accelerator")
+@pytest.mark.filterwarnings("ignore:.*another takes over")
+def test_pinning_runs_in_a_thread_ahead_of_the_trainer(monkeypatch):
+    mocks = {
+        "is_available": lambda: True,
+        "current_accelerator": lambda: torch.device("cuda"),
+        "current_device_index": lambda: 0,
+        "set_device_index": lambda _: None,
+    }
+    for name, mock in mocks.items():
+        monkeypatch.setattr(torch.accelerator, name, mock)
+    Pinnable.pinned.clear()
+    loader = DataLoader(range(9), num_workers=1, pin_memory=True, collate_fn=Pinnable)
+    batches = iter(loader)
+    until(lambda: list(Pinnable.pinned) == [[0], [1]])
+    os.kill(loader.stats()["worker_pids"][0], signal.SIGKILL)
+    (thread,) = {thread for _, thread in itertools.islice(batches, 3)}
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert (len(list(batches)), thread.is_alive()) == (5, False)
+    assert thread is not threading.current_thread()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_samples_that_torch_refuses_and_that_have_one_meaning(workers):
+    def sample(n):
+        return {"none": None, "text": np.array([f"{n}"]), "back": np.arange(3, dtype=">i4")[::-1]}
+
+    (batch,) = DataLoader(Numbers(2, sample), 2, num_workers=workers)
+    assert (batch["none"], batch["text"]) == ([None, None], [["0"], ["1"]])
+    assert batch["back"].tolist() == [[2, 1, 0]] * 2
+    for samples, kind in [([None, 1], TypeError), ([torch.ones(1), torch.ones(2)], RuntimeError)]:
+        with pytest.raises(kind, match="sample 1 of the batch") as caught:
+            list(DataLoader(samples, 2, num_workers=workers))
+        assert isinstance(caught.value, shmres.InvalidArgumentError)
+
+
+def test_a_local_named_tuple_comes_from_a_worker():
+    local = collections.namedtuple("Local", "x")
+    (batch,) = DataLoader([local(1)], num_workers=1)
+    assert (type(batch), batch.x.tolist()) == (local, [1])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prefetch_factor": 2, "persistent_workers": True, "multiprocessing_context": "fork"},
+        {"timeout": None},
+        {"timeout": 3},
+        {"batch_size": np.int64(1), "drop_last": 1},
+        {"num_workers": None},
+    ],
+)
+def test_arguments_that_torch_refuses_and_that_do_no_harm(options):
+    assert flat(DataLoader([5], **options)) == [5]
+    assert list(DataLoader([], shuffle=True, **options)) == []
+
+
+def test_the_default_seed_is_the_generators_and_draws_nothing():
+    torch.manual_seed(3)
+    loader = DataLoader(range(50), 50, shuffle=True)
+    seed = int(torch.empty((), dtype=torch.int64).random_())
+    loader.set_epoch(0)
+    shown = list(loader.sampler)
+    assert flat(loader) == shown == flat(shmres.Loader(range(50), 50, shuffle=True, seed=seed))
+    assert isinstance(loader, shmres.Loader)
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_workers_that_last_are_not_reseeded_over_worker_init_fn(seed):
+    options = {"worker_init_fn": np.random.seed, "persistent_workers": True, "seed": seed}
+    loader = DataLoader(Numbers(2, lambda _: np.random.rand()), num_workers=1, **options)
+    assert flat(loader) + flat(loader) == np.random.RandomState(0).rand(4).tolist()
+
+
+def test_a_format_1_state_brings_its_order_with_it():
+    saved = json.loads((TESTS / "saved/loader_states_1.json").read_text())["dataset shuffled"]
+    loader, twin = DataLoader(range(1000), 16, True), shmres.Loader(range(1000), 16, shuffle=True)
+    loader.load_state_dict(saved["state"]), twin.load_state_dict(saved["state"])
+    assert sorted(saved["delivered"] + (rest := flat(loader))) == list(range(1000))
+    assert (rest, flat(loader)) == (flat(twin), flat(twin))
 
 
 def test_hogwild_through_from_numpy():

@@ -1,42 +1,84 @@
 """Small values of the exact built-in types, for which pickle's setup costs more than their work.
 
 A value is a byte for its type, and then an int64, a float64, or a 16-bit count of the bytes, items
-or pairs that follow.
+or pairs that follow. An array or a tensor is the name of its dtype and its shape, as such values;
+its bytes are the next of the buffers that travel apart.
 """
 
+import numpy as np
+
+cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
-from libc.stdint cimport int64_t, uint8_t, uint16_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uintptr_t
 from libc.string cimport memcpy
 
-cdef enum:
-    NONE, FALSE, TRUE, INT, FLOAT, TEXT, BYTES, LIST, TUPLE, DICT   # stored, so never renumbered
+cnp.import_array()
+
+cdef enum:      # These are stored, and so never renumbered.
+    NONE, FALSE, TRUE, INT, FLOAT, TEXT, BYTES, LIST, TUPLE, DICT, ARRAY, TENSOR
 
 cdef enum:
     MOST_BYTES = 4096
     MOST_CONTAINERS = 32    # which also bounds the depth
+    MOST_BUFFERS = 64
 
 cdef struct Writer:
     char[MOST_BYTES] data
     size_t size
     void* containers[MOST_CONTAINERS]
     int container_count
+    void* memories          # a list; NULL if arrays and tensors are not wanted
+    void* torch
 
 cdef struct Reader:
     const char* at
     size_t left
+    void* buffers           # an iterator, or NULL
+    void* tensor_in
+
+
+cdef class Memory:
+    """Bytes by address. They claim to be writable, or pickle would make their copy read-only."""
+
+    cdef char* data
+    cdef size_t size
+    cdef object owner
+
+    def __init__(self, uintptr_t address, size_t size, owner):
+        self.data, self.size, self.owner = <char*>address, size, owner
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.size, False, flags)
+
+
+def dumps_plain(value, torch):
+    """The encoding and the buffers of a plain value that may hold arrays and tensors, or None."""
+    cdef Writer writer
+    cdef list memories = []
+    writer.size = writer.container_count = 0
+    writer.memories, writer.torch = <void*>memories, <void*>torch
+    if put(&writer, value):
+        return writer.data[:writer.size], [memoryview(memory) for memory in memories]
+
+
+def loads_plain(bytes data, buffers, tensor_in):
+    remaining = iter(buffers)
+    cdef Reader reader = Reader(data, len(data), <void*>remaining, <void*>tensor_in)
+    return get(&reader, MOST_CONTAINERS)
 
 
 cdef bytes encode_plain(value):
     """None if the value is not small and plain."""
     cdef Writer writer
-    writer.size = writer.container_count = 0
+    writer.size, writer.container_count, writer.memories = 0, 0, NULL
     return PyBytes_FromStringAndSize(writer.data, writer.size) if put(&writer, value) else None
 
 
 cdef bint put(Writer* writer, value) except -1:
-    cdef type cls = type(value)
+    cls = type(value)
     cdef uint8_t code
     cdef int overflow = 0
     cdef int64_t integer
@@ -54,7 +96,9 @@ cdef bint put(Writer* writer, value) except -1:
         return append(writer, &code, 1)
     if cls is bytes:
         return put_run(writer, BYTES, PyBytes_AS_STRING(value), len(<bytes>value))
-    if not ((cls is dict or cls is list or cls is tuple) and is_new(writer, <void*>value)):
+    if not (cls is dict or cls is list or cls is tuple):
+        return writer.memories != NULL and put_array(writer, value)
+    if not is_new(writer, <void*>value):
         return False
     if not put_count(writer, DICT if cls is dict else LIST if cls is list else TUPLE, len(value)):
         return False
@@ -67,6 +111,45 @@ cdef bint put(Writer* writer, value) except -1:
             if not put(writer, item):
                 return False
     return True
+
+
+cdef bint put_array(Writer* writer, value) except -1:
+    """Only numbers, in the usual strides."""
+    cdef cnp.ndarray array
+    torch = <object>writer.torch
+    if cnp.PyArray_CheckExact(value):
+        array = value
+        return (cnp.PyArray_ISNUMBER(array) and cnp.PyArray_IS_C_CONTIGUOUS(array)
+                and put_memory(writer, Memory(<uintptr_t>array.data, value.nbytes, array))
+                and put_form(writer, ARRAY, array.descr.str, value.shape))
+    if not (torch is not None and type(value) is torch.Tensor and value.is_cpu
+            and value.layout is torch.strided and not (
+                value.is_nested or value.requires_grad or value.is_quantized or value.__dict__
+                or value.is_conj() or value.is_neg())):
+        return False
+    shape, strides = value.shape, value.stride()
+    cdef int64_t usual = 1
+    for axis in range(len(strides) - 1, -1, -1):
+        if strides[axis] != usual:
+            return False
+        usual *= <int64_t>shape[axis]
+    return (put_memory(writer, Memory(value.data_ptr(), value.nbytes, value))
+            and put_form(writer, TENSOR, str(value.dtype), shape))
+
+
+cdef bint put_memory(Writer* writer, Memory new) except -1:
+    """Memory that two share is left to pickle, which keeps it shared."""
+    cdef Memory old
+    for old in <list>writer.memories:
+        if new.data < old.data + old.size and old.data < new.data + new.size:
+            return False
+    (<list>writer.memories).append(new)
+    return new.size and len(<list>writer.memories) <= MOST_BUFFERS
+
+
+cdef bint put_form(Writer* writer, uint8_t code, str dtype, shape) except -1:
+    return (append(writer, &code, 1) and put_text(writer, dtype)
+            and put_count(writer, TUPLE, len(shape)) and all([put(writer, n) for n in shape]))
 
 
 cdef bint is_new(Writer* writer, void* container) noexcept:
@@ -116,7 +199,7 @@ cdef inline bint append(Writer* writer, const void* data, size_t size) noexcept:
 
 cdef object decode_plain(bytes data):
     """The bytes are not trusted: ValueError or TypeError if they are no such value."""
-    cdef Reader reader = Reader(PyBytes_AS_STRING(data), len(data))
+    cdef Reader reader = Reader(PyBytes_AS_STRING(data), len(data), NULL, NULL)
     return get(&reader, MOST_CONTAINERS)
 
 
@@ -133,12 +216,17 @@ cdef object get(Reader* reader, int depth):
     if code == FLOAT:
         memcpy(&number, take(reader, sizeof(number)), sizeof(number))
         return number
+    if code in (ARRAY, TENSOR) and reader.buffers != NULL and depth >= 0:
+        dtype, shape, buffer = get(reader, -1), get(reader, 1), next(<object>reader.buffers)
+        if code == ARRAY:
+            return np.ndarray(shape, dtype, buffer)
+        return (<object>reader.tensor_in)(buffer, 0, dtype, shape, None)
     memcpy(&count, take(reader, sizeof(count)), sizeof(count))
     if code == TEXT:
         return PyUnicode_DecodeUTF8(take(reader, count), count, NULL)
     if code == BYTES:
         return PyBytes_FromStringAndSize(take(reader, count), count)
-    if code > DICT or depth == 0:
+    if code > DICT or depth <= 0:
         raise ValueError("it has an unknown type, or nests too deeply")
     if code != DICT:
         items = [get(reader, depth - 1) for _ in range(count)]

@@ -36,7 +36,7 @@ cdef Lease private_copy(const char* data, uint64_t size)
 # A frame is what a worker sends: a Heading, an Entry for each buffer, the offsets of the blocks
 # that it has freed, the pickle, and the bytes of the small buffers.
 cdef struct Heading:
-    uint64_t worker, task
+    uint64_t worker
     uint64_t buffer_count, freed_count, pickle_bytes
     uint64_t is_reference           # its one buffer holds the real frame, which was too long
 

@@ -1,11 +1,10 @@
+from collections.abc import Callable
 from typing import Any
 
 from shmres._core.base.segment import Segment
 
 class Parcel:
-    @property
-    def task(self) -> int: ...
-    def open(self) -> Any: ...
+    def open(self, loads: Callable[[bytes, list[Any]], Any]) -> Any: ...
 
 class ArenaReader:
     def __init__(self, file: Segment, spare_batches: int) -> None: ...

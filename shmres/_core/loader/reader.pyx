@@ -2,7 +2,6 @@
 
 import functools
 import os
-import pickle
 
 from cpython.bytes cimport PyBytes_AS_STRING
 from libc.stdint cimport int64_t, uint64_t
@@ -28,11 +27,10 @@ cdef set viewed = set()     # the blocks that the program has been given, of all
 cdef class Parcel:
     """A value that has arrived, and is yet to be unpickled."""
 
-    cdef readonly uint64_t task
     cdef bytes pickle
     cdef list leases
 
-    def open(self):
+    def open(self, loads):
         cdef Lease one
         cdef list buffers = []
         for one in self.leases:
@@ -43,7 +41,7 @@ cdef class Parcel:
                     one = private_copy(one.data, one.size)
             buffers.append(one)
         self.leases = None
-        return pickle.loads(self.pickle, buffers=buffers)
+        return loads(self.pickle, buffers)
 
 
 def sender_of(bytes frame):
@@ -102,7 +100,7 @@ cdef class ArenaReader(Owner):
         for index in range(heading.freed_count):
             self.blocks.pop(freed[index], None)
         parcel = Parcel.__new__(Parcel)
-        parcel.task, parcel.pickle, parcel.leases = heading.task, data[:heading.pickle_bytes], []
+        parcel.pickle, parcel.leases = data[:heading.pickle_bytes], []
         data += heading.pickle_bytes
         for index in range(heading.buffer_count):
             if entries[index].capacity:

@@ -26,7 +26,7 @@ cdef struct Row:
     int64_t[2] spare
 
 IDLE, STARTING, UNNUMBERED = -1, -2, -3
-ROW_CELLS = sizeof(Row) // 8
+ROW_CELLS, STREAMED_BYTES = sizeof(Row) // 8, STREAMED_BATCH
 
 
 cdef class Stopwatch:
@@ -116,17 +116,37 @@ def are_alike(arrays):
     return first is not None
 
 
+def as_numbers(values):
+    """An array of them, if all are `float`, or all are `int` and fit 64 bits; else None."""
+    cdef cnp.npy_intp count = len(values), index = 0
+    cdef bint are_floats = type(values[0]) is float
+    cdef int overflow = 0
+    cdef cnp.ndarray array = cnp.PyArray_EMPTY(
+        1, &count, cnp.NPY_FLOAT64 if are_floats else cnp.NPY_INT64, False)
+    for value in values:
+        if type(value) is not (float if are_floats else int) or overflow or index == count:
+            return None
+        if are_floats:
+            (<double*>array.data)[index] = value
+        else:
+            (<int64_t*>array.data)[index] = PyLong_AsLongLongAndOverflow(value, &overflow)
+        index += 1
+    return None if overflow else array
+
+
 def tensor_addresses(tensors, plain):
     """Where their values lie, if all are plain, contiguous and like the first; else None."""
     first = tensors[0]
-    shape, dtype, layout = first.shape, first.dtype, first.layout
+    shape, dtype = first.shape, first.dtype
     cdef list addresses = []
-    for one in tensors:
-        if not (type(one) is plain and one.layout is layout and not one.is_nested
-                and one.dtype is dtype and one.is_cpu and one.shape == shape
-                and one.is_contiguous() and not (one.requires_grad or one.is_neg())):
-            return None
-        addresses.append(one.data_ptr())
+    try:
+        for one in tensors:
+            if not (type(one) is plain and one.dtype is dtype and one.is_cpu and one.shape == shape
+                    and one.is_contiguous() and not (one.requires_grad or one.is_neg())):
+                return None
+            addresses.append(one.data_ptr())
+    except RuntimeError:    # A nested tensor has no shape, and a sparse one no address.
+        return None
     return addresses
 
 

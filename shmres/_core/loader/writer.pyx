@@ -42,19 +42,19 @@ cdef class ArenaWriter(Owner):
         for offset in freed:
             self.forget(self.by_offset[offset])
 
-    def frame(self, uint64_t worker, uint64_t task, bytes pickle, list buffers):
+    def frame(self, uint64_t worker, bytes pickle, list buffers):
         """The message for a pickled value. It empties `buffers`, which must be the last of it."""
         cdef list places = [self.place(buffer) for buffer in buffers]
         buffers.clear()
         places = [self.unshared(place) if type(place) is tuple else place for place in places]
         self.batches += 1
         self.free_stale_blocks()
-        data = pack(Heading(worker, task, 0, 0, 0, False), places, self.freed, pickle)
+        data = pack(Heading(worker, 0, 0, 0, False), places, self.freed, pickle)
         self.freed = []
         if len(data) <= LONGEST_FRAME:
             return data
         block = self.lent_copy(PyBytes_AS_STRING(data), len(data))
-        return pack(Heading(worker, task, 0, 0, 0, True), [(block, len(data))], [], b"")
+        return pack(Heading(worker, 0, 0, 0, True), [(block, len(data))], [], b"")
 
     cdef object place(self, view):
         """A block and a size, or the bytes themselves if they are few."""

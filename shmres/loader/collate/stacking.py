@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from shmres._core.elements import results
-from shmres._core.loader.samples import are_alike, copy_rows, tensor_addresses
+from shmres._core.loader.samples import STREAMED_BYTES, are_alike, as_numbers, copy_rows, tensor_addresses
 from shmres.values.convert import Array
+
+__all__ = ["allocate_with", "as_numbers", "block", "copy_tensors", "empty", "stack_arrays"]
 
 _allocate: Callable[[int], Any] | None = None
 
@@ -31,9 +33,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def copy_tensors(rows: Sequence[Any], batch: Any) -> bool:
-    """Fill a contiguous tensor with them, unless they need torch's own stacking."""
-    if batch.is_complex() or (addresses := tensor_addresses(rows, type(batch))) is None:
-        return False  # A complex one may be a lazy conjugate.
+    """Fill a contiguous tensor with them, unless torch's own stacking is needed or as quick."""
+    if batch.nbytes < STREAMED_BYTES or batch.is_complex():  # which may be a lazy conjugate
+        return False
+    if (addresses := tensor_addresses(rows, type(batch))) is None:
+        return False
     copy_rows(batch.data_ptr(), rows[0].nbytes, addresses)
     return True
 

@@ -111,6 +111,7 @@ class SampledOrders:
             if (keys := next(self._iterator, self)) is self:
                 return None
             keys = keys if self._recipe.is_batched else [keys]
+            keys = list(keys) if type(keys) is list else keys  # The sampler may use it again.
             drawn, size = 1, len(keys) if isinstance(keys, Sized) else 1
         self._place = SamplerPlace(self._place.snapshot, self._place.since + drawn)
         # Past its end, a sampler's state may already be that of its next epoch.

@@ -11,6 +11,7 @@ from shmres.errors import DeadlineExceededError, ShmresError
 from shmres.loader.bookmark import Reply
 from shmres.queue import FIFOQueue
 from shmres.store.access import detach_quietly
+from shmres.values import pickling
 
 Letter = tuple[int, Any]
 """A worker's slot, and its Parcel; or None, once all that a dead worker sent has come."""
@@ -95,15 +96,14 @@ class PinningInbox(Inbox):
 
 class _Pinned:
     def __init__(self, parcel: Parcel, pin: Callable[[Any], Any]) -> None:
-        self.task = parcel.task
         self._outcome: Reply | Exception
         try:
-            reply = Reply(*parcel.open())
+            reply = Reply(*parcel.open(pickling.loads))
             self._outcome = reply._replace(batch=pin(reply.batch))
         except Exception as error:
             self._outcome = error
 
-    def open(self) -> Reply:
+    def open(self, loads: object) -> Reply:
         if isinstance(self._outcome, Exception):
             raise self._outcome
         return self._outcome

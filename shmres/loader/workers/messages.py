@@ -34,12 +34,6 @@ def _arrived(duplicate: Any) -> ArenaFile:
     return ArenaFile(fd)
 
 
-def pack_order(value: Any) -> Packed:
-    """A copy, which can be sent again whatever the sampler does with its list."""
-    data, buffers = pickling.dumps(value)
-    return data, [bytearray(buffer) for buffer in buffers]
-
-
 def pack_reply(reply: tuple[Any, ...]) -> Packed:
     try:
         return pickling.dumps(tuple(reply))

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -28,7 +27,6 @@ from shmres.loader.workers.messages import BEGIN, FETCH, ArenaFile, Packed, pack
 from shmres.store.access import detach_quietly, segment_of
 from shmres.store.attachment import release_all
 from shmres.store.handle import ResourceHandle
-from shmres.values import pickling
 
 STOPPED = -1
 """In place of the run that the trainer wants."""
@@ -65,6 +63,9 @@ def _settle_in() -> None:
     os.register_at_fork(after_in_child=_heed_signals)
     multiprocessing.current_process().daemon = False  # so that it may start processes
     warnings.filterwarnings("ignore", ".*nothing ever dequeued")
+    with contextlib.suppress(OSError):  # A worker that is given an order waits for a free core,
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:  # instead of taking the trainer's.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)
 
@@ -110,15 +111,15 @@ class _Worker:
         arena, stopwatch = self._arena, self._stopwatch
         try:
             while True:
-                task, kind, order, news = pickle.loads(self._orders.dequeue())
+                kind, order, returned, freed = self._orders.dequeue()
                 if self._meter.cells[WANTED] == STOPPED:
                     return
-                arena.hear(*news)
+                arena.hear(returned, freed)
                 stopwatch.start_work()
                 try:
-                    frame = arena.frame(self._slot, task, *self._answer(kind, order))
+                    frame = arena.frame(self._slot, *self._answer(kind, order))
                 except Exception as error:  # The batch does not pickle, or does not fit.
-                    frame = arena.frame(self._slot, task, *pack_reply(self._failed(error, None)))
+                    frame = arena.frame(self._slot, *pack_reply(self._failed(error, None)))
                 stopwatch.end_work()
                 self._replies.enqueue(frame)
         finally:
@@ -127,9 +128,8 @@ class _Worker:
             if self._feeder:
                 self._feeder.let_go()
 
-    def _answer(self, kind: int, order: Packed) -> Packed:
+    def _answer(self, kind: int, given: Any) -> Packed:
         """Nothing else refers to the batch once this returns, so its blocks can be lent."""
-        given = pickling.loads(*order)
         try:
             if kind == BEGIN:
                 reply = self._begin(given)

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import multiprocessing
 import os
-import pickle
 import signal
 import threading
 import time
@@ -23,7 +22,7 @@ from shmres.loader.recipe import Seat
 from shmres.loader.workers.board import Board
 from shmres.loader.workers.forks import let_go_in_children
 from shmres.loader.workers.inbox import Inbox, PinningInbox
-from shmres.loader.workers.messages import ArenaFile, Packed, pack_order
+from shmres.loader.workers.messages import ArenaFile
 from shmres.loader.workers.worker import STOPPED, Assignment, sample_in_hand
 from shmres.queue import FIFOQueue
 from shmres.store.access import detach_quietly, segment_of
@@ -39,7 +38,7 @@ class Task:
 
     __slots__ = ("_reply", "kind", "number", "order", "parcel", "slot")
 
-    def __init__(self, number: int, slot: int, kind: int, order: Packed) -> None:
+    def __init__(self, number: int, slot: int, kind: int, order: Any) -> None:
         self.number, self.slot, self.kind, self.order = number, slot, kind, order
         self.parcel: Any = None
         self._reply: Reply | None = None
@@ -48,7 +47,7 @@ class Task:
         """It is unpickled only now, so that a fork before this need not keep its memory."""
         if self._reply is None:
             try:
-                self._reply = Reply(*self.parcel.open())
+                self._reply = Reply(*self.parcel.open(pickling.loads))
             except Exception as error:
                 self._reply = Reply(failure=Failure.of(error, self.slot, ", as its batch arrived"))
         return self._reply
@@ -98,14 +97,14 @@ class WorkerPool:
 
     def send(self, slot: int, kind: int, order: Any) -> Task:
         self._tasks += 1
-        task = Task(self._tasks, slot, kind, pack_order(order))
+        task = Task(self._tasks, slot, kind, order)
         self.send_again(task)
         return task
 
     def send_again(self, task: Task) -> None:
         worker, news = self._workers[task.slot], self._inbox.arenas[task.slot].news()
+        worker.orders.enqueue((task.kind, task.order, *news))
         worker.owed.append(task)
-        worker.orders.enqueue(pickle.dumps((task.number, task.kind, task.order, news), 5))
 
     def receive(self, timeout: float) -> Task | None:
         """Wait for any worker's next reply, and return its task."""
@@ -150,7 +149,7 @@ class WorkerPool:
 
     def sample_in_hand(self, slot: int) -> str:
         owed = self._workers[slot].owed
-        keys = pickling.loads(*owed[0].order) if owed else None
+        keys = owed[0].order if owed else None
         return sample_in_hand(self._recipe.source, self.meter.in_hand(slot), keys)
 
     def kill(self, slot: int) -> None:
@@ -212,7 +211,7 @@ class WorkerPool:
     def _start(self, slot: int) -> _Worker:
         self.meter.seat(slot, 0, STARTING)
         seat = Seat(self._ranks.rank * self.size + slot, len(self._ranks) * self.size)
-        orders, arena = FIFOQueue(None, bytes), ArenaFile()
+        orders, arena = FIFOQueue(None), ArenaFile()
         handles = self._board.handle, orders.handle, self._inbox.queue.handle
         assignment = Assignment(self._recipe, slot, seat, self._prefetch, arena, *handles)
         make = self._process_class() if self._has_processes else threading.Thread

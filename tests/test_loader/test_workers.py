@@ -1,0 +1,271 @@
+"""Errors, signals and processes in workers, and what a loader tells of them."""
+
+import errno
+import itertools
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from loader_sources import Numbers, die_at_77, fail_at_77, flat, strided
+from support import FORK, hang, in_thread, run_script
+
+import shmres
+from shmres import Loader, WorkerError
+from shmres.loader.cpus import available_cpus
+from shmres.loader.permutation import permutation
+
+
+class Fussy(Exception):
+    def __init__(self, path, *, code):
+        super().__init__(f"{path}: {code}")
+        self.code = code
+
+
+class Final(Exception):
+    def __init_subclass__(cls):
+        raise TypeError("final")
+
+
+def local_error():
+    class Local(LookupError):
+        pass
+
+    return Local("a local class")
+
+
+def raised(make):
+    def fail(_):
+        raise make()
+
+    with pytest.raises(WorkerError, match=r"(?s)process 0 on sample 0\b.*in fail") as caught:
+        list(Loader([0], 1, num_workers=1, transform=fail))
+    return caught.value
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda: KeyError("a"), KeyError),
+        (lambda: UnicodeDecodeError("ascii", b"\xff", 0, 1, "bad"), UnicodeDecodeError),
+        (lambda: Fussy("f", code=3), Fussy),
+        (lambda: ExceptionGroup("several", [ValueError()]), ExceptionGroup),
+        (local_error, LookupError),
+    ],
+)
+def test_an_error_is_of_its_own_type_too(make, kind):
+    assert isinstance(raised(make), kind)
+
+
+@pytest.mark.parametrize("kind", [Final, StopIteration, shmres.OutOfRangeError])
+def test_some_are_only_worker_errors(kind):
+    assert type(raised(kind)) is WorkerError
+
+
+def test_an_error_keeps_its_fields_and_pickles():
+    error = raised(lambda: FileNotFoundError(errno.ENOENT, "gone", "a.jpg"))
+    assert (error.errno, error.filename) == (errno.ENOENT, "a.jpg")
+    copy = pickle.loads(pickle.dumps(error))
+    assert (isinstance(copy, FileNotFoundError), str(copy)) == (True, str(error))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_epoch_goes_on_after_an_error_which_a_state_tries_again(workers):
+    loader = Loader(Numbers(100), 10, num_workers=workers, transform=fail_at_77)
+    batches = iter(loader)
+    list(itertools.islice(batches, 7))
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert loader.state_dict()["delivered"] == [70]
+    assert (next(batches)[0], loader.state_dict()["delivered"]) == (80, [90])
+
+
+def test_a_batch_that_does_not_pickle_is_an_error_of_its_own():
+    loader = Loader([0, 1], 1, num_workers=1, collate_fn=lambda xs: xs[0] or (lambda: 0))
+    batches = iter(loader)
+    with pytest.raises(WorkerError, match="pickle|local object"):
+        next(batches)
+    assert list(batches) == [1]
+
+
+def test_a_timeout_names_the_worker_and_the_sample_and_can_be_outwaited():
+    go = FORK.Event()
+    source = Numbers(8, lambda n: n if n != 6 else go.wait() * 6)
+    batches = iter(loader := Loader(source, 4, num_workers=2, timeout=1))
+    next(batches)
+    with pytest.raises(shmres.DeadlineExceededError, match="worker 1 .* on sample 6"):
+        next(batches)
+    go.set()
+    assert flat(batches) == [4, 5, 6, 7]
+    loader.close()
+
+
+def test_an_epoch_goes_on_after_ctrl_c_in_a_wait():
+    go = FORK.Event()
+    batches = iter(loader := Loader(Numbers(4, lambda n: go.wait() * n), 2, num_workers=1))
+
+    def interrupt():
+        while loader.stats()["wait_seconds"] < waited + 0.05:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    waited = loader.stats()["wait_seconds"]
+    in_thread(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    go.set()
+    assert flat(batches) == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*another takes over")
+def test_a_stream_that_repeats_heals_if_it_is_said_to():
+    has_died = FORK.Event()
+
+    def die_once(sample):
+        if sample == 77 and not has_died.is_set():
+            has_died.set(), die_at_77(sample)
+        return sample
+
+    healed = flat(Loader(strided, 8, num_workers=2, transform=die_once, replay=True))
+    assert (has_died.is_set(), healed) == (True, flat(Loader(strided, 8, num_workers=2)))
+
+
+def test_batches_out_of_order_resume_without_repeats():
+    go = FORK.Event()
+    source = Numbers(40, lambda n: n if n else go.wait() * 0)
+    first = Loader(source, 2, num_workers=2, in_order=False)
+    head = flat(itertools.islice(first, 6))
+    state = first.state_dict()
+    go.set()
+    assert 0 not in head
+    for workers in (0, 3):
+        second = Loader(source, 2, num_workers=workers)
+        second.load_state_dict(state)
+        assert sorted(head + flat(second)) == list(range(40))
+
+
+def test_set_epoch_reaches_the_dataset_in_workers_that_last():
+    class Told(Numbers):
+        def set_epoch(self, epoch):
+            self.make = lambda n: 10 * epoch + n
+
+    with Loader(Told(2), 1, num_workers=2) as loader:
+        assert flat(loader) == [0, 1]
+        loader.set_epoch(3)
+        assert flat(loader) == flat(loader) == [30, 31]
+
+
+def test_workers_may_start_processes_and_end_them():
+    def with_a_child(number):
+        child = FORK.Process(target=hang)
+        child.start()
+        while child.is_alive():
+            child.terminate(), child.join(0.01)
+        return number + child.exitcode
+
+    assert flat(Loader([20], 1, num_workers=1, transform=with_a_child)) == [20 - signal.SIGTERM]
+
+
+def test_a_sigterm_to_a_forkserver_job_replaces_no_worker(tmp_path):
+    (tmp_path / "job.py").write_text(
+        """if __name__ == "__main__":
+        import multiprocessing, os, signal, time, shmres
+        loader = shmres.Loader(range(400), 1, num_workers=2, multiprocessing_context="forkserver")
+        batches = iter(loader)
+        next(batches), next(batches)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        os.killpg(0, signal.SIGTERM)
+        while multiprocessing.active_children():  # until it takes them for dead
+            time.sleep(0.01)
+        time.sleep(0.03)  # so that the loader looks again
+        print(len(list(batches)), loader.stats()["workers_replaced"])
+        """
+    )
+    command = [sys.executable, "-W", "error::RuntimeWarning", tmp_path / "job.py"]
+    assert subprocess.check_output(command, start_new_session=True, timeout=60) == b"398 0\n"
+
+
+def test_a_loader_leaves_the_start_method_open():
+    run_script(
+        """
+        import multiprocessing
+        loader = shmres.Loader([1], 1, num_workers=1)
+        multiprocessing.set_start_method("fork")
+        assert len(list(loader)) == 1
+        """
+    )
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "expected"),
+    [
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 64),
+        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "250000\n"}, 3),
+        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n"}, 64),
+    ],
+)
+def test_the_default_number_of_workers_respects_a_quota(group, files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    files |= {"proc/self/cgroup": group, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert available_cpus(tmp_path) == expected
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 1000, 2**20 + 7, 5_000_000])
+def test_a_seeded_order_is_numpys_frozen_one(length):
+    frozen = np.random.RandomState([7, 1, 3]).permutation(length)
+    assert np.array_equal(permutation(length, 2**32 + 7, 3), frozen)
+
+
+def test_a_long_shuffle_heeds_the_timeout():
+    batches = iter(Loader(range(10**9), 1, num_workers=0, shuffle=True, timeout=0.01))
+    with pytest.raises(shmres.DeadlineExceededError):
+        next(batches)
+
+
+def slow_at_5(number):
+    time.sleep(0.3 * (number == 5))
+    return number
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_stats_blame_the_loader_and_name_the_slow_sample(workers):
+    with Loader(Numbers(8, slow_at_5), 2, num_workers=workers) as loader:
+        list(loader)
+        stats = loader.stats()
+    assert stats == loader.stats() | {"worker_pids": stats["worker_pids"]}
+    assert (stats["bottleneck"], stats["batches"]) == ("loader", 4)
+    assert stats["seconds"] >= stats["wait_seconds"] > 0.1
+    slowest = stats["slowest_samples"][0]
+    assert (slowest["sample"], slowest["seconds"] >= 0.3) == (5, True)
+    assert stats["worker_busy"][0] == max(stats["worker_busy"]) > 0.3 / stats["seconds"] - 0.01
+
+
+def top(*options):
+    command = [sys.executable, "-m", "shmres", "top", "-n", "1", "-d", "0.3", *options]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.parametrize("slower", ["loader", "trainer"])
+def test_top_shows_which_side_is_the_bottleneck(slower):
+    def work(side):
+        time.sleep(0.02 * (side == slower))
+
+    source = Numbers(10**6, lambda n: work("loader") or n)
+    with Loader(source, 1, num_workers=2) as loader, top("--json") as plain, top() as table:
+        for _ in loader:
+            work("trainer")
+            if None not in (plain.poll(), table.poll()):
+                break
+        (line,) = [one for one in json.load(plain.stdout) if one["kind"] == "Loader"]
+        assert (line["bottleneck"], line["out_per_second"] > 0) == (slower, True)
+        assert f"Numbers in pid {os.getpid()}: the trainer waits" in table.stdout.read()
