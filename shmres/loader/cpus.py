@@ -10,7 +10,9 @@ from shmres.store.cgroups import cgroup_folders
 
 def available_cpus(root: Path = Path("/")) -> int:
     """Those that it may run on, or its cgroup's quota if that is less."""
-    quotas = [math.ceil(quota) for folder in cgroup_folders(root, "cpu") if (quota := _quota(folder))]
+    quotas = [
+        math.ceil(quota) for folder in cgroup_folders(root, "cpu") if (quota := _quota(folder))
+    ]
     return min([len(os.sched_getaffinity(0)), *quotas])
 
 

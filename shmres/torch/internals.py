@@ -19,7 +19,10 @@ _ARGUMENTS = {
 _NEEDED = {
     "dataloader": ("_BaseDataLoaderIter", "DataLoader._get_iterator", "DataLoader._index_sampler"),
     "_utils.worker": ("WorkerInfo", "_worker_info", "_generate_state"),
-    "_utils.collate": ("default_collate_fn_map", *(f"collate_{kind}_fn" for kind in ("tensor", "numpy_array", "int", "float"))),
+    "_utils.collate": (
+        "default_collate_fn_map",
+        *(f"collate_{kind}_fn" for kind in ("tensor", "numpy_array", "int", "float")),
+    ),
     "_utils.pin_memory": ("pin_memory",),
 }
 

@@ -164,7 +164,9 @@ def test_a_resumed_run_takes_what_the_whole_run_takes(workers, version):
 
 
 def test_an_iterable_behind_a_pool_starts_its_epoch_over():
-    first, second = (Loader(strided, 10, num_workers=1, shuffle=True, shuffle_buffer=50) for _ in "ab")
+    first, second = (
+        Loader(strided, 10, num_workers=1, shuffle=True, shuffle_buffer=50) for _ in "ab"
+    )
     next(iter(first))
     with pytest.warns(RuntimeWarning, match="starts over"):
         second.load_state_dict(first.state_dict())

@@ -210,7 +210,9 @@ def test_a_loader_leaves_the_start_method_open():
         ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n"}, 64),
     ],
 )
-def test_the_default_number_of_workers_respects_a_quota(group, files, expected, tmp_path, monkeypatch):
+def test_the_default_number_of_workers_respects_a_quota(
+    group, files, expected, tmp_path, monkeypatch
+):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     files |= {"proc/self/cgroup": group, "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000"}

@@ -25,10 +25,24 @@ def described(value):
         strides = value.stride() if is_dense and value.numel() > 1 else None
         flat = value.detach().to_dense().as_subclass(torch.Tensor).reshape(-1).clone()
         bits = zlib.crc32(flat.view(torch.uint8).numpy()) if flat.numel() else 0
-        return kind, str(value.dtype), str(value.layout), value.shape, strides, value.requires_grad, bits
+        return (
+            kind,
+            str(value.dtype),
+            str(value.layout),
+            value.shape,
+            strides,
+            value.requires_grad,
+            bits,
+        )
     if isinstance(value, np.ndarray):
         order = value.flags.c_contiguous, value.flags.f_contiguous, value.flags.writeable
-        return kind, str(value.dtype), value.shape, order, zlib.crc32(repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes())
+        return (
+            kind,
+            str(value.dtype),
+            value.shape,
+            order,
+            zlib.crc32(repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()),
+        )
     attributes = {key: described(part) for key, part in getattr(value, "__dict__", {}).items()}
     if isinstance(value, collections.abc.Mapping):
         return kind, [(key, described(part)) for key, part in value.items()], attributes

@@ -186,7 +186,9 @@ def taken(iterator, count):
         except StopIteration:
             return
         except (KeyError, RuntimeError, TypeError) as error:
-            yield next(kind for kind in (KeyError, RuntimeError, TypeError) if isinstance(error, kind)).__name__
+            yield next(
+                kind for kind in (KeyError, RuntimeError, TypeError) if isinstance(error, kind)
+            ).__name__
 
 
 def run_drawn_program(seed, loader_class):

@@ -7,7 +7,13 @@ from typing import Any
 import numpy as np
 
 from shmres._core.elements import results
-from shmres._core.loader.samples import STREAMED_BYTES, are_alike, as_numbers, copy_rows, tensor_addresses
+from shmres._core.loader.samples import (
+    STREAMED_BYTES,
+    are_alike,
+    as_numbers,
+    copy_rows,
+    tensor_addresses,
+)
 from shmres.values.convert import Array
 
 __all__ = ["allocate_with", "as_numbers", "block", "copy_tensors", "empty", "stack_arrays"]
