@@ -31,7 +31,7 @@ from shmres.loader.routes.orders import (
 from shmres.loader.routes.route import Route
 from shmres.loader.shuffle_pool import PoolPlan, ShufflePool
 from shmres.loader.workers.forks import let_go_in_children
-from shmres.loader.workers.worker_pool import WorkerPool
+from shmres.loader.workers.worker_pool import PATIENCE, WorkerPool
 from shmres.store.identity import resolve_container
 
 
@@ -172,6 +172,10 @@ class Engine:
         is_stale = progress.was_loaded or (progress.previous and not progress.previous.has_run)
         if pool.is_troubled or not config.persistent or (is_stale and not config.pool_size):
             pool.close()
+        # torch's workers finish them however long it takes, and their random numbers show it.
+        patience = config.timeout if config.sampling else PATIENCE
+        if pool.is_open and not config.pool_size and not pool.settle(patience):
+            _stop(pool, well=False)
         return pool if pool.is_open else None
 
     def _orders(

@@ -16,6 +16,10 @@ class Refusal(InvalidArgumentError):
     """Of samples that the loader cannot make a batch of. It arrives as it was raised."""
 
 
+class _RefusalInAWorker(Refusal, WorkerError):
+    """Of samples that torch's collation has raised an error of its own for."""
+
+
 class WorkerLost(WorkerError, RuntimeError):
     """A process died, and its work cannot be redone. torch raises RuntimeError for this."""
 
@@ -31,35 +35,37 @@ class Failure(NamedTuple):
     classes: list[bytes]
     """Its type and then its bases, each pickled, since the trainer may not know them all."""
     original: bytes | None
+    is_refusal: bool
 
     @classmethod
     def of(cls, error: Exception, worker: int, place: str) -> Self:
         message = str(error)
-        if not isinstance(error, Refusal):
+        if type(error) is not Refusal:
             message = (
                 f"Caught {type(error).__name__} in DataLoader worker process {worker}{place}.\n"
                 f"Original {''.join(traceback.format_exception(error))}"
             )
         classes = [_pickled(base) for base in type(error).__mro__ if issubclass(base, Exception)]
-        return cls(message, [one for one in classes if one], _pickled(error))
+        return cls(
+            message, list(filter(None, classes)), _pickled(error), isinstance(error, Refusal)
+        )
 
     def error(self, *, may_stop_iteration: bool) -> Exception:
         """Of its own type, and a WorkerError too."""
         own = next(filter(None, map(_unpickled, self.classes)))
-        original = _unpickled(self.original)
-        if issubclass(own, Refusal):
-            return original or Refusal(self.message)
-        if issubclass(own, ShmresError) or (
-            issubclass(own, StopIteration) and not may_stop_iteration
-        ):
+        if own is Refusal:
+            return Refusal(self.message)
+        ends_a_loop = issubclass(own, StopIteration) and not may_stop_iteration
+        if issubclass(own, ShmresError) or ends_a_loop:
             return WorkerError(self.message)
         try:
-            return self._as(own, original)
+            return self._as(own, _unpickled(self.original))
         except Exception:  # It cannot be subclassed, or made without its arguments.
             return WorkerError(self.message)
 
     def _as(self, own: type, original: Exception | None) -> Exception:
-        error = also(own, WorkerError, self.message, getattr(original, "args", ()))
+        other = _RefusalInAWorker if self.is_refusal else WorkerError
+        error = also(own, other, self.message, getattr(original, "args", ()))
         vars(error).update(getattr(original, "__dict__", {}))
         for name in _FIELDS:
             if (value := getattr(original, name, None)) is not None:

@@ -67,7 +67,7 @@ def to_state(
         "marks": ranks.gather(packed),
         "parts": list(parts),
         "types": types,
-        "saved by": config.own_rank,
+        "saved by": config.own_rank if len(ranks) == 1 else 0,
         "contents": config.source.contents() if isinstance(config.source, RecordFiles) else "",
     }
 

@@ -1,8 +1,8 @@
 """Python values as a pickle and, apart from it, the bytes of their arrays and CPU tensors.
 
 Those bytes are neither copied nor shared here, so the caller can put them where it likes, and a
-stored value does not depend on its sender staying alive. Stored pickles name the functions here and in
-`tensors` that rebuild them, so those keep their names and arguments.
+stored value does not depend on its sender staying alive. Stored pickles name the functions here
+and in `tensors` that rebuild them, so those keep their names and arguments.
 """
 
 import bisect

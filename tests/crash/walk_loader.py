@@ -1,4 +1,4 @@
-"""Kills a loader's worker at each of its crash points in turn: in its arena, its queues and its board.
+"""Kills a loader's worker at each crash point of its arena, its queues and its board, in turn.
 
 Run it with crash_points.c preloaded. It prints the number of kills.
 """
@@ -52,7 +52,7 @@ def trial(point):
     assert bytes_in(files.values()) == 0
     for fd in files.values():
         os.close(fd)
-    assert not (arena_files() or list(mappings("shmres batches")) or shmres.list_resources())
+    assert not any([arena_files(), list(mappings("shmres batches")), shmres.list_resources()])
     return replaced
 
 

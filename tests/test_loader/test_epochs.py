@@ -282,6 +282,20 @@ def test_format_1_states_still_resume(route, tmp_path):
         assert sorted(saved["delivered"] + flat(loader)) == list(range(1000))
 
 
+@pytest.mark.parametrize("route", ["dataset shuffled", "pool", "stream"])
+def test_format_2_states_still_resume(route, tmp_path):
+    saved = json.loads((Path(__file__).parents[1] / "saved/loader_states_2.json").read_text())[
+        route
+    ]
+    if route == "stream":
+        loader = Loader(strided, 16, num_workers=2, replay=True)
+    else:
+        loader = numbers_loader(route, tmp_path, 1000, 16, num_workers=1)
+    with loader:
+        loader.load_state_dict(saved["state"])
+        assert sorted(saved["delivered"] + flat(loader)) == list(range(1000))
+
+
 def test_a_foreign_or_damaged_state_is_refused(tmp_path):
     loader = numbers_loader("pool", tmp_path, 1000, 16, num_workers=1)
     next(iter(loader))

@@ -1,6 +1,7 @@
 """Workers that die or raise, and trainers that do."""
 
 import contextlib
+import dataclasses
 import os
 import random
 import signal
@@ -8,11 +9,20 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from loader_sources import die_at_77, fail_at_77, flat, numbers_loader, slowly, strided
-from support import DEADLINE, hang, script, segment_paths, until
+from loader_sources import (
+    die_at_77,
+    fail_at_77,
+    flat,
+    number_files,
+    numbers_loader,
+    slowly,
+    strided,
+)
+from support import DEADLINE, FORK, Child, hang, script, segment_paths, until
 
 import shmres
 from shmres import DeadlineExceededError, Loader, WorkerError
+from shmres.loader.ranks import Ranks
 
 ROUTES = ["dataset shuffled", "reader", "pool"]
 
@@ -139,3 +149,32 @@ def test_a_loader_that_is_dropped_stops_its_workers(tmp_path):
     del loader
     assert not any(map(is_running, workers))
     assert shmres.list_resources("") == []
+
+
+@pytest.mark.parametrize("how", ["dies before", "dies in", "leaves"])
+def test_a_rank_that_is_gone_is_an_error_in_its_neighbour(how, tmp_path, monkeypatch):
+    """Two ranks of one node, which gather through a pipe."""
+    monkeypatch.setattr("shmres.loader.routes.pooled._STALL", 0.1)
+    ends = FORK.Pipe()
+
+    def rank(number):
+        def gather(value):
+            ends[number].send(value)
+            return [value, ends[number].recv()][:: 1 - 2 * number]
+
+        stuck = (lambda _: signal.pause()) if number else None  # so that rank 0 is left short
+        loader = numbers_loader("pool", tmp_path, 20_000, 16, num_workers=1, transform=stuck)
+        loader._settings = dataclasses.replace(
+            loader._settings, ranks=Ranks(number, (0, 0), gather)
+        )
+        loader.state_dict()
+        if number == 0:
+            return list(loader)
+        if how != "dies before":
+            next(iter(loader))
+        return loader.close() if how == "leaves" else os.kill(os.getpid(), signal.SIGKILL)
+
+    number_files(tmp_path, 20_000)
+    Child(rank, 1)
+    with pytest.raises(WorkerError, match="rank 1.*" + ("closed" if how == "leaves" else "died")):
+        rank(0)

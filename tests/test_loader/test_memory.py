@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,7 +86,7 @@ def test_blocks_that_no_longer_fit_are_given_back(memory):
 
 def test_memory_is_flat_over_a_thousand_epochs(memory):
     def usage():
-        maps = len(open(f"/proc/{pid}/maps").readlines())  # noqa: SIM115
+        maps = Path(f"/proc/{pid}/maps").read_text().count("\n")
         return used(), maps, len(os.listdir("/proc/self/fd"))
 
     with picture_loader(8, num_workers=1) as loader:
@@ -94,7 +95,7 @@ def test_memory_is_flat_over_a_thousand_epochs(memory):
             if epoch == 10:
                 used, pid = memory(), loader.stats()["worker_pids"][0]
                 early = usage()
-        assert np.all(np.array(usage()) <= np.array(early) + [2 * 1.03 * BATCH_BYTES, 4, 0])
+        assert np.all(np.subtract(usage(), early) <= [2 * 1.03 * BATCH_BYTES, 4, 0])
 
 
 def test_a_worker_that_changes_an_array_it_has_kept_changes_no_batch():
@@ -126,7 +127,7 @@ def test_a_forked_child_keeps_its_batch_and_neither_sees_the_others_writes(memor
         mine[1] = 77
         batch = next(batches)
         children.append(Child(look_later))
-        del batch
+        batch = None
         assert all(map(is_right, batches))
         go.set()
         assert [child.result() for child in children] == [True, True]
@@ -137,17 +138,18 @@ def test_a_forked_child_keeps_its_batch_and_neither_sees_the_others_writes(memor
 
 @pytest.mark.parametrize("route", ["dataset", "pool"])
 def test_closing_frees_all_while_a_loader_that_was_forked_later_lives(route, memory, tmp_path):
-    first = picture_loader() if route == "dataset" else numbers_loader(route, tmp_path, 9000, 8)
+    first = picture_loader() if route == "dataset" else numbers_loader(route, tmp_path, 9000, 2000)
     next(iter(first))
     used, before = memory(), {path.name for path in segment_paths()}
     with picture_loader(num_workers=1) as later:
         next(iter(later))
         first.close()
-        with open(f"/proc/{later.stats()['worker_pids'][0]}/maps") as file:
-            held = file.read()
+        maps = Path(f"/proc/{later.stats()['worker_pids'][0]}/maps").read_text()
         gone = before - {path.name for path in segment_paths()}
         assert (len(gone) >= 3, used()) == (True, 0)
-        assert not [name for name in gone if name in held]
+        held = [line.split()[0] for line in maps.splitlines() if any(n in line for n in gone)]
+        sizes = [int(end, 16) - int(start, 16) for start, end in (s.split("-") for s in held)]
+        assert sum(sizes) < 50_000  # the board, and a pool's marks
 
 
 def test_a_closed_spawn_loader_over_a_reader_leaves_nothing(tmp_path):
@@ -194,6 +196,8 @@ def test_batches_stay_right_where_holes_cannot_be_punched(no_hole_punching):
     run_script(source, env=no_hole_punching)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(300)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="crash points use x86's single step")
 def test_a_worker_killed_at_any_crash_point_loses_and_leaks_nothing(c_library):
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -43,8 +44,9 @@ def raised(make):
     def fail(_):
         raise make()
 
-    with pytest.raises(WorkerError, match=r"(?s)process 0 on sample 0\b.*in fail") as caught:
+    with pytest.raises(WorkerError) as caught:
         list(Loader([0], 1, num_workers=1, transform=fail))
+    assert re.search(r"(?s)process 0 on sample 0\b.*in fail", str(caught.value))
     return caught.value
 
 
@@ -88,7 +90,7 @@ def test_the_epoch_goes_on_after_an_error_which_a_state_tries_again(workers):
 def test_a_batch_that_does_not_pickle_is_an_error_of_its_own():
     loader = Loader([0, 1], 1, num_workers=1, collate_fn=lambda xs: xs[0] or (lambda: 0))
     batches = iter(loader)
-    with pytest.raises(WorkerError, match="pickle|local object"):
+    with pytest.raises(WorkerError, match=r"pickle|local object"):
         next(batches)
     assert list(batches) == [1]
 
@@ -98,11 +100,24 @@ def test_a_timeout_names_the_worker_and_the_sample_and_can_be_outwaited():
     source = Numbers(8, lambda n: n if n != 6 else go.wait() * 6)
     batches = iter(loader := Loader(source, 4, num_workers=2, timeout=1))
     next(batches)
-    with pytest.raises(shmres.DeadlineExceededError, match="worker 1 .* on sample 6"):
+    with pytest.raises(shmres.DeadlineExceededError, match=r"worker 1 .* on sample 6"):
         next(batches)
     go.set()
     assert flat(batches) == [4, 5, 6, 7]
     loader.close()
+
+
+def test_a_worker_that_is_stuck_in_an_abandoned_epoch_does_not_hold_up_the_next():
+    is_stuck = FORK.Event()
+
+    def sample(number):
+        if number == 1 and not is_stuck.is_set():
+            is_stuck.set(), hang()
+        return number
+
+    with Loader(Numbers(3, sample), 1, num_workers=1) as loader:
+        next(iter(loader)), is_stuck.wait()
+        assert flat(loader) == [0, 1, 2]
 
 
 def test_an_epoch_goes_on_after_ctrl_c_in_a_wait():

@@ -7,6 +7,7 @@ import json
 import os
 import signal
 import threading
+from typing import ClassVar
 
 import numpy as np
 import pytest
@@ -90,7 +91,7 @@ def test_pin_memory():
 
 
 class Pinnable:
-    pinned = collections.deque()
+    pinned: ClassVar = []
 
     def __init__(self, numbers):
         self.numbers = numbers
@@ -181,6 +182,14 @@ def test_a_format_1_state_brings_its_order_with_it():
     loader.load_state_dict(saved["state"]), twin.load_state_dict(saved["state"])
     assert sorted(saved["delivered"] + (rest := flat(loader))) == list(range(1000))
     assert (rest, flat(loader)) == (flat(twin), flat(twin))
+
+
+def test_a_format_2_state_brings_torchs_order_with_it():
+    saved = json.loads((TESTS / "saved/loader_states_2.json").read_text())["torch's order"]
+    ours = DataLoader(range(1000), 16, True, generator=torch.Generator())
+    ours.load_state_dict(saved["state"])
+    theirs = torch.utils.data.DataLoader(range(1000), 16, True, generator=torch.manual_seed(3))
+    assert saved["delivered"] + flat(ours) == flat(theirs)
 
 
 def test_hogwild_through_from_numpy():

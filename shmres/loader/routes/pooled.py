@@ -20,7 +20,7 @@ from shmres.loader.routes.route import END
 from shmres.loader.shuffle_pool import FED_RUN, MEMBER, NEXT_CUT, STAGE, TAKEN, ShufflePool
 from shmres.loader.workers.feeder import Feed
 from shmres.loader.workers.messages import BEGIN, FEED
-from shmres.loader.workers.worker_pool import WATCH_INTERVAL, Task, WorkerPool
+from shmres.loader.workers.worker_pool import PATIENCE, WATCH_INTERVAL, Task, WorkerPool
 from shmres.queue import RandomShuffleQueue
 from shmres.queue.access import set_floor
 from shmres.store.access import segment_of
@@ -29,7 +29,6 @@ from shmres.store.access import segment_of
 _DONE_WITH_LAST, _WORKERS_RECALLED, _POOL_CLEARED, _STAGES = range(4)
 _GONE = 2**62
 _STALL = 5.0  # seconds
-_PATIENCE = 2.0  # seconds for a worker to put down unwanted work, before it is killed
 
 
 def enter(shared: ShufflePool, place: int) -> None:
@@ -122,7 +121,7 @@ class PooledRoute(HealingRoute):
 
     def _recall(self) -> None:
         """Call off the last run's orders."""
-        pool, deadline = self.pool, time.monotonic() + _PATIENCE
+        pool, deadline = self.pool, time.monotonic() + PATIENCE
         self.meter.cells[WANTED] = 0
         while pool.watch(now=True) or any(map(pool.owes, range(pool.size))):
             self._receive(0.001)

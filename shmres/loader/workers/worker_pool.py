@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import math
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,7 @@ from shmres.store.access import detach_quietly, segment_of
 from shmres.values import pickling
 
 WATCH_INTERVAL = 0.02
+PATIENCE = 2.0  # seconds for a worker to put down unwanted work, before it is killed
 _TIME_TO_LEAVE = 5.0  # seconds for workers to finish the batch in hand and exit, as in torch
 _TIME_AFTER_TROUBLE = 0.5
 
@@ -119,6 +121,16 @@ class WorkerPool:
             task.parcel = parcel
         self._letters += 1
         return task
+
+    def settle(self, patience: float | None) -> bool:
+        """Let the workers finish the orders of an abandoned epoch. False if they take too long."""
+        deadline = time.monotonic() + (patience or math.inf)
+        while any(worker.owed and not worker.is_lost for worker in self._workers):
+            if time.monotonic() > deadline:
+                return False
+            self.receive(WATCH_INTERVAL)
+            self.watch()
+        return True
 
     def has_lost_nothing(self) -> bool:
         """After an interruption: whether it fell where no message was in hand."""
