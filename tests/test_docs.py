@@ -18,6 +18,8 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("source", EXAMPLES)
 def test_example_runs_cleanly(source, tmp_path):
+    if "import torch" in source:
+        pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
     (tmp_path / "example.py").write_text(source)
     command = [sys.executable, "example.py"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=DEADLINE)

@@ -21,6 +21,15 @@ PATH = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTH
 LENGTH = 10_007
 LAYOUTS = {"one node": [3], "two nodes": [2, 1]}
 ROUTES = ["dataset shuffled", "reader", "pool", "iterable"]
+# torchrun's store would listen on every interface, but it shares one that its process already has.
+FIRST_TORCHRUN = """
+import socket, sys
+from torch.distributed import TCPStore, run
+port = int(next(word for word in sys.argv if "--master-port" in word).partition("=")[2])
+listener = socket.create_server(("127.0.0.1", port)).detach()
+store = TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener)
+run.main()
+"""
 
 
 def launch(layout, *program):
@@ -30,7 +39,9 @@ def launch(layout, *program):
     return [
         subprocess.Popen(
             [
-                *(sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(layout)}"),
+                sys.executable,
+                *(("-m", "torch.distributed.run") if node else ("-c", FIRST_TORCHRUN)),
+                f"--nnodes={len(layout)}",
                 *(f"--node-rank={node}", f"--nproc-per-node={ranks}"),
                 *("--master-addr=127.0.0.1", f"--master-port={port}", *program),
             ],
