@@ -7,7 +7,16 @@ from pathlib import Path
 from harness import Result, describe_machine, run
 
 DOCS = Path(__file__).parent.parent / "docs"
-SUITES = ["queue", "reader", "loader", "table", "variable", "checkpoint", "contention"]
+SUITES = [
+    "data_loader",
+    "loader",
+    "queue",
+    "reader",
+    "table",
+    "variable",
+    "checkpoint",
+    "contention",
+]
 RUNS = 5
 
 
