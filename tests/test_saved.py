@@ -5,7 +5,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import segment_path
+from support import run_with_small_shm, segment_path
 
 import shmres
 
@@ -16,9 +16,13 @@ def from_checkpoint(container):
     return shmres.restore(SAVED / "checkpoint_1.ckpt", container=container)
 
 
-def attach_to_samples(archive_name):
+def require_usual_pages():
     if os.sysconf("SC_PAGE_SIZE") != 4096:
         pytest.skip("a segment's layout depends on the page size")
+
+
+def attach_to_samples(archive_name):
+    require_usual_pages()
     with tarfile.open(SAVED / archive_name) as archive:
         for member in archive:
             segment_path(member.name).write_bytes(archive.extractfile(member).read())
@@ -61,6 +65,24 @@ def test_variables(saved):
     assert (weights["w"].tolist(), weights["step"], version) == ([[2, 0], [0, 2]], 6, 2)
     assert saved["embeddings"].copy_on_read
     assert saved["embeddings"].read().tolist() == [[0, 0], [8, 8], [0, 0]]
+
+
+def test_tables_and_variables_open_when_shared_memory_is_full():
+    require_usual_pages()
+    paths = {name: str(segment_path(name)) for name in ("vocabulary", "weights")}
+    result = run_with_small_shm(
+        f"""
+        import contextlib, pathlib, tarfile
+        archive = tarfile.open({str(SAVED / "segments_1.tar.xz")!r})
+        for name, path in {paths}.items():
+            pathlib.Path(path).write_bytes(archive.extractfile(name).read())
+        with contextlib.suppress(OSError), open("/dev/shm/filler", "wb", 0) as filler:
+            while True:
+                filler.write(bytes(4096))
+        print(shmres.attach("vocabulary")["word7"], shmres.attach("weights").read()["step"])
+        """
+    )
+    assert result.stdout == "7 6\n"
 
 
 def test_queues_of_version_2():

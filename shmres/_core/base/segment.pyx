@@ -231,7 +231,8 @@ cdef class Segment:
     cdef int try_allocate(self, uint64_t offset, uint64_t size) noexcept nogil:
         """Back a range that is not in use yet with memory. Returns 0 or an errno."""
         cdef Statvfs space
-        if fstatvfs(self.fd, &space) == 0 and space.f_blocks != 0:
+        # Less than a page may lie in one that has memory already, which only the kernel knows.
+        if size >= PAGE and fstatvfs(self.fd, &space) == 0 and space.f_blocks != 0:
             if size > space.f_bavail * space.f_frsize:
                 return ENOSPC
         self.prefer_huge_pages(offset, size)
