@@ -29,6 +29,7 @@ from shmres.store import directory
 from shmres.store.access import kind_of
 from shmres.store.identity import Identity, resolve_container
 from shmres.store.line import counted
+from shmres.store.segment_file import destroy_name
 
 Command = Callable[..., None]
 
@@ -150,8 +151,7 @@ def rm(names: tuple[str, ...], container: str | None, timeout: float, as_json: b
     # All are found first, so that a misspelt name removes nothing.
     files = [inventory.open_file(Identity.existing(container or "", name)) for name in set(names)]
     for file in files:
-        with file.gate(deadline_after(timeout, file.segment.label)):
-            file.destroy()
+        destroy_name(file, deadline_after(timeout, file.segment.label))
     _report_removal(len(files), "resource", as_json)
 
 

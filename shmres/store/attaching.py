@@ -4,7 +4,12 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.waiting import deadline_after
-from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from shmres.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+)
 from shmres.store import bell
 from shmres.store.attachment import release_all_at_exit
 from shmres.store.handle import ResourceHandle
@@ -87,7 +92,7 @@ def read_spec(file: SegmentFile) -> tuple[Kind[Any], Spec]:
 
 
 def migrate_if_older(file: SegmentFile, kind: Kind[Any], spec: Spec) -> bool:
-    """Under the gate. If it did migrate, the name has to be opened afresh."""
+    """Under the gate. If it was older, the name has to be opened afresh."""
     if file.segment.version in kind.versions:
         return False
     if file.segment.is_attended():
@@ -96,7 +101,16 @@ def migrate_if_older(file: SegmentFile, kind: Kind[Any], spec: Spec) -> bool:
             f"{file.segment.version} can become layout {kind.version} only while no process is "
             f"attached; let those processes end, or use another name"
         )
-    kind.migrate(file, spec)
+    if not file.segment.is_persistent():  # Its last process has just left, which ends it.
+        return True
+    try:
+        kind.migrate(file, spec)
+    except ResourceExhaustedError as error:
+        raise ResourceExhaustedError(
+            f"moving a resource of an older release to layout {kind.version} needs room for a "
+            f"second copy, of up to {file.allocated_bytes():,} bytes; it is unchanged, so make "
+            f"room, or save it with that release, destroy it and restore it with this one ({error})"
+        ) from None
     return True
 
 

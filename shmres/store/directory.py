@@ -6,7 +6,7 @@ from shmres._core.base.waiting import deadline_after
 from shmres.errors import DataLossError
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import resolve_container
-from shmres.store.segment_file import SegmentFile, all_files, sweep
+from shmres.store.segment_file import SegmentFile, all_files, destroy_name, sweep
 from shmres.store.spec import Spec
 
 
@@ -21,8 +21,7 @@ def reset(container: str, *, timeout: float | None = None) -> None:
     container = resolve_container(container)
     deadline = deadline_after(timeout, f"container {container!r}")
     for file, _ in _described(container):
-        with file.gate(deadline):
-            file.destroy()
+        destroy_name(file, deadline)
 
 
 def gc() -> int:

@@ -125,6 +125,17 @@ def open_or_create(name: str, label: str) -> SegmentFile:
     return SegmentFile(name, label, create=True)
 
 
+def destroy_name(file: SegmentFile, deadline: int) -> None:
+    """Destroy what the file's name stands for, which a migration may move while we wait."""
+    with contextlib.suppress(FileNotFoundError):
+        while True:
+            with file.gate(deadline):
+                if file.is_linked() or not file.segment.is_live():
+                    file.destroy()
+                    return
+            file = SegmentFile(file.name, file.segment.label, create=False)
+
+
 def rewrite(file: SegmentFile, version: int, fill: Callable[[SegmentFile], None]) -> None:
     """Give a name to a new segment with the same spec, once `fill` has made its body.
 

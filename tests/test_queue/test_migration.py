@@ -7,9 +7,10 @@ import sys
 import tarfile
 
 import pytest
-from support import TESTS, Child, run_with_small_shm, segment_path, segment_paths
+from support import DEADLINE, TESTS, Child, run_with_small_shm, segment_path, segment_paths, until
 
 import shmres
+from shmres.store import attaching, bell
 from shmres.store.segment_file import SegmentFile
 
 SAMPLES = TESTS / "saved/segments_1.tar.xz"
@@ -49,6 +50,34 @@ def test_it_is_refused_while_an_older_release_is_attached(old):
     assert shmres.attach("shuffle").dequeue_many(5)["y"].tolist() == DRAWS
 
 
+def test_one_that_ends_with_the_older_release_is_not_made_persistent(old, monkeypatch):
+    os.pwrite(old.segment.fd, bytes(4), 12)  # `persistent`
+    life, read_spec = old.segment.take_life(), attaching.read_spec
+
+    def read_spec_as_the_last_process_leaves(file):
+        if file.segment.is_gate_held():
+            life.drop()
+        return read_spec(file)
+
+    monkeypatch.setattr(attaching, "read_spec", read_spec_as_the_last_process_leaves)
+    with pytest.raises(shmres.NotFoundError):
+        shmres.attach("shuffle")
+    shmres.gc()
+    assert segment_paths() == []
+
+
+@pytest.mark.parametrize("command", ["rm", "reset"])
+def test_a_removal_that_waited_for_the_move_removes_the_copy(old, command):
+    kind, spec = attaching.read_spec(old)
+    target = "shuffle" if command == "rm" else spec.handle.container
+    with old.gate(0):
+        remover = subprocess.Popen([sys.executable, "-m", "shmres", command, target])
+        until(segment_path("shuffle").with_name(old.name + bell.SUFFIX).exists)
+        assert attaching.migrate_if_older(old, kind, spec)
+    assert remover.wait(DEADLINE) == 0
+    assert segment_paths() == []
+
+
 def test_listing_it_changes_nothing(old):
     before = segment_path("shuffle").read_bytes()
     command = [sys.executable, "-m", "shmres", "ls", "--json"]
@@ -79,7 +108,8 @@ def test_without_room_for_the_copy_it_stays_as_it_was():
         os.truncate("/dev/shm/filler", os.path.getsize("/dev/shm/filler") - 16384)
         try:
             shmres.attach("shuffle")
-        except shmres.ResourceExhaustedError:
+        except shmres.ResourceExhaustedError as error:
+            assert "needs room for a second copy" in str(error), error
             print(len(os.listdir("/dev/shm")))
         os.remove("/dev/shm/filler")
         print(shmres.attach("shuffle").dequeue_many(5)["y"].tolist())
