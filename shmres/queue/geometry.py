@@ -17,8 +17,8 @@ def plan_cells(schema: Schema, attributes: Settings) -> Settings:
     least = 1 + attributes.get("min_after_dequeue", 0)
     if limit == 0 or (schema.is_fixed and limit < least):
         raise ResourceExhaustedError(
-            f"{schema.label} needs {least * cell_bytes:,} bytes before anything can be dequeued, "
-            f"but may have only {max_bytes:,}; create it with a larger max_bytes="
+            f"the queue needs {least * cell_bytes:,} bytes before anything can be dequeued, "
+            f"but may have only {max_bytes:,}; create it with a larger max_bytes= [{schema.label}]"
         )
     if schema.is_fixed and capacity is not None:
         first = limit = min(limit, capacity)

@@ -386,8 +386,8 @@ cdef class QueueCore:
             size = element_bytes(job.columns, job.column_count, row)
             if size > limit:
                 raise errors.ResourceExhaustedError(
-                    f"{self.segment.label} holds at most {limit:,} bytes, but this element needs "
-                    f"{size:,}; create it with a larger max_bytes=")
+                    f"the queue holds at most {limit:,} bytes, but this element needs {size:,}; "
+                    f"create it with a larger max_bytes= [{self.segment.label}]")
             total = min(total + size, <uint64_t>LONG_COPY)
         return total
 

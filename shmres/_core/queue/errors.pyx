@@ -22,11 +22,11 @@ cdef object explain(Outcome outcome, Job* job):
     if outcome == TIMED_OUT:
         return errors.DeadlineExceededError(describe_timeout(queue, job, label))
     if outcome == IS_CLOSED:
-        return errors.CancelledError(f"{label} is closed, and takes no more elements")
+        return errors.CancelledError(f"the queue is closed, and takes no more elements [{label}]")
     if outcome == END_OF_DATA:
         return errors.OutOfRangeError(
-            f"{label} is closed and has {size_of(queue):,} elements left; "
-            f"{job.wanted:,} asked for")
+            f"the queue is closed and has {size_of(queue):,} elements left; "
+            f"{job.wanted:,} asked for [{label}]")
     if outcome == PRODUCER_FAILED:
         return errors.WorkerError(describe_failure(queue.shared, label))
     if outcome == CONSUMERS_GONE:
@@ -35,18 +35,19 @@ cdef object explain(Outcome outcome, Job* job):
             f'another, create the queue with on_worker_error="continue"')
     if outcome == TOO_MANY_PRODUCERS:
         return errors.FailedPreconditionError(
-            f"{label} was created with producers={queue.producers}, and that many producer() "
-            f"blocks are running or have finished; create it with a larger producers=")
+            f"too many producers: the queue has producers={queue.producers}, and that many "
+            f"producer() blocks are running or have finished; create it with a larger producers= "
+            f"[{label}]")
     if outcome == BATCH_TOO_LARGE:
         return errors.InvalidArgumentError(
-            f"{label} can never give {job.wanted:,} elements at once: its capacity is "
+            f"the queue can never give {job.wanted:,} elements at once: its capacity is "
             f"{queue.capacity:,} and min_after_dequeue {queue.floor:,}; ask for at most "
-            f"{queue.capacity - queue.floor:,}")
+            f"{queue.capacity - queue.floor:,} [{label}]")
     batch = f" and a batch of {job.wanted:,}" if job.call.line == &queue.shared.dequeuers else ""
     return errors.ResourceExhaustedError(
-        f"{label} reached its limit of {queue.cells.limit * queue.cells.cell_bytes:,} bytes "
+        f"the queue reached its limit of {queue.cells.limit * queue.cells.cell_bytes:,} bytes "
         f"with {size_of(queue):,} elements, too few for min_after_dequeue={queue.floor:,}"
-        f"{batch}; create it with a larger max_bytes=")
+        f"{batch}; create it with a larger max_bytes= [{label}]")
 
 
 cdef str describe_timeout(Queue* queue, Job* job, str label):
