@@ -186,9 +186,8 @@ def test_a_damaged_reader_state_is_refused_and_moves_nothing(data):
         reader.read()
         repacked = one_value_replaced(msgpack.unpackb(state)).map(msgpack.packb)
         damaged = data.draw(spliced(state) | repacked)
-        # It is as good a state if it only claims to be of format 1, which True also is.
-        older = [msgpack.packb(msgpack.unpackb(state) | {"format": one}) for one in (1, True)]
-        assume(damaged not in (state, *older))
+        # It is as good a state if it only claims to be of format 1.
+        assume(damaged not in (state, msgpack.packb(msgpack.unpackb(state) | {"format": 1})))
         with pytest.raises((DataLossError, InvalidArgumentError)):
             reader.restore_state(damaged)
         assert reader.read()[0] == "records.bin:1"
