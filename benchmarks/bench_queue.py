@@ -9,7 +9,7 @@ from functools import partial
 
 import channels
 import numpy as np
-from channels import Workload
+from channels import SmallDicts, Workload
 from harness import Comparison, Suite, main, rate, with_tuned_malloc
 
 import shmres
@@ -97,6 +97,16 @@ def against(title, work, peers):
     return Comparison(title, ours(work), pipe(work) | peers, partial(plain_copy, work), tenfold)
 
 
+def python_values(title, work):
+    def in_order(work):
+        return partial(throughput, channels.shmres_queue_of_values, work)
+
+    peer = partial(throughput, channels.multiprocessing_queue, work)
+    peers = {"multiprocessing.Queue": [partial(peer, depth=depth) for depth in (100, 10_000)]}
+    tenfold = in_order(dataclasses.replace(work, pool=10 * work.pool))
+    return Comparison(title, in_order(work), peers, tenfold=tenfold)
+
+
 def tuned(channel, work, **settings):
     return partial(with_tuned_malloc, partial(throughput, channel, work), **settings)
 
@@ -111,6 +121,7 @@ SUITE = Suite(
         against("3 KB image and label, batches of 256", IMAGE_BATCH, {"TensorFlow": TENSORFLOW}),
         against("224x224x3, batches of 32", LARGE_BATCH, {"iceoryx2 (no shuffle)": ICEORYX2}),
         against("100-2,000 int32 tokens, one per call", TOKENS, fifo(TOKENS)),
+        python_values("Small dicts in order, one per call", SmallDicts()),
         Comparison(
             "Eight producers, 3 KB, batches of 256",
             ours(IMAGE_BATCH, producers=8),

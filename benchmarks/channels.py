@@ -39,6 +39,20 @@ class Workload:
         return messages
 
 
+@dataclasses.dataclass(frozen=True)
+class SmallDicts:
+    """A workload of Python values, with no dtypes."""
+
+    batch = None
+    pool: int = 10_000
+
+    def messages(self):
+        return [
+            {"id": n, "text": f"sample number {n}", "score": n / 7, "tags": ["train", "en"]}
+            for n in range(256)
+        ]
+
+
 def _calls(work, put, get):
     messages = work.messages()
 
@@ -63,6 +77,12 @@ def shmres_queue(work):
             yield _calls(work, queue.enqueue_many, lambda: queue.dequeue_many(work.batch))
         else:
             yield _calls(work, queue.enqueue, queue.dequeue)
+
+
+@contextlib.contextmanager
+def shmres_queue_of_values(work):
+    with shmres.FIFOQueue(work.pool) as queue:
+        yield _calls(work, queue.enqueue, queue.dequeue)
 
 
 @contextlib.contextmanager
