@@ -98,6 +98,11 @@ def test_memory_is_flat_over_a_thousand_epochs(memory):
         assert np.all(np.subtract(usage(), early) <= [2 * 1.03 * BATCH_BYTES, 4, 0])
 
 
+def test_a_python_without_memfd_create_will_do(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert all(map(is_right, list(picture_loader(40))))
+
+
 def test_a_worker_that_changes_an_array_it_has_kept_changes_no_batch():
     last = []
 

@@ -39,7 +39,7 @@ def adopting_by_hook(*sizes):
         module[0].weight.data = state[f"{prefix}0.weight"]
 
     module = torch.nn.Sequential(torch.nn.Linear(*sizes))
-    module.register_load_state_dict_pre_hook(adopt)
+    module._register_load_state_dict_pre_hook(adopt, with_module=True)  # public from torch 2.5
     return module
 
 

@@ -7,6 +7,7 @@ shared state, and the trainer frees whatever it does not hold.
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdlib cimport free
 from libc.string cimport memcpy
 from posix.mman cimport MADV_REMOVE, madvise, munmap
@@ -14,8 +15,24 @@ from posix.stdlib cimport posix_memalign
 
 from shmres._core.base.tokens cimport fork_counter
 
+
+cdef extern from "<sys/syscall.h>":
+    enum: SYS_memfd_create
+
+cdef extern from "<unistd.h>":
+    long syscall(long number, ...)
+
 cdef enum:
     ALIGNMENT = 64  # torch's own; BLAS may round differently on any other
+    CLOSE_ON_EXEC = 1
+
+
+def memory_file(const char* name):
+    """`os.memfd_create`, which Pythons that were built for old C libraries lack, as conda's do."""
+    cdef long fd = syscall(SYS_memfd_create, name, CLOSE_ON_EXEC)
+    if fd < 0:
+        PyErr_SetFromErrno(OSError)
+    return fd
 
 
 @cython.no_gc

@@ -12,6 +12,8 @@ from shmres._core.base.segment cimport END_OF_FILE, Segment
 from shmres._core.base.system cimport now
 from shmres._core.loader.blocks cimport Block, Entry, Heading, Lease, Owner, lease, private_copy
 
+from shmres._core.loader.blocks import memory_file
+
 
 cdef extern from "<sys/mman.h>":
     enum: MREMAP_MAYMOVE, MREMAP_FIXED
@@ -170,7 +172,7 @@ def before_fork():
                 make_private(block)
             block.first_fork, block.last_fork = block.first_fork or fork_number, fork_number
         if tokens_file < 0:
-            tokens_file = os.memfd_create("shmres forks")
+            tokens_file = memory_file(b"shmres forks")
         fork_tokens[len(fork_tokens) - 1] = tokens.take(tokens_file, fork_number, True, True)
 
 

@@ -6,6 +6,7 @@ from multiprocessing import reduction
 from typing import Any
 
 from shmres._core.base.segment import Segment
+from shmres._core.loader.blocks import memory_file
 from shmres.loader.collate import tree
 from shmres.values import pickling
 
@@ -19,7 +20,7 @@ class ArenaFile:
     """A file in memory, which no limit on /dev/shm covers, on its way to a worker."""
 
     def __init__(self, fd: int | None = None) -> None:
-        self.fd = os.memfd_create("shmres batches") if fd is None else fd
+        self.fd = memory_file(b"shmres batches") if fd is None else fd
 
     def open(self, *, keep: bool) -> Segment:
         return Segment(os.dup(self.fd) if keep else self.fd, "a loader's batch", int)
