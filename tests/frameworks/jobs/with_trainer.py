@@ -4,6 +4,7 @@ import functools
 import itertools
 import warnings
 
+import pytest
 import torch
 import transformers
 from parts import (
@@ -22,6 +23,7 @@ from parts import (
     weights,
 )
 
+from shmres.errors import InvalidArgumentError
 from shmres.torch import DataLoader
 
 _folders = (FOLDER / f"checkpoints-{number}" for number in itertools.count())
@@ -108,6 +110,32 @@ def check_resuming():
 def check_resuming_a_distributed_loader_that_was_never_prepared():
     make = functools.partial(DataLoader, Samples(), 4, shuffle=True, seed=1, distributed=True)
     resumes(make, is_prepared=False)
+
+
+def check_resuming_from_a_state_where_skipping_is_refused():
+    def make():
+        return DataLoader(Samples(), 4, shuffle=True, transform=dict)
+
+    class Saver(transformers.TrainerCallback):
+        def on_save(self, arguments, state, control, train_dataloader, **_):
+            states[state.global_step] = train_dataloader.state_dict()
+
+    def loaded(loader, _):
+        loader.load_state_dict(states[done])
+        return loader
+
+    states, first = {}, trainer(make=make, save_strategy="steps", save_steps=1)
+    first.add_callback(Saver())
+    first.train()
+    first.accelerator.wait_for_everyone()
+    done = len(first.model.seen) // 3 + 2
+    checkpoint, second = f"{first.args.output_dir}/checkpoint-{done}", trainer(make=make)
+    with pytest.raises(InvalidArgumentError, match="would ignore transform="):
+        train(make=make, checkpoint=checkpoint)
+    second.get_resumed_dataloader = loaded
+    second.train(checkpoint)
+    same(second.model.seen, first.model.seen[done:])
+    same(weights(second.model), weights(first.model))
 
 
 if __name__ == "__main__":
