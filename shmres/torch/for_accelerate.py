@@ -21,7 +21,7 @@ from shmres.loader import options
 from shmres.loader.engine import Engine
 from shmres.loader.progress import Progress
 from shmres.torch import callers, internals
-from shmres.torch.every_rank import this_ranks, with_every_ranks
+from shmres.torch.every_rank import first_ranks, this_ranks, with_every_ranks
 from shmres.torch.ranks import rank_in_group
 from shmres.torch.samplers import SeededSampler
 
@@ -228,15 +228,15 @@ class Prepared(data.DataLoader[Any]):
         self._wrapper.set_epoch(options.epoch(epoch))
 
     def state_dict(self: Any) -> dict[str, Any]:
-        """Every rank must call it, unless Accelerate has split a sampler between them."""
+        """Every rank must call it, and load what it got."""
         wrapper, moment = self._wrapper, self._moment
         is_last = bool(moment) and wrapper.end_of_dataloader
         state: dict[str, Any] = self._state_at(None if is_last else moment)
         state[_KEY] = is_last or self._epoch_with_nothing_left is not None
         if self._is_dispatched():
-            state = importlib.import_module("accelerate.utils").broadcast_object_list([state])[0]
-        elif self.use_stateful_dataloader and (self._extras.is_unsplit or self._config().is_stream):
-            state = with_every_ranks(state, (_KEY,))  # `save_state` has all write the same file.
+            return first_ranks(state)
+        if self.use_stateful_dataloader:  # `save_state` has all ranks write one file at once.
+            return first_ranks(with_every_ranks(state, (_KEY,)))
         return state
 
     def load_state_dict(self: Any, state: dict[str, Any]) -> None:

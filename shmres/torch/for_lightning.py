@@ -71,6 +71,13 @@ def state_in_fit(loader: "DataLoader[Any]", fit: Any) -> dict[str, Any]:
 
 def resume_in_fit(loader: "DataLoader[Any]", fit: Any) -> None:
     """Before each `iter()`. Until a resumed run has trained, Lightning may drop iterators."""
+    ours = [one for one in internals.loaders_of_fit(fit) if hasattr(one, "_extras")]
+    if loader is ours[0]:  # All are put back before any draws from a generator that they share.
+        for one in ours:
+            _resume(one, fit)
+
+
+def _resume(loader: "DataLoader[Any]", fit: Any) -> None:
     extras, epochs = loader._extras, fit.epoch_progress.current
     state = this_ranks(extras.loaded or _unused_state(loader, fit))
     saved = state.get(KEY)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import itertools
 import warnings
 
@@ -262,6 +263,9 @@ def check_save_state_and_load_state():
         ours, loader = start(*case)
         batches = iter(loader)
         next(batches)
+        written = io.BytesIO()
+        torch.save(loader.state_dict(), written)
+        assert len(set(of_all_ranks(written.getvalue()))) == 1, "they all write one file"
         ours.save_state(FOLDER / "state")
         ours.wait_for_everyone()
         rest = numbers(batches), numbers(loader)
