@@ -96,7 +96,7 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
         value_index: int = LINE_NUMBER,
         *,
         vocab_size: int | None = None,
-        delimiter: str = "\t",
+        delimiter: str | None = None,
         offset: int = 0,
         skip_lines: int = 0,
         encoding: str = "utf-8-sig",
@@ -107,6 +107,7 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
 
         Each index is a column's number, `WHOLE_LINE` or `LINE_NUMBER`. Line numbers start at
         `offset`, after the first `skip_lines`. `vocab_size` takes only that many entries.
+        Without a `delimiter`, columns are split at tabs.
 
         Columns of a file named `*.csv` are read by the `csv` module, and elsewhere a quote is part
         of its token. `quoting` overrides that: True, False, or one of `csv`'s constants.

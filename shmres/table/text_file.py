@@ -1,8 +1,10 @@
 """A table's entries from the lines of a text file."""
 
 import array
+import codecs
 import csv
 import decimal
+import io
 import itertools
 import os
 import re
@@ -25,10 +27,21 @@ _INTEGER = re.compile(rf"\s*[+-]?\d{{1,{_MOST_DIGITS}}}\s*", re.ASCII)
 _FLOAT = re.compile(
     r"\s*[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.ASCII | re.IGNORECASE
 )
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # First, since it starts with UTF-16's.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_DECIMAL_COMMA = re.compile(r"\s*[+-]?[\d.]*\d,[\d,.]+\s*", re.ASCII)
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 _Row = tuple[int, str, list[str] | None]
 """The number of its first line, its text with the line's end, and its columns if quotes count."""
+
+
+class _PlainTabs(Exception):
+    """A file named `*.csv` turns out to be split at tabs, with stray quotes in its tokens."""
 
 
 class TextFile:
@@ -38,11 +51,13 @@ class TextFile:
         path: str | os.PathLike[str],
         indexes: dict[str, int],
         vocab_size: int | None,
-        delimiter: str,
+        delimiter: str | None,
         offset: int,
         skip_lines: int,
         quoting: bool | int | None,
     ) -> None:
+        self._is_delimiter_given = delimiter is not None
+        delimiter = "\t" if delimiter is None else delimiter
         self._label, self._path, self._delimiter = label, os.fspath(path), delimiter
         self._indexes = {
             name: arguments.integer(label, name, index, WHOLE_LINE, 2**31)
@@ -58,6 +73,8 @@ class TextFile:
                 f"delimiter must be one character other than a newline, not {delimiter!r} [{label}]"
             )
         self._has_columns = max(self._indexes.values()) >= 0
+        self._is_named_csv = os.fsdecode(self._path).lower().endswith(".csv")
+        self._may_be_plain = quoting is None and delimiter == "\t"
         self._is_quoted = self._heeds_quotes(quoting) and self._has_columns
         if self._is_quoted and delimiter in '"\r':
             raise InvalidArgumentError(f"delimiter {delimiter!r} needs quoting=False [{label}]")
@@ -69,13 +86,25 @@ class TextFile:
         return self._line(self._numbers[entry])
 
     def read(self, encoding: str) -> None:
+        try:
+            self._read_entries(encoding)
+        except _PlainTabs:
+            self._is_quoted = False
+            del self._lines[:], self._columns[:], self._numbers[:]
+            self._read_entries(encoding)
+        if self._is_named_csv and self._has_columns and not self._is_delimiter_given:
+            self._check_that_tabs_suit()
+
+    def _read_entries(self, encoding: str) -> None:
         # Outside CSV only "\n" ends a line: U+2028, U+0085 and "\r" are tokens in vocabularies.
         newline, rows = ("", self._quoted_rows) if self._is_quoted else ("\n", self._plain_rows)
         try:
-            with open(
-                self._path, encoding=encoding, errors="surrogateescape", newline=newline
-            ) as file:
+            with (
+                open(self._path, "rb") as raw,
+                io.TextIOWrapper(raw, encoding, "surrogateescape", newline) as file,
+            ):
                 if self._wanted != 0:
+                    self._check_byte_order_mark(raw.peek(), file.encoding)
                     self._keep_entries(rows(itertools.islice(file, self._skip_lines, None)))
         except FileNotFoundError:
             raise NotFoundError(f"file {self._path!r} does not exist [{self._label}]") from None
@@ -89,9 +118,32 @@ class TextFile:
                 f"ends after {len(self._lines):,} entries, but vocab_size is {self._wanted:,}",
             )
 
+    def _check_byte_order_mark(self, start: bytes, encoding: str) -> None:
+        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
+        if marked and b"\0" in start and not codecs.lookup(encoding).name.startswith(marked):
+            raise self._refusal(
+                self._line(1),
+                f"starts with the byte-order mark of {marked.upper()}; pass "
+                f'encoding="{marked}", or save the file as UTF-8',
+            )
+
+    def _check_that_tabs_suit(self) -> None:
+        """A vocabulary has commas in some of its tokens, but a CSV has them in every row."""
+        if not self._lines or any("\t" in line for line in self._lines):
+            return
+        if self._is_quoted and any(line.startswith('"') for line in self._lines):
+            return  # It parsed, so that row is one quoted column.
+        for separator in ",;":
+            if all(separator in line for line in self._lines):
+                raise self._refusal(
+                    f"file {self._path!r}",
+                    f"has {separator!r} in every row and no tab, but columns are split at tabs "
+                    f"by default; pass delimiter={separator!r}, or '\\t' to keep each row whole",
+                )
+
     def _heeds_quotes(self, quoting: bool | int | None) -> bool:
         if quoting is None:
-            return os.fsdecode(self._path).lower().endswith(".csv")
+            return self._is_named_csv
         if isinstance(quoting, bool | np.bool_):  # First, since False equals csv.QUOTE_MINIMAL.
             return bool(quoting)
         if quoting not in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC, csv.QUOTE_NONE):
@@ -110,14 +162,21 @@ class TextFile:
         try:
             for columns in reader:
                 text = "".join(itertools.islice(kept, reader.line_num - lines_done))
+                if reader.line_num > lines_done + 1:
+                    self._give_up_quotes_if_tabbed(text.removesuffix("\n").split("\n"))
                 yield self._skip_lines + lines_done + 1, text, columns
                 lines_done = reader.line_num
         except csv.Error as error:
+            self._give_up_quotes_if_tabbed([next(kept, "")])
             raise self._refusal(
                 self._line(self._skip_lines + lines_done + 1),
                 f"is not CSV with delimiter={self._delimiter!r} ({error}); check delimiter= and "
                 f"the quotes, or pass quoting=False to keep them in their tokens",
             ) from None
+
+    def _give_up_quotes_if_tabbed(self, lines: list[str]) -> None:
+        if self._may_be_plain and all("\t" in line for line in lines):
+            raise _PlainTabs
 
     def _keep_entries(self, rows: Iterable[_Row]) -> None:
         numbered, first_blank = LINE_NUMBER in self._indexes.values(), 0
@@ -211,7 +270,11 @@ class TextFile:
         return int(number)
 
     def _misfit(self, entry: int, field: str, wanted: str) -> InvalidArgumentError:
-        hint = "; if it is a header, pass skip_lines=" if entry == 0 else ""
+        hint = ""
+        if _DECIMAL_COMMA.fullmatch(field[:80]):
+            hint = "; write numbers without commas, with a point before any decimals"
+        elif entry == 0 and not _FLOAT.fullmatch(field):
+            hint = "; if it is a header, pass skip_lines="
         return self._refusal(self.where(entry), f"has {field[:80]!r}, not {wanted}{hint}")
 
     def _integers(self, numbers: Iterable[int], kind: ValueType) -> Any:

@@ -209,3 +209,40 @@ def test_every_word_maps_to_its_line_and_back_in_another_program():
         """
     )
     assert result.stdout == "104334 256\n"
+
+
+@pytest.mark.parametrize("separator", [",", ";"])
+def test_a_csv_is_not_silently_left_unsplit(load, separator):
+    data = f"the{separator}10\r\nfox{separator}7".encode()
+    with pytest.raises(InvalidArgumentError, match=f"pass delimiter='{separator}'"):
+        load(data, 0, name="v.csv")
+    assert list(load(data, 0, name="v.csv", delimiter="\t", vocab_size=1)) == [f"the{separator}10"]
+
+
+@pytest.mark.parametrize(
+    ("data", "tokens"),
+    [
+        (b"a,b\t1\nc,d\t2\n", ["a,b", "c,d"]),
+        (b"a\n1,000\n", ["a", "1,000"]),
+        (b'"a,b"\n"c,d"\n', ["a,b", "c,d"]),
+        (b'a\t1\n"\t2\nb\t3\n', ["a", '"', "b"]),
+        (b'"a\t1\nb\t2\nc"\t3\n', ['"a', "b", 'c"']),
+        (b'"a\nb"\t1\n', ["a\nb"]),
+    ],
+)
+def test_a_csv_of_tabs_or_of_one_column_needs_no_delimiter(load, data, tokens):
+    assert load(data, 0, name="v.csv") == {token: n for n, token in enumerate(tokens)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_a_byte_order_mark_names_the_encoding(load, encoding):
+    data, options = 'h\r\n"a",1\r\n'.encode(encoding), {"delimiter": ",", "skip_lines": 1}
+    with pytest.raises(InvalidArgumentError, match=f'encoding="{encoding}"'):
+        load(data, 0, 1, name="v.csv", **options)
+    assert load(data, 0, 1, name="v.csv", encoding=encoding, **options) == {"a": 1}
+
+
+@pytest.mark.parametrize(("text", "end"), [("1,5", "decimals"), ("1.5", "not an integer")])
+def test_a_number_is_not_taken_for_a_header(load, text, end):
+    with pytest.raises(InvalidArgumentError, match=rf"{end} \["):
+        load(f"a\t{text}".encode(), 0, 1)
