@@ -43,11 +43,17 @@ def write_manifest(file: BinaryIO, entries: list[Entry], version: int = FIRST_FO
     file.write(fields + _checksum_bytes(fields))
 
 
+def starts_as_checkpoint(file: BinaryIO) -> bool:
+    """True too of one that is cut short, even to nothing."""
+    return _MAGIC.startswith(file.read(len(_MAGIC)))
+
+
 def read_manifest(file: BinaryIO, label: str) -> list[Entry]:
+    if not starts_as_checkpoint(file):
+        raise DataLossError(f"{label} is damaged, or was not written by shmres.save")
+    file.seek(0)
     header = file.read(HEADER_BYTES)
     fields, seal = header[: _FIELDS.size], header[_FIELDS.size :]
-    if not _MAGIC.startswith(fields[: len(_MAGIC)]):
-        raise DataLossError(f"{label} is damaged, or was not written by shmres.save")
     if seal != _checksum_bytes(fields):
         raise damaged(label, "its header is cut short or changed")
     _, version, offset, length, expected = _FIELDS.unpack(fields)

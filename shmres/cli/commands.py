@@ -15,6 +15,7 @@ from rich.live import Live
 
 from shmres import __version__
 from shmres._core.base.waiting import deadline_after
+from shmres.checkpoint.format import starts_as_checkpoint
 from shmres.checkpoint.restoring import restore_metered
 from shmres.checkpoint.saving import save_metered
 from shmres.cli import doctor as checks
@@ -23,7 +24,7 @@ from shmres.cli.listing_views import details_table, listings_table
 from shmres.cli.output import console, plain, progress_bar, show, show_json
 from shmres.cli.run import run
 from shmres.cli.top import frame, watch
-from shmres.errors import NotFoundError, ShmresError
+from shmres.errors import AlreadyExistsError, NotFoundError, ShmresError
 from shmres.kinds import attach
 from shmres.store import directory
 from shmres.store.access import kind_of
@@ -177,12 +178,23 @@ def gc(as_json: bool) -> None:
 @click.argument("path", type=click.Path(dir_okay=False, readable=False))
 @click.argument("names", nargs=-1)
 @in_one_container
+@click.option("--force", is_flag=True, help="Replace PATH even if it is not a checkpoint.")
 @timeout_option
 @json_option
 def save(
-    path: str, names: tuple[str, ...], container: str | None, timeout: float, as_json: bool
+    path: str,
+    names: tuple[str, ...],
+    container: str | None,
+    force: bool,
+    timeout: float,
+    as_json: bool,
 ) -> None:
     """Write a checkpoint of the named resources, or of a whole container."""
+    if not force and _is_another_kind_of_file(path):
+        raise AlreadyExistsError(
+            f"{path!r} exists and is not a checkpoint, so nothing was saved; give another path, "
+            f"or pass --force to replace it"
+        )
     container = resolve_container(container or "")
     names = names or inventory.names_with_data(container)
     if not names:
@@ -235,6 +247,13 @@ def doctor(as_json: bool) -> None:
     else:
         show(checks.findings_table(findings))
     sys.exit(any(finding.remedy for finding in findings))
+
+
+def _is_another_kind_of_file(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        return not starts_as_checkpoint(file)
 
 
 def _report_removal(count: int, noun: str, as_json: bool) -> None:

@@ -250,3 +250,16 @@ def test_doctor_reads_remove_ipc_as_logind_does(tmp_path):
     assert not is_at_risk({"etc/systemd/logind.conf": "[Login]\r\n  RemoveIPC = No\r\n"})
     assert is_at_risk({"usr/lib/systemd/logind.conf.d/9.conf": "[Login]\nRemoveIPC=yes\n"})
     assert not is_at_risk({"etc/systemd/logind.conf.d/9.conf": ""})
+
+
+def test_saving_replaces_only_a_checkpoint_or_an_empty_file_unless_forced(tmp_path):
+    path = tmp_path / "data.bin"
+    with Variable(1, shared_name="v"):
+        path.write_bytes(b"precious")
+        assert "--force" in run("save", path, "v", code=1)
+        assert path.read_bytes() == b"precious"
+        run("save", path, "v", "--force")
+        run("save", path, "v")
+        path.write_bytes(b"")
+        run("save", path, "v")
+    assert shmres.restore(path)["v"].read() == 1
