@@ -1,6 +1,6 @@
 """What a variable's `dtype` and `shape` arguments allow its values to be."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,17 @@ def conform(
             )
         entries.append((key, kind.type_name, array.shape))
     return Layout(label, entries), arrays
+
+
+def keys_to_resize(label: str, resize: Any) -> set[str]:
+    if isinstance(resize, Iterable) and not isinstance(resize, str):
+        keys = list(resize)
+        if all(isinstance(key, str) for key in keys):
+            return set(keys)
+    raise InvalidArgumentError(
+        f"resize must be a list of a dict's keys, not {resize!r}; to let a single array change "
+        f"shape, declare its dimensions None in shape= [{label}]"
+    )
 
 
 def saved_layout(label: str, entries: Sequence[Entry]) -> Layout:

@@ -13,7 +13,7 @@ from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.values.convert import Array
 from shmres.values.dtypes import numpy_dtype
-from shmres.variable.declaration import conform
+from shmres.variable.declaration import conform, keys_to_resize
 from shmres.variable.layout import LENGTH_BYTES, Layout
 
 Result = TypeVar("Result")
@@ -120,6 +120,8 @@ class DenseCalls(Resource):
 
         `resize` lists keys of a dict whose arrays may take any shape that `shape=` does not forbid.
         """
+        if type(resize) is not tuple or resize:
+            resize = keys_to_resize(self._label, resize)
         deadline = deadline_after(timeout, self._label)
         while (version := self._assign(self._layout(deadline), value, resize, deadline)) is None:
             pass

@@ -26,7 +26,8 @@ class Variable(SparseCalls, kind=VariableKind("Variable")):
       a dict, each may be a dict by key.
 
     Every write is atomic: others see all of it or none, even if the writer is killed, and
-    concurrent writes lose no update. `Resource` explains the other keywords.
+    concurrent writes lose no update. A `read()` and then an `assign()` are two calls, between which
+    another may write. `Resource` explains the other keywords.
 
     Each `scatter_*` takes `updates` that are a scalar or have the shape `gather` would give.
     Repeated indices apply one by one, in order. Each returns the new version.
@@ -56,6 +57,21 @@ class Variable(SparseCalls, kind=VariableKind("Variable")):
         self._deadline = deadline_after(timeout, self._label)
         self._open(identity, self._declared, persist, if_exists, timeout)
         self._initial = self._declared = None
+
+    @property
+    def value(self) -> Any:
+        """Refused, since an attribute is not shared: use `read()` and `assign()`."""
+        if "value" not in vars(self):
+            raise AttributeError("a variable has no attribute 'value'; use read()")
+        return vars(self)["value"]
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        if type(self) is Variable:  # A subclass may have an attribute of its own by this name.
+            raise AttributeError(
+                f"setting .value would share nothing; use assign() [{self._label}]"
+            )
+        vars(self)["value"] = value
 
     def stats(self) -> dict[str, Any]:
         """The mode, the version, the buffers and which are pinned, and the copies made."""

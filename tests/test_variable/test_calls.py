@@ -340,3 +340,23 @@ def test_resize_frees_only_the_named_and_undeclared_shapes():
 def test_absurdly_many_indices_are_explained():
     with pytest.raises(shmres.ResourceExhaustedError, match=r"indices.*too large"):
         Variable([1]).gather(np.broadcast_to(0, 10**15))
+
+
+@pytest.mark.parametrize("resize", [True, None, "weights", [0]])
+def test_resize_must_list_keys(resize):
+    variable = Variable({"w": [1]})
+    with pytest.raises(InvalidArgumentError, match="resize must be a list"):
+        variable.assign({"w": [1, 2]}, resize=resize)
+    assert variable.assign({"w": [1, 2]}, resize=iter(["w"])) == 2
+
+
+def test_setting_value_points_to_assign_except_in_a_subclass():
+    class Cached(Variable):
+        pass
+
+    stop, cached = Variable(False), Cached(False)
+    with pytest.raises(AttributeError, match="assign"):
+        stop.value = True
+    assert not hasattr(stop, "value")
+    cached.value = 3
+    assert cached.value == 3
