@@ -14,7 +14,7 @@ from shmres.checkpoint.files import FilePath, explained, locate
 from shmres.checkpoint.format import Entry, damaged, read_block, read_manifest
 from shmres.errors import AlreadyExistsError, InvalidArgumentError, ShmresError
 from shmres.kinds import find_kind
-from shmres.store import bell
+from shmres.store import arguments, bell
 from shmres.store.access import abandon, begin_creating, finish_creating, kind_of
 from shmres.store.attachment import release_all_at_exit
 from shmres.store.identity import Identity, resolve_container
@@ -62,6 +62,8 @@ def restore_metered(
     meter: Meter,
 ) -> dict[str, Any]:
     target, label = locate(path)
+    allow_pickle = arguments.boolean(label, "allow_pickle", allow_pickle)
+    persist = arguments.truth(label, "persist", persist)
     deadline = deadline_after(timeout, label)
     with explained(f"{label} cannot be read"), open(target, "rb") as stream:
         entries = _by_identity(label, read_manifest(stream, label), container)

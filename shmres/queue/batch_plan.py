@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from shmres.store import arguments
 from shmres.values import padding
 from shmres.values.convert import Array
 from shmres.values.schema import Schema, needs_dtypes
@@ -19,7 +20,8 @@ class BatchPlan:
     ) -> None:
         if out is not None and not schema.is_typed:
             raise needs_dtypes(schema.label, "out")
-        self.schema, self.pad, self.return_lengths = schema, pad, return_lengths
+        self.schema, self.pad = schema, arguments.truth(schema.label, "pad", pad)
+        self.return_lengths = arguments.truth(schema.label, "return_lengths", return_lengths)
         components = schema.components
         self.outs = [None] * len(components) if out is None else schema.split(out, "out")
         self.fills = [

@@ -4,14 +4,15 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
-from shmres.errors import InvalidArgumentError, OutOfRangeError
+from shmres.errors import InvalidArgumentError
 from shmres.queue.batch_plan import BatchPlan
 from shmres.queue.geometry import plan_cells
 from shmres.store import arguments
+from shmres.store.iterating import UntilEnd
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
 from shmres.values.schema import Schema, declare
@@ -81,31 +82,31 @@ class QueueCalls(Resource):
     ) -> Iterator[Any]:
         """Iterate over batches of `n` until the end of the data. `timeout` is for each batch.
 
-        Only the last can be shorter; `drop_last` discards it. See `dequeue_many` for the rest.
+        Only the last can be shorter; `drop_last` discards it. The iterator can go on after an
+        error. See `dequeue_many` for the rest.
         """
         most = (self.capacity or CELL_LIMIT) - self._spec.attributes.get("min_after_dequeue", 0)
         arguments.integer(
             self._label, "the batch size (capacity less min_after_dequeue)", n, 1, most
         )
         plan = self._batch_plan(n, out, pad, pad_value, return_lengths)
+        drop_last = arguments.truth(self._label, "drop_last", drop_last)
 
-        def generate() -> Iterator[Any]:
+        def take() -> Any:
             while True:
-                try:
-                    batch, count = self._core.dequeue_batch(n, UP_TO_AT_END, plan, timeout)
-                except OutOfRangeError:
-                    return
+                batch, count = self._core.dequeue_batch(n, UP_TO_AT_END, plan, timeout)
                 if count == n or not drop_last:
-                    yield batch
+                    return batch
 
-        return generate()
+        return UntilEnd(take)
 
     def close(self, cancel_pending_enqueues: bool = False, *, timeout: float | None = None) -> None:
         """Refuse new enqueues, and let dequeues take all that is left. It may be repeated.
 
         Enqueues that are already waiting still finish, unless `cancel_pending_enqueues`.
         """
-        self._core.close(cancel_pending_enqueues, timeout)
+        cancel = arguments.truth(self._label, "cancel_pending_enqueues", cancel_pending_enqueues)
+        self._core.close(cancel, timeout)
 
     @contextlib.contextmanager
     def producer(self, *, timeout: float | None = None) -> Iterator[None]:
@@ -139,7 +140,7 @@ class QueueCalls(Resource):
 
     def __iter__(self) -> Iterator[Any]:
         """Dequeue one element after another, waiting for each, until the end of the data."""
-        return _Elements(self)
+        return UntilEnd(self.dequeue)
 
     def __contains__(self, element: object) -> bool:
         """Refused, since looking would take the elements out."""
@@ -220,19 +221,3 @@ class QueueCalls(Resource):
                 )
 
         return warn_if_never_read
-
-
-class _Elements:
-    """Not a generator, so that a loop can go on after an element that raised."""
-
-    def __init__(self, queue: QueueCalls) -> None:
-        self._queue = queue
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            return self._queue.dequeue()
-        except OutOfRangeError:
-            raise StopIteration from None

@@ -17,6 +17,7 @@ from shmres.reader.open_files import OpenFile, RawFile
 from shmres.reader.records import Bytes, Records
 from shmres.reader.state import Position
 from shmres.store import arguments
+from shmres.store.iterating import UntilEnd
 from shmres.store.resource import IfExists, Resource
 from shmres.store.spec import Settings
 
@@ -83,18 +84,9 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         return self._read_on(n, deadline)
 
     def batches(self, n: int, *, timeout: float | None = None) -> Iterator[Records]:
-        """Iterate over `read_up_to(n)` until the end."""
+        """Iterate over `read_up_to(n)` until the end. The iterator can go on after an error."""
         arguments.integer(self._label, "n", n, 1)
-
-        def generate() -> Iterator[Records]:
-            while True:
-                try:
-                    records = self.read_up_to(n, timeout=timeout)
-                except OutOfRangeError:
-                    return
-                yield records
-
-        return generate()
+        return UntilEnd(lambda: self.read_up_to(n, timeout=timeout))
 
     def read_at(self, file: Path, start: int, n: int) -> Records:
         """Up to `n` records of `file` from number `start` on, leaving the cursor alone.

@@ -12,6 +12,7 @@ Shape = tuple[int | None, ...]
 
 MAX_RANK = 63  # numpy's limit, less the axis of a batch
 MAX_BYTES = 2**48  # of a value or a resource; so far below 2**63 that no sum of sizes overflows
+_WORDS_FOR_NO = ("no", "n", "false", "off", "0", "none")
 
 
 def integer(label: str, name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
@@ -23,6 +24,19 @@ def integer(label: str, name: str, value: Any, least: int = 0, most: int = 2**63
         bound = f"at least {least:,}" if number < least else f"at most {most:,}"
         raise InvalidArgumentError(f"{name} must be {bound}, not {number:,} [{label}]")
     return number
+
+
+def boolean(label: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgumentError(f"{name} must be True or False, not {value!r} [{label}]")
+    return value
+
+
+def truth(label: str, name: str, value: Any) -> bool:
+    """For the flags of release 0.1, which took any value. Only text that says no is refused."""
+    if isinstance(value, str) and value.strip().lower() in _WORDS_FOR_NO:
+        return boolean(label, name, value)
+    return bool(value)
 
 
 def shape(label: str, value: Any) -> Shape:

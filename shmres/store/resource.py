@@ -14,7 +14,7 @@ from shmres.errors import (
     InvalidArgumentError,
     NotFoundError,
 )
-from shmres.store import bell
+from shmres.store import arguments, bell
 from shmres.store.attaching import attach_by_handle, migrate_if_older, read_spec
 from shmres.store.attachment import Attachment, release_all_at_exit
 from shmres.store.flattening import flatten
@@ -165,6 +165,7 @@ class Resource:
                 'if_exists must be "attach", "error" or "replace", '
                 f"not {if_exists!r} [{self._label}]"
             )
+        persist = arguments.truth(self._label, "persist", persist)
         deadline = deadline_after(timeout, self._label)
         # Planned early, so that bad arguments do not cost the resource that was to be replaced.
         details = self._plan(attributes) if if_exists == "replace" else None

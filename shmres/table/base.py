@@ -156,7 +156,8 @@ class Table(Resource):
         raise error
 
     def _table_name(self, shared_name: str, name: str | None, use_node_name_sharing: bool) -> str:
-        if shared_name or not use_node_name_sharing:
+        by_name = arguments.truth(self._kind.name, "use_node_name_sharing", use_node_name_sharing)
+        if shared_name or not by_name:
             return shared_name
         if not name:
             raise InvalidArgumentError(

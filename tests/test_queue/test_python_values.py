@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import decimal
 import enum
+import inspect
 import sys
 import threading
 import tracemalloc
@@ -237,3 +238,30 @@ def test_iteration_waits_for_the_end_of_the_data():
     queue.enqueue_many(range(9))
     queue.close()
     assert taking.result(DEADLINE) == list(range(9))
+
+
+class FailsToLoad:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_batches_go_on_after_a_value_that_does_not_unpickle():
+    queue = FIFOQueue(8)
+    queue.enqueue_many([1, FailsToLoad(), 3, 4])
+    queue.close()
+    batches = queue.batches(2)
+    with pytest.raises(ValueError, match="not a number"):
+        next(batches)
+    assert list(batches) == [[1, 3], [4]]
+
+
+def test_batches_do_what_a_generator_does():
+    queue = FIFOQueue(8)
+    queue.enqueue_many([1, 2, 3])
+    closed, thrown = queue.batches(1), queue.batches(1)
+    assert inspect.isgenerator(closed)
+    assert closed.send(None) == [1]
+    closed.close()
+    with pytest.raises(KeyError):
+        thrown.throw(KeyError("stop"))
+    assert (list(closed), list(thrown), len(queue)) == ([], [], 2)

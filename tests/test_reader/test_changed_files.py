@@ -170,3 +170,14 @@ def test_the_digests_that_a_release_saved_still_match():
     for resume in (from_state, from_checkpoint):
         with pytest.raises(FailedPreconditionError, match=r"large\.bin' has other contents"):
             resume()
+
+
+def test_batches_go_on_after_a_missing_file(tmp_path):
+    paths = [tmp_path / "a", tmp_path / "b"]
+    for path in paths:
+        path.write_bytes(path.name.encode())
+    batches = shmres.FixedLengthRecordReader(paths, 1).batches(4)
+    paths[0].unlink()
+    with pytest.raises(shmres.NotFoundError):
+        next(batches)
+    assert [records.values.tobytes() for records in batches] == [b"b"]
