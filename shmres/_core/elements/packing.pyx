@@ -69,6 +69,10 @@ cdef bint store_scalar(Component component, value, void* place) except -1:
         if number == cnp.NPY_FLOAT32 and abs(<double>value) <= FLT_MAX:
             (<float*>place)[0] = <double>value
             return True
+    elif type(value) is bool:
+        if number == cnp.NPY_BOOL:
+            (<cnp.npy_bool*>place)[0] = value is True
+            return True
     elif type(value) is component.scalar_type:
         cnp.PyArray_ScalarAsCtype(value, place)
         return True

@@ -2,9 +2,9 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core.base.line cimport Line
 from shmres._core.base.lock cimport Lock
+from shmres._core.base.philox cimport Philox
 from shmres._core.base.system cimport load64
 from shmres._core.elements.cells cimport ARRIVALS, POOL, Cells, Index, entry, positions_for
-from shmres._core.queue.philox cimport Philox
 
 # A queue has two sides, each with its own lock, so that producers and consumers share few cache
 # lines. They meet in two rings: elements go one way through ARRIVALS, and cells back through FREE.

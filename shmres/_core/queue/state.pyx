@@ -6,10 +6,10 @@ What is derived (the free cells, the counts of claims) is updated freely, since 
 from libc.string cimport memcpy
 
 from shmres._core.base.line cimport Ticket, leave_line
+from shmres._core.base.philox cimport draw
 from shmres._core.base.segment cimport Segment
 from shmres._core.base.system cimport commit32, commit64
 from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL
-from shmres._core.queue.philox cimport draw
 
 
 # Under the inlet's lock.
