@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shmres.loader import Loader
     from shmres.queue import FIFOQueue, RandomShuffleQueue
     from shmres.reader import FixedLengthRecordReader, Records
+    from shmres.replay import ReplayBuffer, ReplaySample
     from shmres.store.directory import gc, list_resources, reset
     from shmres.store.handle import ResourceHandle
     from shmres.store.resource import Resource
@@ -47,6 +48,8 @@ __all__ = [
     "OutOfRangeError",
     "RandomShuffleQueue",
     "Records",
+    "ReplayBuffer",
+    "ReplaySample",
     "Resource",
     "ResourceExhaustedError",
     "ResourceHandle",
@@ -72,6 +75,7 @@ _NAMES = {
     "loader": ("Loader",),
     "queue": ("FIFOQueue", "RandomShuffleQueue"),
     "reader": ("FixedLengthRecordReader", "Records"),
+    "replay": ("ReplayBuffer", "ReplaySample"),
     "store.directory": ("gc", "list_resources", "reset"),
     "store.handle": ("ResourceHandle",),
     "store.resource": ("Resource",),

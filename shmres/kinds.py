@@ -12,6 +12,7 @@ __all__ = ["attach", "find_kind"]
 register("shmres.loader.workers.board", "Loader")
 register("shmres.queue", "FIFOQueue", "RandomShuffleQueue")
 register("shmres.reader", "FixedLengthRecordReader")
+register("shmres.replay", "ReplayBuffer")
 register("shmres.table", "HashTable", "MutableHashTable")
 register("shmres.variable", "Variable")
 

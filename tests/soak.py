@@ -1,4 +1,4 @@
-"""Kills and stops workers at random while they load queues, tables and a variable.
+"""Kills and stops workers at random while they load every kind of resource.
 
 A ledger in memory of its own records what each worker had done. It must show no call that took over
 two seconds, nothing torn or doubled, nothing lost but a victim's last call, and no leak.
@@ -186,6 +186,41 @@ class VariableLoad:
         return f"{writes:,} writes"
 
 
+class ReplayLoad:
+    """Two actors overwrite a small buffer, and a learner samples. A step is a numbered record."""
+
+    def __init__(self, size):
+        self.size, self.started, self.finished = size, ledger(2), ledger(2)
+        self.buffer = shmres.ReplayBuffer(16, "u1", (12 + size,), alpha=0.6)
+        self.empty_bytes = self.buffer.stats()["bytes"]
+        self.roles = [self.act(0), self.act(1), self.learn()]
+
+    def act(self, place):
+        key = None
+        for count in itertools.cycle([1, BATCH]):
+            first = place * IDS + int(self.started[place])
+            rows = [np.frombuffer(record(first + n, self.size), "u1") for n in range(count)]
+            self.started[place] += count
+            key = self.buffer.add_episode(rows, after=key, last=False)[-1]
+            self.finished[place] += count
+            yield
+
+    def learn(self):
+        for complete in itertools.cycle([False, True]):
+            sample = self.buffer.sample(BATCH, window=(-1, 1), complete=complete)
+            numbers = np.array([[number_in(step.tobytes()) for step in row] for row in sample.data])
+            assert (numbers - numbers[:, 1:2] == sample.mask * [-1, 0, 1]).all(), "a link is wrong"
+            self.buffer.update_priorities(sample.keys, 1 + numbers[:, 1] % 9)
+            yield
+
+    def verify(self):
+        self.buffer._core.check()
+        stats = self.buffer.stats()
+        assert self.finished.sum() <= stats["added"] <= self.started.sum(), "a step was lost"
+        assert (stats["bytes"], stats["samples_pending"]) == (self.empty_bytes, 0), "it has leaked"
+        return f"{stats['added']:,} steps added, {stats['sampled']:,} sampled"
+
+
 class Worker:
     def __init__(self, role):
         self.role, self.times = role, ledger(2, dtype="float64")  # its call's start; the longest
@@ -253,6 +288,8 @@ def soak(kills, seed):
         "FIFO queue": QueueLoad(shmres.FIFOQueue(40, shapes=(64,), **options), lambda _: 52),
         "table": TableLoad(shmres.MutableHashTable(str, bytes), str),
         "variable": VariableLoad(shmres.Variable()),
+        "replay of small steps": ReplayLoad(52),
+        "replay of large steps": ReplayLoad(12_000),
     }
     workers = [Worker(role) for load in loads.values() for role in load.roles]
     try:

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from crash.scenarios import SCENARIOS
+import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
+from scenarios import SCENARIOS
 
 import shmres
 
@@ -102,6 +103,12 @@ SABOTAGE = {
         "    release_all_but(table, extent)\n",
         "",
         ["insert-int-growing"],
+    ),
+    "a half-done exchange of a replay buffer's cells is not finished": (
+        "replay/repair.pyx",
+        "commit32(&shared.spares[number].cell, shared.displaced)",
+        "pass",
+        ["replay_add-large"],
     ),
     "the undo log stops short": (
         "variable/state.pyx",

@@ -221,6 +221,35 @@ class FixedLengthRecordReader(Kind):
             reader.reset()
 
 
+class ReplayBuffer(Kind):
+    cls = shmres.ReplayBuffer
+    arguments: ClassVar = {"capacity": 9, "dtypes": int, "shapes": (1100,), "samples_per_insert": 8}
+    disagreement = ("capacity", 5)
+    waits = ("sample", "add")
+
+    def mark(self, buffer, number):
+        buffer.add(np.full(1100, number))
+
+    def mark_of(self, buffer):
+        return buffer.sample(1, timeout=0).data[0, -1] if buffer.size() else 0
+
+    def churn(self):
+        buffer = self.make()
+        for number in range(200):
+            self.mark(buffer, number)
+            sample = buffer.sample(8, timeout=0)
+            assert (sample.data == sample.keys[:, None]).all()
+            assert sample.keys.min() > number - 9
+
+    def sample(self, buffer):
+        return lambda timeout: buffer.sample(2, timeout=timeout)
+
+    def add(self, buffer):
+        for _ in range(130):
+            self.mark(buffer, 1)
+        return lambda timeout: buffer.add(np.ones(1100, int), timeout=timeout)
+
+
 KINDS = [
     FIFOQueue(),
     FIFOQueueOfValues(),
@@ -230,4 +259,5 @@ KINDS = [
     MutableHashTable(),
     Variable(),
     FixedLengthRecordReader(),
+    ReplayBuffer(),
 ]

@@ -1,0 +1,198 @@
+"""Drawing a batch's rows under the lock, and copying them, which needs none."""
+
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
+
+from shmres._core.base.philox cimport draw
+from shmres._core.base.segment cimport NO_MEMORY
+from shmres._core.base.system cimport fence, load64, prefetch, prefetch_range
+from shmres._core.replay.state cimport (
+    LAST,
+    NO_STEP,
+    bytes_in,
+    cell_in,
+    cell_of,
+    links_of,
+    mass_of,
+    next_key,
+    oldest_key,
+    slot_of,
+)
+from shmres._core.replay.tree cimport (
+    CHUNK,
+    Tree,
+    find_leaves,
+    least_of,
+    place_tree,
+    refresh_range,
+    shape_tree,
+    total_of,
+)
+
+cdef enum:
+    STEPS_PER_REDRAW = 16       # looking at this many in order costs about what one draw does
+    BYTES_PER_LOOK = 64 << 10   # between a copy's looks at what has been dropped meanwhile
+    ROWS_AHEAD = 8
+    PREFETCHED_BYTES = 256      # of a step
+
+
+# Windows.
+
+cdef inline bint follow(Buffer* buffer, Row* row, Reach reach, uint32_t* middle) noexcept nogil:
+    """Find the steps around `row.key`, and say whether only its episode's edges cut them short.
+
+    Their cells are listed on either side of `middle`, unless that is NULL.
+    """
+    cdef int64_t link, key = row.key, oldest = oldest_key(buffer)
+    cdef bint is_whole = True
+    row.real = Reach(0, 0)
+    while row.real.back < reach.back:
+        if (link := links_of(buffer, key).previous) < oldest:
+            is_whole = link == NO_STEP
+            break
+        key, row.real.back = link, row.real.back + 1
+        if middle != NULL:
+            (middle - row.real.back)[0] = cell_of(buffer, key)
+    row.first_key, key = key, row.key
+    while row.real.ahead < reach.ahead:
+        if (link := links_of(buffer, key).next) < 0:
+            return is_whole and link == LAST
+        key, row.real.ahead = link, row.real.ahead + 1
+        if middle != NULL:
+            middle[row.real.ahead] = cell_of(buffer, key)
+    return is_whole
+
+
+cdef bint qualifies(Buffer* buffer, int64_t key, Reach reach) noexcept nogil:
+    """Whether a stored step can be drawn for a complete window."""
+    cdef Row row
+    row.key = key
+    return mass_of(buffer, key)[0] > 0 and follow(buffer, &row, reach, NULL)
+
+
+cdef inline uint32_t* middle_of(Batch* batch, int64_t row) noexcept nogil:
+    return batch.cells + row * span_of(batch.reach) + batch.reach.back
+
+
+# Drawing.
+
+cdef int draw_rows(Buffer* buffer, Batch* batch) noexcept nogil:
+    """Draw all the rows that are due, or none if no step qualifies. Returns 0 or an error."""
+    cdef uint64_t position = buffer.shared.draws
+    cdef int64_t size = next_key(buffer) - oldest_key(buffer)
+    cdef int error = 0
+    if total_of(&buffer.tree) == 0:
+        return 0
+    draw_from(buffer, &buffer.tree, batch, &position, size // STEPS_PER_REDRAW)
+    if batch.due:
+        error = draw_among_complete(buffer, batch, &position)
+    if not batch.due:   # Looking in vain leaves a seed's later draws as they were.
+        buffer.shared.draws = position
+    return error
+
+
+cdef int draw_among_complete(Buffer* buffer, Batch* batch, uint64_t* position) noexcept nogil:
+    """For when few qualify: draw from a private tree of only those."""
+    cdef Tree tree
+    cdef int64_t key
+    cdef char* memory = <char*>calloc(shape_tree(&tree, buffer.slots), 1)
+    if memory == NULL:
+        return NO_MEMORY
+    place_tree(&tree, memory)
+    for key in range(oldest_key(buffer), next_key(buffer)):
+        if qualifies(buffer, key, batch.reach):
+            tree.sums[0][slot_of(buffer, key)] = mass_of(buffer, key)[0]
+    refresh_range(&tree, 0, min(next_key(buffer), buffer.slots) - 1)
+    if total_of(&tree) > 0:
+        draw_from(buffer, &tree, batch, position, 0)
+    free(memory)
+    return 0
+
+
+cdef void draw_from(Buffer* buffer, Tree* tree, Batch* batch, uint64_t* position,
+                    int64_t redraws) noexcept nogil:
+    """Until no row is due, or more than `redraws` steps have been turned down."""
+    cdef double[CHUNK] targets
+    cdef uint32_t[CHUNK] slots
+    cdef int count, index
+    cdef int64_t number = 0
+    while batch.due and redraws >= 0:
+        count = min(batch.due, <int64_t>CHUNK)
+        for index in range(count):
+            targets[index] = uniform(buffer, position[0] + index) * total_of(tree)
+        position[0] += count
+        find_leaves(tree, targets, slots, count)
+        for index in range(count if span_of(batch.reach) > 1 else 0):
+            prefetch(&buffer.links[slots[index]])
+        for index in range(count):
+            while batch.rows[number].stage != DUE:
+                number += 1
+            redraws -= not take(buffer, batch, number, slots[index])
+
+
+cdef inline double uniform(Buffer* buffer, uint64_t position) noexcept nogil:
+    """53 random bits, from 0 up to but not including 1."""
+    cdef uint64_t high = draw(&buffer.generator, 2 * position)
+    cdef int64_t bits = high << 21 | draw(&buffer.generator, 2 * position + 1) >> 11
+    return bits / <double>(<int64_t>1 << 53)
+
+
+cdef inline bint take(Buffer* buffer, Batch* batch, int64_t number, uint32_t slot) noexcept nogil:
+    cdef Row* row = &batch.rows[number]
+    cdef int64_t oldest = oldest_key(buffer), later = <int64_t>slot - slot_of(buffer, oldest)
+    row.key = oldest + later + (buffer.slots if later < 0 else 0)
+    middle_of(batch, number)[0] = cell_in(buffer, slot)
+    if not follow(buffer, row, batch.reach, middle_of(batch, number)) and batch.is_complete:
+        return False
+    cdef double mass = buffer.tree.sums[0][slot]
+    row.probability, row.rarity = mass / total_of(&buffer.tree), least_of(&buffer.tree) / mass
+    row.stage = DRAWN
+    batch.due -= 1
+    return True
+
+
+# Copying.
+
+cdef void copy_rows(Buffer* buffer, Batch* batch) noexcept nogil:
+    """Copy the rows that are drawn. Any that may have been overwritten meanwhile is due again."""
+    cdef int64_t number, unchecked = 0
+    cdef uint64_t size = 0
+    for number in range(batch.count):
+        if number + ROWS_AHEAD < batch.count:
+            prefetch_range(bytes_in(buffer, middle_of(batch, number + ROWS_AHEAD)[0]),
+                           min(buffer.step_bytes, <uint64_t>PREFETCHED_BYTES))
+        if batch.rows[number].stage == DRAWN:
+            size += copy_row(buffer, batch, number)
+        if size >= BYTES_PER_LOOK or number + 1 == batch.count:
+            check_copies(buffer, batch, unchecked, number + 1)
+            unchecked, size = number + 1, 0
+
+
+cdef inline uint64_t copy_row(Buffer* buffer, Batch* batch, int64_t number) noexcept nogil:
+    cdef uint32_t* middle = middle_of(batch, number)
+    cdef Reach real = batch.rows[number].real
+    cdef Field* field
+    cdef char* out
+    cdef int64_t place, nearest
+    cdef uint64_t size = 0
+    for index in range(batch.field_count):
+        field = &batch.fields[index]
+        out = field.out + number * field.width * field.size
+        for place in range(field.width):
+            nearest = min(max(field.first + place, -<int64_t>real.back), <int64_t>real.ahead)
+            memcpy(out + place * field.size, bytes_in(buffer, middle[nearest]) + field.offset,
+                   field.size)
+        size += field.width * field.size
+    return size
+
+
+cdef void check_copies(Buffer* buffer, Batch* batch, int64_t start, int64_t end) noexcept nogil:
+    """A step's bytes change only after it is dropped, so one that is still stored was whole."""
+    fence()
+    cdef int64_t number, oldest = <int64_t>load64(&buffer.shared.added) - buffer.capacity
+    cdef Row* row
+    for number in range(start, end):
+        row = &batch.rows[number]
+        if row.stage == DRAWN:
+            row.stage = COPIED if row.first_key >= oldest else DUE
+            batch.due += row.stage == DUE
