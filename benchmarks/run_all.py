@@ -14,6 +14,7 @@ SUITES = [
     "reader",
     "table",
     "variable",
+    "replay",
     "checkpoint",
     "contention",
 ]
