@@ -11,7 +11,7 @@ from support import TESTS
 # From the bottom up. Packages in one layer do not import each other.
 KINDS_CORE, KIND = "any other folder of _core", "any other folder"
 LAYERS = [
-    {"errors", "importing", "_core"},
+    {"errors", "importing", "wording", "_core"},
     {"_core.base"},
     {"_core.elements"},
     {KINDS_CORE},

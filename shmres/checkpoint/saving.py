@@ -95,7 +95,7 @@ def _keyed(label: str, resources: Any) -> dict[str, Resource]:
             raise InvalidArgumentError(f"each key must be a string, not {key!r} [{label}]")
         if not isinstance(resource, Resource):
             raise InvalidArgumentError(
-                f"{label} can hold shmres's resources, not a "
+                f"{label} can hold shmres's resources, not this "
                 f"{type(resource).__name__}; put an array in a Variable, and save a loader's "
                 f"state_dict() with your model"
             )

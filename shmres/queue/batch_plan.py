@@ -10,6 +10,7 @@ from shmres.values import padding
 from shmres.values.convert import Array
 from shmres.values.schema import Schema, needs_dtypes
 from shmres.values.value_type import ValueType
+from shmres.wording import counted
 
 
 class BatchPlan:
@@ -85,4 +86,4 @@ def _fill(component: ValueType, pad_value: Any) -> Array:
 def _check_out(component: ValueType, out: Any, count: int) -> None:
     rows = len(component.checked_out(out, (None, *(component.shape or ()))))
     if rows < count:
-        raise component.refusal(f"out has {rows:,} rows, too few for a batch of {count:,}")
+        raise component.refusal(f"out has {counted(rows, 'row')}, too few for a batch of {count:,}")

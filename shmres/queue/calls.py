@@ -16,6 +16,7 @@ from shmres.store.iterating import UntilEnd
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
 from shmres.values.schema import Schema, declare
+from shmres.wording import counted
 
 
 class QueueCalls(Resource):
@@ -129,6 +130,7 @@ class QueueCalls(Resource):
         self._core.wait_drained(timeout)
 
     def size(self) -> int:
+        """The number of elements now, which `len()` gives too. It never waits."""
         return self._core.size()
 
     def __len__(self) -> int:
@@ -147,6 +149,7 @@ class QueueCalls(Resource):
         raise TypeError(f"`in` would empty {self._label}; dequeue its elements to look at them")
 
     def is_closed(self) -> bool:
+        """Whether it refuses new enqueues. Elements may still be left to dequeue."""
         return self._core.is_closed()
 
     @property
@@ -213,9 +216,9 @@ class QueueCalls(Resource):
             enqueued, dequeued = core.totals()
             if enqueued and not dequeued:
                 warnings.warn(
-                    f"{label} ended with {enqueued:,} elements that nothing ever dequeued, because "
-                    f"its last process left; use persist=True to keep them, or wait_drained() to "
-                    f"wait for a consumer",
+                    f"{label} ended with {counted(enqueued, 'element')} that nothing ever "
+                    f"dequeued, because its last process left; use persist=True to keep them, or "
+                    f"wait_drained() to wait for a consumer",
                     RuntimeWarning,
                     stacklevel=1,
                 )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from shmres._core.queue.calls import CELL_LIMIT
+from shmres.errors import InvalidArgumentError
 from shmres.queue.calls import QueueCalls
 from shmres.queue.kind import QueueKind, ShuffleQueueKind
 from shmres.store import arguments
@@ -96,16 +97,21 @@ class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")
 
     @property
     def min_after_dequeue(self) -> int:
+        """How many elements stay behind until the queue is closed."""
         floor: int = self._spec.attributes["min_after_dequeue"]
         return floor
 
     def _declare_shuffle(
         self, capacity: int | None, min_after_dequeue: int, seed: int | None, seed2: int
     ) -> Settings:
-        name = "min_after_dequeue, being less than the capacity,"
-        most = (capacity or CELL_LIMIT) - 1
+        floor = arguments.integer(self._label, "min_after_dequeue", min_after_dequeue)
+        if floor >= (capacity or CELL_LIMIT):
+            raise InvalidArgumentError(
+                f"min_after_dequeue must be less than the capacity, so at most "
+                f"{(capacity or CELL_LIMIT) - 1:,}, not {floor:,} [{self._label}]"
+            )
         return {
-            "min_after_dequeue": arguments.integer(self._label, name, min_after_dequeue, most=most),
+            "min_after_dequeue": floor,
             "seed": None if seed is None else self._seed("seed", seed),
             "seed2": self._seed("seed2", seed2),
         }

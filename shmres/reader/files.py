@@ -14,6 +14,7 @@ from shmres.reader.originals import DIGEST_BYTES, Mark, Original, mark_files
 from shmres.reader.records import Framing
 from shmres.store.arguments import MAX_BYTES
 from shmres.store.spec import Settings
+from shmres.wording import counted
 
 
 def file_names(label: str, files: Any) -> tuple[str, ...]:
@@ -50,17 +51,28 @@ def survey(label: str, names: tuple[str, ...]) -> Settings:
 
 
 def find_again(label: str, names: tuple[str, ...], saved: Settings) -> Settings:
-    """Survey the files of a saved reader: where they were, or else where their names lead now."""
+    """Survey the files of a saved reader: where they were, or else by the names it was given."""
     places = zip(names, file_names(label, saved["paths"]), strict=True)
-    details = survey(label, tuple(path if os.path.exists(path) else name for name, path in places))
+    details = survey(label, tuple(_find(label, name, path) for name, path in places))
     for path, size, found in zip(details["paths"], saved["sizes"], details["sizes"], strict=True):
         if found != size:
             raise FailedPreconditionError(
-                f"file {path!r} had {size:,} bytes when the reader was saved, and has "
-                f"{found:,} now; put the old file back [{label}]"
+                f"file {path!r} had {counted(size, 'byte')} when the reader was saved, "
+                f"and has {found:,} now; put the old file back [{label}]"
             )
     _check_contents(label, details, _contents(saved), "the reader")
     return details
+
+
+def _find(label: str, name: str, old_path: str) -> str:
+    for place in (old_path, name):
+        if os.path.exists(place):
+            return place
+    elsewhere = "" if os.path.isabs(name) else f", or restore from a directory that has {name!r}"
+    raise NotFoundError(
+        f"file {old_path!r} does not exist any more; put it or a link to it there{elsewhere} "
+        f"[{label}]"
+    )
 
 
 def _contents(details: Settings) -> bytes | None:

@@ -18,6 +18,7 @@ from shmres._core.reader.file import read_into
 from shmres.errors import DataLossError, NotFoundError
 from shmres.reader.originals import Original
 from shmres.reader.records import Bytes, Framing
+from shmres.wording import counted
 
 _BYTE = np.dtype(np.uint8)
 _CHUNK = 256 << 10
@@ -34,7 +35,9 @@ class OpenFile:
         try:
             self._fd = os.open(original.path, os.O_RDONLY)
         except FileNotFoundError:
-            raise NotFoundError(f"{self.label} no longer exists") from None
+            raise NotFoundError(
+                f"{self.label} no longer exists; put it back, or create a new reader"
+            ) from None
         self._changed = original.verify(self._fd)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
@@ -61,10 +64,11 @@ class OpenFile:
     def warn_of_left_over_bytes(self) -> None:
         length = self.length or 0
         if left_over := self.framing.left_over(length):
+            verb = "makes" if left_over == 1 else "make"
             problem = (
-                f"ends with {left_over:,} bytes that make no whole record"
+                f"ends with {counted(left_over, 'byte')} that {verb} no whole record"
                 if left_over > 0
-                else f"has {length:,} bytes, fewer than its header and footer"
+                else f"has {counted(length, 'byte')}, fewer than its header and footer"
             )
             warnings.warn(
                 f"{self.label} {problem}; check record_bytes, header_bytes and footer_bytes",
@@ -177,5 +181,5 @@ class CompressedFile(OpenFile):
             if exhausted and not inflater.eof:
                 raise DataLossError(
                     f"{self.label} is cut short: its {self._encoding} data stops after "
-                    f"{self._input_end:,} bytes; fetch or write the file again"
+                    f"{counted(self._input_end, 'byte')}; fetch or write the file again"
                 )

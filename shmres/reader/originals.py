@@ -12,6 +12,7 @@ from typing import NamedTuple
 import xxhash
 
 from shmres.errors import FailedPreconditionError
+from shmres.wording import counted
 
 DIGEST_BYTES = 8
 
@@ -56,8 +57,8 @@ class Original:
         status, old = os.fstat(fd), self._mark
         if status.st_size != self.size:
             raise FailedPreconditionError(
-                f"{self.label} had {self.size:,} bytes when the reader was created, and has "
-                f"{status.st_size:,} now; create a new reader"
+                f"{self.label} had {counted(self.size, 'byte')} when the reader was created, "
+                f"and has {status.st_size:,} now; create a new reader"
             )
         if old is None or (status.st_ino, status.st_ctime_ns) != (old.inode, old.changed):
             new = _mark(fd, status, self._file_count)

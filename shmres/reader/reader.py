@@ -20,6 +20,7 @@ from shmres.store import arguments
 from shmres.store.iterating import UntilEnd
 from shmres.store.resource import IfExists, Resource
 from shmres.store.spec import Settings
+from shmres.wording import counted
 
 Path = str | os.PathLike[str]
 
@@ -106,10 +107,13 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         self._files.give_back("read_at", number, opened)
         if count == 0:
             total = opened.framing.count(opened.length or 0)
-            raise OutOfRangeError(f"{opened.label} has {total:,} records, so no number {start:,}")
+            raise OutOfRangeError(
+                f"{opened.label} has {counted(total, 'record')}, so no number {start:,}"
+            )
         return Records(opened.take(start, count), self.files[number], start)
 
     def num_records_produced(self) -> int:
+        """The records handed out to all callers, since the start or the last `reset()`."""
         return self._position().produced
 
     def num_work_units_completed(self) -> int:
@@ -143,7 +147,9 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
             if n == 0:
                 return self._no_records(min(number, len(files.names) - 1), start)
             if number >= len(files.names):
-                raise OutOfRangeError(f"{self._label} has read all of its {produced:,} records")
+                raise OutOfRangeError(
+                    f"{self._label} has read all of its {counted(produced, 'record')}"
+                )
             try:
                 opened = files.borrow("cursor", number)
                 count = opened.prepare(start, n)

@@ -47,6 +47,7 @@ class Kind(Generic[R]):
         self.name = name
 
     def define(self, resource_class: type[R]) -> None:
+        """Tie this kind to its class, and let `find_kind` find it. `kind=` in a class calls it."""
         self.resource_class = resource_class
         _kinds[self.name] = self
 
@@ -65,6 +66,7 @@ class Kind(Generic[R]):
         return {key: value for key, value in attributes.items() if key not in unused}
 
     def from_stored(self, stored: Settings, label: str) -> Settings:
+        """With the defaults filled in. Missing attributes and a newer release's are refused."""
         if not (isinstance(stored, dict) and stored.keys() >= set(self.required)):
             raise damaged(label)
         if unknown := [key for key in stored if key not in (*self.required, *self.defaults)]:
@@ -120,6 +122,7 @@ class Kind(Generic[R]):
     # The command line.
 
     def line(self, reading: Reading) -> Line:
+        """What `ls` and `top` show of a resource, from its attributes and stats."""
         return Line()
 
     def readable(self, attributes: Settings) -> Settings:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from shmres.store.spec import Settings
+from shmres.wording import counted as counted  # for the kinds' lines
 
 
 class Reading(NamedTuple):
@@ -32,7 +33,3 @@ class Line(NamedTuple):
 
 
 NO_BOTTLENECK = ("neither", "idle", "closed")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

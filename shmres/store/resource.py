@@ -60,14 +60,17 @@ class Resource:
 
     @property
     def handle(self) -> ResourceHandle:
+        """What `attach` takes to reach this resource. It keeps nothing alive."""
         return self._spec.handle
 
     @property
     def container(self) -> str:
+        """The group of names that it is in, with the default filled in."""
         return self.handle.container
 
     @property
     def shared_name(self) -> str:
+        """Its name in the container: the one given, or else a private one that starts with `_`."""
         return self.handle.name
 
     def stats(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from shmres._core.table.items import Batch
 from shmres.values.convert import Array
 from shmres.values.value_type import ValueType
+from shmres.wording import counted
 
 Dims = tuple[int, ...]
 
@@ -20,7 +21,7 @@ class KeyType(ValueType):
         super().__init__(f"{label}, keys", type_name, ())
         self.is_text = type_name in ("str", "bytes")
         if not (self.is_text or self.dtype.kind in "iu"):
-            raise self.refusal(f"they must be integers, str or bytes, not {type_name}")
+            raise self.refusal(f"key_dtype must be an integer dtype, str or bytes, not {type_name}")
 
     def flatten(self, keys: Any) -> tuple[Any, Dims]:
         """A flat list or integer array of the keys, and their shape."""
@@ -45,7 +46,10 @@ class KeyType(ValueType):
     def one(self, key: Any, *, to_store: bool = False) -> Batch:
         flat, shape = self.flatten(key)
         if shape:
-            raise self.refusal(f"expected one key, got shape {shape}; use the call for batches")
+            raise self.refusal(
+                f"expected one key, got shape {shape}; for a batch, use lookup(), "
+                f"contains(), insert() or remove()"
+            )
         return self.pack(flat, to_store=to_store)
 
     def unpack(self, batch: Batch) -> Array:
@@ -96,7 +100,7 @@ class EntryType(ValueType):
                 rows = [self.rows(row) for row in flat]
                 if wrong := [len(row) for row in rows if len(row) != size]:
                     raise self.refusal(
-                        f"the keys have shape {key_shape}, but got {wrong[0]} values"
+                        f"the keys have shape {key_shape}, but got {counted(wrong[0], 'value')}"
                     )
                 flat = [value for row in rows for value in row]
             return flat

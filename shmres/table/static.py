@@ -13,6 +13,7 @@ from shmres.table.base import Table
 from shmres.table.kind import StaticTableKind
 from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
 from shmres.table.views import ABSENT
+from shmres.wording import counted
 
 
 class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
@@ -66,7 +67,7 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
         if values is ABSENT:
             if not hasattr(keys, "keys"):
                 raise InvalidArgumentError(
-                    "initialize needs keys and values, or a mapping, not only a "
+                    "initialize needs keys and values, or a mapping, not only this "
                     f"{type(keys).__name__} [{self._label}]"
                 )
             keys, values = self._columns(keys)
@@ -122,6 +123,7 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
             self._fill(keys, file.column("value_index", self._values), file.where)
 
     def is_initialized(self) -> bool:
+        """Whether some process has filled the table. It never waits."""
         return self._core.is_initialized()
 
     def wait_initialized(self, *, timeout: float | None = None) -> None:
@@ -137,8 +139,9 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
         if self.is_initialized():
             if not self._core.holds_exactly(key_batch, value_batch):
                 raise FailedPreconditionError(
-                    f"{self._label} is already initialized with other data ({self.size():,} "
-                    f'entries); use another name, or create it with if_exists="replace"'
+                    f"{self._label} is already initialized with other data "
+                    f"({counted(self.size(), 'entry', 'entries')}); use another name, or create it "
+                    f'with if_exists="replace"'
                 )
             return
         if self._buckets and len(key_batch) + self._buckets - 1 > np.iinfo(self._values.dtype).max:

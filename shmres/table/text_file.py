@@ -16,6 +16,7 @@ import numpy as np
 from shmres.errors import InvalidArgumentError, NotFoundError
 from shmres.store import arguments
 from shmres.values.value_type import ValueType
+from shmres.wording import counted
 
 WHOLE_LINE = -2
 """As a key or value index: the whole line, delimiters included."""
@@ -34,6 +35,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _DECIMAL_COMMA = re.compile(r"\s*[+-]?[\d.]*\d,[\d,.]+\s*", re.ASCII)
+_QUOTED_CELL_END = re.compile('"[,;]')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 _Row = tuple[int, str, list[str] | None]
@@ -115,7 +117,8 @@ class TextFile:
         if self._wanted is not None and len(self._lines) < self._wanted:
             raise self._refusal(
                 f"file {self._path!r}",
-                f"ends after {len(self._lines):,} entries, but vocab_size is {self._wanted:,}",
+                f"ends after {counted(len(self._lines), 'entry', 'entries')}, "
+                f"but vocab_size is {self._wanted:,}",
             )
 
     def _check_byte_order_mark(self, start: bytes, encoding: str) -> None:
@@ -162,21 +165,20 @@ class TextFile:
         try:
             for columns in reader:
                 text = "".join(itertools.islice(kept, reader.line_num - lines_done))
-                if reader.line_num > lines_done + 1:
-                    self._give_up_quotes_if_tabbed(text.removesuffix("\n").split("\n"))
+                joins_lines = self._may_be_plain and reader.line_num > lines_done + 1
+                if joins_lines and all("\t" in line for line in text.rstrip("\n").split("\n")):
+                    raise _PlainTabs
                 yield self._skip_lines + lines_done + 1, text, columns
                 lines_done = reader.line_num
         except csv.Error as error:
-            self._give_up_quotes_if_tabbed([next(kept, "")])
+            text = "".join(itertools.islice(kept, reader.line_num - lines_done))
+            if self._may_be_plain and ("\t" in text or not _QUOTED_CELL_END.search(text)):
+                raise _PlainTabs from None
             raise self._refusal(
                 self._line(self._skip_lines + lines_done + 1),
                 f"is not CSV with delimiter={self._delimiter!r} ({error}); check delimiter= and "
                 f"the quotes, or pass quoting=False to keep them in their tokens",
             ) from None
-
-    def _give_up_quotes_if_tabbed(self, lines: list[str]) -> None:
-        if self._may_be_plain and all("\t" in line for line in lines):
-            raise _PlainTabs
 
     def _keep_entries(self, rows: Iterable[_Row]) -> None:
         numbered, first_blank = LINE_NUMBER in self._indexes.values(), 0
@@ -235,8 +237,9 @@ class TextFile:
             if len(columns) <= index:
                 raise self._refusal(
                     self.where(entry),
-                    f"has {len(columns)} columns when split at {self._delimiter!r}, too few for "
-                    f"{argument}={index}: {line[:80]!r}; check delimiter= and skip_lines=",
+                    f"has {counted(len(columns), 'column')} when split at {self._delimiter!r}, "
+                    f"too few for {argument}={index}: {line[:80]!r}; check delimiter= and "
+                    f"skip_lines=",
                 )
             fields.append(columns[index])
         return fields

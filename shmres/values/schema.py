@@ -11,6 +11,14 @@ from shmres.store import arguments
 from shmres.store.spec import Settings
 from shmres.values.any_value import AnyValue
 from shmres.values.value_type import ValueType, declare_type
+from shmres.wording import counted
+
+
+class _Object(ValueType):
+    way_out = (
+        "leave out dtypes for a queue of any value that pickles, since a class such as dict "
+        "there means object"
+    )
 
 
 class Schema:
@@ -23,7 +31,9 @@ class Schema:
         if self.is_typed:
             types = zip(self.keys, attributes["dtypes"], attributes["shapes"], strict=True)
             self.components = [
-                ValueType(_component_label(label, key), type_name, shape)
+                (_Object if type_name == "object" else ValueType)(
+                    _component_label(label, key), type_name, shape
+                )
                 for key, type_name, shape in types
             ]
         self.is_fixed = all(component.fixed_bytes is not None for component in self.components)
@@ -51,7 +61,8 @@ class Schema:
 
     def unequal_lengths(self, index: int, expected: int, found: int) -> InvalidArgumentError:
         return self.components[index].refusal(
-            f"the batch has {found:,} rows here, but {expected:,} in component {self.keys[0]!r}"
+            f"the batch has {counted(found, 'row')} here, "
+            f"but {expected:,} in component {self.keys[0]!r}"
         )
 
 
@@ -83,7 +94,9 @@ def declare(label: str, declared_dtypes: Any, shapes: Any, names: Any) -> Settin
         label, "the number of dtypes", len(declared_dtypes), 1, COMPONENT_LIMIT
     )
     if names is not None and len(names) != count:
-        raise InvalidArgumentError(f"there are {count} dtypes but {len(names)} names [{label}]")
+        raise InvalidArgumentError(
+            f"got {counted(count, 'dtype')} but {counted(len(names), 'name')} [{label}]"
+        )
     keys = range(count) if names is None else list(names)
     pairs = [
         declare_type(_component_label(label, key), dtype, shape)

@@ -17,6 +17,9 @@ from shmres.values.convert import Array, convert
 class ValueType:
     """A shape of None allows any. Every refusal ends with the label."""
 
+    way_out = ""
+    """What to do about a value that cannot be encoded."""
+
     def __init__(self, label: str, type_name: str, shape: Shape | None) -> None:
         self.label, self.type_name, self.shape = label, type_name, shape
         self.dtype = dtypes.numpy_dtype(type_name)
@@ -52,7 +55,7 @@ class ValueType:
         except MemoryError:
             raise self.out_of_memory("this value") from None
         except ValueError as error:
-            raise self.refusal(str(error)) from None
+            raise self.refusal(f"{error}; {self.way_out}" if self.way_out else str(error)) from None
 
     def decode(self, data: bytes) -> Any:
         return dtypes.decode(self.type_name, data)

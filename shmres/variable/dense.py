@@ -67,6 +67,7 @@ class DenseCalls(Resource):
         return bool(self.read()) if layout and layout.entries == ((None, "bool", ()),) else True
 
     def is_initialized(self) -> bool:
+        """Whether it has a value yet."""
         return self.version > 0
 
     def read(self, out: Any = None, *, timeout: float | None = None) -> Any:

@@ -85,7 +85,7 @@ class Layout:
         """The parts of anything that has this structure, in order."""
         if isinstance(value, Mapping) != self.is_dict:
             wanted = "a dict of arrays" if self.is_dict else "one array"
-            problem = f"must be {wanted}, not a {type(value).__name__}"
+            problem = f"must be {wanted}, not this {type(value).__name__}"
         elif not self.is_dict:
             return [value]
         elif value.keys() == set(self.keys):
@@ -93,7 +93,8 @@ class Layout:
         else:
             lacking = [key for key in self.keys if key not in value]
             extra = [key for key in value if key not in self.keys]
-            problem = f"lacks the keys {lacking[:10]} and has the extra keys {extra[:10]}"
+            faults = {"lacks the keys": lacking, "has the extra keys": extra}
+            problem = " and ".join(f"{fault} {keys[:10]}" for fault, keys in faults.items() if keys)
         raise InvalidArgumentError(f"{what} {problem} [{self.label}]")
 
     def operations(self, name: str) -> list[Operation]:

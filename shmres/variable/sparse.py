@@ -13,6 +13,7 @@ from shmres.values.convert import Array, convert
 from shmres.values.value_type import ValueType
 from shmres.variable.dense import DenseCalls
 from shmres.variable.layout import Layout
+from shmres.wording import counted
 
 _INDEX = np.dtype(np.int64)
 
@@ -134,5 +135,7 @@ def _select(layout: Layout, indices: Any) -> tuple[ValueType, Array, tuple[int, 
         raise kind.refusal("indices must be integers, not a mask; use numpy.flatnonzero")
     if rows.size and rows.view(np.uint64).max() >= shape[0]:
         wrong = rows[(rows < 0) | (rows >= shape[0])][0]
-        raise kind.refusal(f"index {wrong} is outside its {shape[0]:,} rows, which count from 0")
+        raise kind.refusal(
+            f"index {wrong} is outside its {counted(shape[0], 'row')}, counting from 0"
+        )
     return kind, rows, shape[1:]

@@ -257,7 +257,7 @@ def test_bad_arguments_leave_the_old_file(path, tmp_path, container):
     before = path.read_bytes()
     for resources, message in [
         (one, "a dict or a list"),
-        ([np.ones(1)], "not a ndarray"),
+        ([np.ones(1)], "not this ndarray"),
         ({1: one}, "must be a string"),
         ({"a": one, "b": one}, "give it once"),
         ([one, namesake], "key 'v' comes twice"),

@@ -181,3 +181,16 @@ def test_batches_go_on_after_a_missing_file(tmp_path):
     with pytest.raises(shmres.NotFoundError):
         next(batches)
     assert [records.values.tobytes() for records in batches] == [b"b"]
+
+
+def test_restoring_says_where_to_put_a_file_that_moved(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").write_bytes(b"ab")
+    with shmres.FixedLengthRecordReader("data", 1) as reader:
+        shmres.save("f", {"reader": reader})
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "data").rename("moved/data")
+    with pytest.raises(shmres.NotFoundError, match="from a directory that has 'data'"):
+        shmres.restore("f")
+    monkeypatch.chdir("moved")
+    assert shmres.restore("../f")["reader"].read()[0] == "data:0"

@@ -1,9 +1,12 @@
 """Mistakes in arguments, and what their messages say."""
 
+import copy
+
+import numpy as np
 import pytest
 
 import shmres
-from shmres import FIFOQueue, HashTable, InvalidArgumentError
+from shmres import FIFOQueue, HashTable, InvalidArgumentError, RandomShuffleQueue, Variable
 
 
 @pytest.mark.parametrize("value", ["no", "yes", 1, None])
@@ -30,3 +33,29 @@ def test_text_that_says_no_is_not_taken_for_true(call):
         call("False")
     for flag in (0, 1, None, "yes"):
         call(flag)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: FIFOQueue(1, dict).enqueue({"x": np.ones(2)}), ValueError, "leave out dtypes"),
+        (lambda: FIFOQueue(1).enqueue(1, 2), TypeError, r"^FIFOQueue\.enqueue\(\)"),
+        (lambda: FIFOQueue(1).dequeue(timeout=0), TimeoutError, "for 1 element;"),
+        (lambda: RandomShuffleQueue(2, 0).enqueue(), TypeError, r"^RandomShuffleQueue\.enqueue"),
+        (lambda: RandomShuffleQueue(9, "int64"), ValueError, "^min_after_dequeue must be an int"),
+        (lambda: RandomShuffleQueue(9, 9), ValueError, "less than the capacity, so at most 8"),
+        (lambda: HashTable(float, int), ValueError, "^key_dtype must"),
+        (lambda: HashTable(str, int)[["a", "b"]], ValueError, r"lookup\(\)"),
+        (lambda: Variable({"a": 1, "b": 1}).assign({"a": 1}), ValueError, r"keys \['b'\] \["),
+        (lambda: Variable({"a": 1}).assign(1), ValueError, "not this int"),
+    ],
+)
+def test_messages_are_in_the_callers_terms(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
+
+
+def test_a_deep_copy_is_the_same_resource():
+    variable = Variable(0)
+    copy.deepcopy(variable).assign(1)
+    assert variable.read() == 1

@@ -224,6 +224,7 @@ def test_a_csv_is_not_silently_left_unsplit(load, separator):
     [
         (b"a,b\t1\nc,d\t2\n", ["a,b", "c,d"]),
         (b"a\n1,000\n", ["a", "1,000"]),
+        (b'a\n"\n,\n', ["a", '"', ","]),
         (b'"a,b"\n"c,d"\n', ["a,b", "c,d"]),
         (b'a\t1\n"\t2\nb\t3\n', ["a", '"', "b"]),
         (b'"a\t1\nb\t2\nc"\t3\n', ['"a', "b", 'c"']),
@@ -232,6 +233,12 @@ def test_a_csv_is_not_silently_left_unsplit(load, separator):
 )
 def test_a_csv_of_tabs_or_of_one_column_needs_no_delimiter(load, data, tokens):
     assert load(data, 0, name="v.csv") == {token: n for n, token in enumerate(tokens)}
+
+
+@pytest.mark.parametrize("data", [b'"a",1\n', b'"a\nb",1\n'])
+def test_a_quoted_csv_is_not_taken_for_stray_quotes(load, data):
+    with pytest.raises(InvalidArgumentError, match="check delimiter="):
+        load(data, 0, name="v.csv")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])

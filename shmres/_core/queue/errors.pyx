@@ -14,6 +14,7 @@ from shmres._core.queue.job cimport (
 from shmres._core.queue.state cimport FAILED, FINISHED, Queue, Shared, size_of
 
 from shmres import errors
+from shmres.wording import counted
 
 
 cdef object explain(Outcome outcome, Job* job):
@@ -25,7 +26,7 @@ cdef object explain(Outcome outcome, Job* job):
         return errors.CancelledError(f"the queue is closed, and takes no more elements [{label}]")
     if outcome == END_OF_DATA:
         return errors.OutOfRangeError(
-            f"the queue is closed and has {size_of(queue):,} elements left; "
+            f"the queue is closed and has {counted(size_of(queue), 'element')} left; "
             f"{job.wanted:,} asked for [{label}]")
     if outcome == PRODUCER_FAILED:
         return errors.WorkerError(describe_failure(queue.shared, label))
@@ -40,22 +41,22 @@ cdef object explain(Outcome outcome, Job* job):
             f"[{label}]")
     if outcome == BATCH_TOO_LARGE:
         return errors.InvalidArgumentError(
-            f"the queue can never give {job.wanted:,} elements at once: its capacity is "
-            f"{queue.capacity:,} and min_after_dequeue {queue.floor:,}; ask for at most "
+            f"the queue can never give {counted(job.wanted, 'element')} at once: its capacity "
+            f"is {queue.capacity:,} and min_after_dequeue {queue.floor:,}; ask for at most "
             f"{queue.capacity - queue.floor:,} [{label}]")
     batch = f" and a batch of {job.wanted:,}" if job.call.line == &queue.shared.dequeuers else ""
     return errors.ResourceExhaustedError(
         f"the queue reached its limit of {queue.cells.limit * queue.cells.cell_bytes:,} bytes "
-        f"with {size_of(queue):,} elements, too few for min_after_dequeue={queue.floor:,}"
-        f"{batch}; create it with a larger max_bytes= [{label}]")
+        f"with {counted(size_of(queue), 'element')}, too few for "
+        f"min_after_dequeue={queue.floor:,}{batch}; create it with a larger max_bytes= [{label}]")
 
 
 cdef str describe_timeout(Queue* queue, Job* job, str label):
     cdef Shared* shared = queue.shared
     if job.call.line == &queue.shared.enqueuers:
-        goal = f"for room, with {job.done:,} of {job.wanted:,} elements enqueued"
+        goal = f"for room, with {job.done:,} of {counted(job.wanted, 'element')} enqueued"
     elif job.call.line == &queue.shared.dequeuers:
-        goal = f"for {job.wanted:,} elements"
+        goal = f"for {counted(job.wanted, 'element')}"
         if queue.floor:
             goal += f" beyond min_after_dequeue={queue.floor:,}"
     else:
