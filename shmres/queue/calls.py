@@ -9,12 +9,12 @@ from typing import Any
 from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
 from shmres.errors import InvalidArgumentError
-from shmres.queue.batch_plan import BatchPlan
 from shmres.queue.geometry import plan_cells
 from shmres.store import arguments
 from shmres.store.iterating import UntilEnd
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
+from shmres.values.batch_plan import BatchPlan, plan_batch
 from shmres.values.schema import Schema, declare
 from shmres.wording import counted
 
@@ -166,9 +166,7 @@ class QueueCalls(Resource):
         self, n: int, out: Any, pad: bool, pad_value: Any, return_lengths: bool
     ) -> BatchPlan | None:
         count = arguments.integer(self._label, "n", n)
-        if out is None and not return_lengths and not self._schema.has_ragged:
-            return None
-        return BatchPlan(self._schema, count, out, pad, pad_value, return_lengths)
+        return plan_batch(self._schema, count, out, pad, pad_value, return_lengths)
 
     def _declare(
         self,

@@ -1,7 +1,7 @@
-"""Any Python value, to and from cells.
+"""Any Python value, to and from shared memory.
 
-It is stored as a `bytes` component is: rank 1, a length, and that many bytes. These are a tag and
-then parts, each after its own length: the value's encoding and, if that is a pickle, its buffers.
+It is a tag and then parts, each after its own length: the value's encoding, and then its buffers.
+In cells, that is stored as a `bytes` component is, after rank 1 and a length.
 """
 
 import numpy as np
@@ -9,7 +9,9 @@ import numpy as np
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
-from libc.stdint cimport int64_t, uint8_t
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
 
 from shmres._core.base.system cimport LONG_COPY
 from shmres._core.elements.cells cimport read
@@ -18,9 +20,6 @@ from shmres._core.elements.plain cimport decode_plain, encode_plain
 from shmres._core.elements.results cimport new_result
 
 cnp.import_array()
-
-cdef enum:
-    PICKLE, BYTES, TEXT, PLAIN      # the tags, which are stored and so never renumbered
 
 cdef packed struct Start:
     int64_t rank
@@ -32,18 +31,22 @@ cdef struct Buffer:
     Piece piece
     uint64_t size
 
+cdef struct Place:
+    Cells* cells
+    Stream* stream
+
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 
 
 cdef int describe_any(spec, value, Piece* piece, list owners) except -1:
     cdef Start* start = <Start*>scratch(sizeof(Start), owners)
     cdef bytes data
-    cdef list views = None
+    cdef list views = []
     if type(value) is bytes:
         start.tag, data = BYTES, value
     elif type(value) is str:
         start.tag, data = TEXT, value.encode("utf-8", "surrogatepass")
-    elif (data := encode_plain(value)) is not None:
+    elif (data := encode_plain(value, views, None)) is not None:
         start.tag = PLAIN
     else:
         start.tag = PICKLE
@@ -55,6 +58,14 @@ cdef int describe_any(spec, value, Piece* piece, list owners) except -1:
     if views:
         start.size += append_buffers(piece, views, owners)
     return 0
+
+
+cdef uint64_t describe_parts(spec, value, Piece* piece, list owners) except 0:
+    """The same from the tag on, for those who keep the size themselves. Returns that size."""
+    describe_any(spec, value, piece, owners)
+    cdef Start* start = <Start*>piece.prefix
+    piece.prefix, piece.prefix_size = <char*>&start.tag, sizeof(start.tag) + sizeof(uint64_t)
+    return start.size
 
 
 cdef uint64_t append_buffers(Piece* last, list views, list owners) except? 0:
@@ -75,51 +86,84 @@ cdef uint64_t append_buffers(Piece* last, list views, list owners) except? 0:
 
 
 cdef object read_any(spec, Cells* cells, Stream* stream, uint64_t size, Py_ssize_t row):
-    """The value in the next `size` bytes. Each buffer gets writable memory of its own."""
+    """The value in the next `size` bytes."""
+    cdef Place place = Place(cells, stream)
     cdef uint8_t tag = 0
-    if size == 0:
+    parts = read_parts(read_cells, &place, size, &tag)
+    return decode_parts(spec, tag, parts, row)
+
+
+cdef void read_cells(void* place, char* data, uint64_t size) noexcept nogil:
+    read((<Place*>place).cells, (<Place*>place).stream, data, size)
+
+
+cdef void read_memory(void* cursor, char* data, uint64_t size) noexcept nogil:
+    """A `Read` for a value that lies in one piece: `cursor` is the address of a pointer to it."""
+    memcpy(data, (<char**>cursor)[0], size)
+    (<char**>cursor)[0] += size
+
+
+cdef list read_parts(Read read_next, void* source, uint64_t size, uint8_t* tag):
+    """Copy out a value: its encoding as bytes, and then each buffer in writable memory of its own.
+
+    None if the lengths are wrong, as in a crafted checkpoint. No more than `size` bytes are read.
+    """
+    cdef list parts = []
+    cdef cnp.npy_intp length = 0
+    cdef char* data
+    if size <= sizeof(uint8_t):
+        return None
+    read_next(source, <char*>tag, sizeof(uint8_t))
+    size -= sizeof(uint8_t)
+    while size:
+        if size < sizeof(length):
+            return None
+        read_next(source, <char*>&length, sizeof(length))
+        if <uint64_t>length > size - sizeof(length):
+            return None
+        size -= sizeof(length) + length
+        if parts:
+            part = <object>new_result(BYTE, 1, &length)
+            data = cnp.PyArray_BYTES(<cnp.ndarray>part)
+        else:
+            part = PyBytes_FromStringAndSize(NULL, length)
+            data = PyBytes_AS_STRING(part)
+        parts.append(part)
+        if length < LONG_COPY:
+            read_next(source, data, length)
+        else:
+            with nogil:
+                read_next(source, data, length)
+    return parts
+
+
+cdef object decode_parts(spec, uint8_t tag, list parts, Py_ssize_t row):
+    """What `read_parts` gave, which is used up. A value that cannot be had is `Unreadable`."""
+    if parts is None:
         raise Unreadable(row, spec.damaged())
-    read(cells, stream, <char*>&tag, sizeof(tag))
-    size -= sizeof(tag)
-    cdef cnp.npy_intp length = next_part(spec, cells, stream, &size, row)
-    data = PyBytes_FromStringAndSize(NULL, length)
-    read_part(cells, stream, PyBytes_AS_STRING(data), length)
+    cdef bytes data = parts.pop(0)
     if tag == BYTES:
         return data
-    if tag != PICKLE:
-        try:
-            return data.decode("utf-8", "surrogatepass") if tag == TEXT else decode_plain(data)
-        except (TypeError, ValueError) as error:
-            raise Unreadable(row, spec.damaged(error))
-    cdef list buffers = []
-    while size:
-        length = next_part(spec, cells, stream, &size, row)
-        buffer = new_result(BYTE, 1, &length)
-        read_part(cells, stream, cnp.PyArray_BYTES(buffer), length)
-        buffers.append(buffer)
     try:
-        return spec.loads(data, buffers)
+        if tag == PICKLE:
+            return spec.loads(data, parts)
+        return decode_any(spec, tag, PyBytes_AS_STRING(data), len(data), parts)
     except KeyboardInterrupt:   # which is no fault of the value's
         raise
     except BaseException as error:
-        raise Unreadable(row, spec.failure(error))
+        if tag == PICKLE:
+            raise Unreadable(row, spec.failure(error))
+        if isinstance(error, (TypeError, ValueError)):
+            raise Unreadable(row, spec.damaged(error))
+        raise
 
 
-cdef int64_t next_part(spec, Cells* cells, Stream* stream, uint64_t* left,
-                       Py_ssize_t row) except -1:
-    """Its length, which is taken off `left`. A checkpoint may have been crafted."""
-    cdef uint64_t length = 0
-    if left[0] >= sizeof(length):
-        read(cells, stream, <char*>&length, sizeof(length))
-        if length <= left[0] - sizeof(length):
-            left[0] -= sizeof(length) + length
-            return length
-    raise Unreadable(row, spec.damaged())
-
-
-cdef inline void read_part(Cells* cells, Stream* stream, char* data, uint64_t size) noexcept:
-    if size < LONG_COPY:
-        read(cells, stream, data, size)
-    else:
-        with nogil:
-            read(cells, stream, data, size)
+cdef object decode_any(spec, uint8_t tag, const char* data, uint64_t size, list buffers):
+    """The value refers to its `buffers`, which may be None, but never to `data`."""
+    if tag == TEXT:
+        return PyUnicode_DecodeUTF8(data, size, "surrogatepass")
+    if tag == BYTES:
+        return PyBytes_FromStringAndSize(data, size)
+    if tag == PICKLE:
+        return spec.loads(PyBytes_FromStringAndSize(data, size), buffers)
+    return decode_plain(data, size, buffers, None)

@@ -1,2 +1,2 @@
-cdef bytes encode_plain(value)
-cdef object decode_plain(bytes data)
+cdef bytes encode_plain(value, list buffers, torch)
+cdef object decode_plain(const char* data, size_t size, buffers, tensor_in)

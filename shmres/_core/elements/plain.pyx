@@ -2,7 +2,8 @@
 
 A value is a byte for its type, and then an int64, a float64, or a 16-bit count of the bytes, items
 or pairs that follow. An array or a tensor is the name of its dtype and its shape, as such values;
-its bytes are the next of the buffers that travel apart.
+its bytes are the next of the buffers that travel apart. A numpy scalar is numpy's number for its
+dtype, and then its bytes.
 """
 
 import numpy as np
@@ -11,14 +12,21 @@ cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.memoryview cimport PyMemoryView_FromObject
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uintptr_t
 from libc.string cimport memcpy
 
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_Scalar(void* data, cnp.dtype dtype, void* base)
+
 cnp.import_array()
 
 cdef enum:      # These are stored, and so never renumbered.
-    NONE, FALSE, TRUE, INT, FLOAT, TEXT, BYTES, LIST, TUPLE, DICT, ARRAY, TENSOR
+    NONE, FALSE, TRUE, INT, FLOAT, TEXT, BYTES, LIST, TUPLE, DICT, ARRAY, TENSOR, SCALAR
 
 cdef enum:
     MOST_BYTES = 4096
@@ -30,14 +38,18 @@ cdef struct Writer:
     size_t size
     void* containers[MOST_CONTAINERS]
     int container_count
-    void* memories          # a list; NULL if arrays and tensors are not wanted
-    void* torch
+    void* memories          # a list
+    void* torch             # None if tensors are not wanted
 
 cdef struct Reader:
     const char* at
     size_t left
-    void* buffers           # an iterator, or NULL
+    void* buffers           # an iterator, or None
     void* tensor_in
+
+# numpy's numbers for its dtypes are part of its ABI.
+cdef dict SCALAR_TYPES = {np.dtype(code).type: np.dtype(code) for code in "?bBhHiIlLqQefdFD"}
+cdef dict SCALAR_NUMBERS = {dtype.num: dtype for dtype in SCALAR_TYPES.values()}
 
 
 cdef class Memory:
@@ -56,25 +68,26 @@ cdef class Memory:
 
 def dumps_plain(value, torch):
     """The encoding and the buffers of a plain value that may hold arrays and tensors, or None."""
+    cdef list buffers = []
+    if (data := encode_plain(value, buffers, torch)) is not None:
+        return data, buffers
+
+
+def loads_plain(bytes data, buffers, tensor_in):
+    return decode_plain(data, len(data), buffers, tensor_in)
+
+
+cdef bytes encode_plain(value, list buffers, torch):
+    """None if the value is not small and plain. Else views of its arrays are put in `buffers`."""
     cdef Writer writer
     cdef list memories = []
     writer.size = writer.container_count = 0
     writer.memories, writer.torch = <void*>memories, <void*>torch
-    if put(&writer, value):
-        return writer.data[:writer.size], [memoryview(memory) for memory in memories]
-
-
-def loads_plain(bytes data, buffers, tensor_in):
-    remaining = iter(buffers)
-    cdef Reader reader = Reader(data, len(data), <void*>remaining, <void*>tensor_in)
-    return get(&reader, MOST_CONTAINERS)
-
-
-cdef bytes encode_plain(value):
-    """None if the value is not small and plain."""
-    cdef Writer writer
-    writer.size, writer.container_count, writer.memories = 0, 0, NULL
-    return PyBytes_FromStringAndSize(writer.data, writer.size) if put(&writer, value) else None
+    if not put(&writer, value):
+        return None
+    for memory in memories:
+        buffers.append(PyMemoryView_FromObject(memory))
+    return PyBytes_FromStringAndSize(writer.data, writer.size)
 
 
 cdef bint put(Writer* writer, value) except -1:
@@ -97,7 +110,8 @@ cdef bint put(Writer* writer, value) except -1:
     if cls is bytes:
         return put_run(writer, BYTES, PyBytes_AS_STRING(value), len(<bytes>value))
     if not (cls is dict or cls is list or cls is tuple):
-        return writer.memories != NULL and put_array(writer, value)
+        return (put_scalar(writer, value) if isinstance(value, cnp.generic)
+                else put_array(writer, value))
     if not is_new(writer, <void*>value):
         return False
     if not put_count(writer, DICT if cls is dict else LIST if cls is list else TUPLE, len(value)):
@@ -113,6 +127,16 @@ cdef bint put(Writer* writer, value) except -1:
     return True
 
 
+cdef bint put_scalar(Writer* writer, value) except -1:
+    cdef cnp.dtype dtype = SCALAR_TYPES.get(type(value))
+    if dtype is None:
+        return False
+    cdef uint8_t number = dtype.type_num
+    cdef double[2] room
+    cnp.PyArray_ScalarAsCtype(value, room)
+    return put_typed(writer, SCALAR, &number, 1) and append(writer, room, dtype.itemsize)
+
+
 cdef bint put_array(Writer* writer, value) except -1:
     """Only numbers, in the usual strides."""
     cdef cnp.ndarray array
@@ -120,6 +144,7 @@ cdef bint put_array(Writer* writer, value) except -1:
     if cnp.PyArray_CheckExact(value):
         array = value
         return (cnp.PyArray_ISNUMBER(array) and cnp.PyArray_IS_C_CONTIGUOUS(array)
+                and value.dtype.metadata is None
                 and put_memory(writer, Memory(<uintptr_t>array.data, value.nbytes, array))
                 and put_form(writer, ARRAY, array.descr.str, value.shape))
     if not (torch is not None and type(value) is torch.Tensor and value.is_cpu
@@ -197,9 +222,10 @@ cdef inline bint append(Writer* writer, const void* data, size_t size) noexcept:
     return True
 
 
-cdef object decode_plain(bytes data):
+cdef object decode_plain(const char* data, size_t size, buffers, tensor_in):
     """The bytes are not trusted: ValueError or TypeError if they are no such value."""
-    cdef Reader reader = Reader(PyBytes_AS_STRING(data), len(data), NULL, NULL)
+    remaining = None if buffers is None else iter(buffers)
+    cdef Reader reader = Reader(data, size, <void*>remaining, <void*>tensor_in)
     return get(&reader, MOST_CONTAINERS)
 
 
@@ -216,11 +242,10 @@ cdef object get(Reader* reader, int depth):
     if code == FLOAT:
         memcpy(&number, take(reader, sizeof(number)), sizeof(number))
         return number
-    if code in (ARRAY, TENSOR) and reader.buffers != NULL and depth >= 0:
-        dtype, shape, buffer = get(reader, -1), get(reader, 1), next(<object>reader.buffers)
-        if code == ARRAY:
-            return np.ndarray(shape, dtype, buffer)
-        return (<object>reader.tensor_in)(buffer, 0, dtype, shape, None)
+    if code in (ARRAY, TENSOR) and depth >= 0:
+        return get_array(reader, code)
+    if code == SCALAR:
+        return get_scalar(reader)
     memcpy(&count, take(reader, sizeof(count)), sizeof(count))
     if code == TEXT:
         return PyUnicode_DecodeUTF8(take(reader, count), count, NULL)
@@ -228,14 +253,41 @@ cdef object get(Reader* reader, int depth):
         return PyBytes_FromStringAndSize(take(reader, count), count)
     if code > DICT or depth <= 0:
         raise ValueError("it has an unknown type, or nests too deeply")
-    if code != DICT:
-        items = [get(reader, depth - 1) for _ in range(count)]
-        return items if code == LIST else tuple(items)
+    if code == LIST:
+        return [get(reader, depth - 1) for _ in range(count)]
+    if code == TUPLE:
+        items = PyTuple_New(count)
+        for index in range(count):
+            item = get(reader, depth - 1)
+            Py_INCREF(item)
+            PyTuple_SET_ITEM(items, index, item)
+        return items
     pairs = {}
     for _ in range(count):
         key = get(reader, depth - 1)
         pairs[key] = get(reader, depth - 1)
     return pairs
+
+
+cdef object get_array(Reader* reader, uint8_t code):
+    """It views the next buffer."""
+    if (buffer := next(<object>reader.buffers, None)) is None:
+        raise ValueError("an array has no bytes")
+    dtype, shape = get(reader, -1), get(reader, 1)
+    if code == TENSOR:
+        return (<object>reader.tensor_in)(buffer, 0, dtype, shape, None)
+    if not cnp.PyArray_ISNUMBER(array := np.ndarray(shape, dtype, buffer)):
+        raise ValueError("an array is not of numbers")
+    return array
+
+
+cdef object get_scalar(Reader* reader):
+    cdef cnp.dtype dtype = SCALAR_NUMBERS.get(<uint8_t>take(reader, 1)[0])
+    if dtype is None:
+        raise ValueError("it has an unknown dtype")
+    cdef double[2] room
+    memcpy(room, take(reader, dtype.itemsize), dtype.itemsize)
+    return PyArray_Scalar(room, dtype, NULL)
 
 
 cdef inline const char* take(Reader* reader, size_t size) except NULL:

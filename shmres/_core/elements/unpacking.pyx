@@ -55,7 +55,11 @@ cdef inline object scalar_if_rank_0(cnp.ndarray array):
 
 
 cdef object unpack_element(Layout layout, Cells* cells, uint32_t cell):
-    cdef Stream stream = stream_at(cells, cell)
+    return read_element(layout, cells, stream_at(cells, cell))
+
+
+cdef object read_element(Layout layout, Cells* cells, Stream stream):
+    """`cells` may be NULL if the element lies in one piece."""
     return layout.join(
         [read_value(<Component>component, cells, &stream, 0) for component in layout.components])
 
@@ -111,36 +115,40 @@ cdef void read_rows(Cells* cells, Stream* streams, Py_ssize_t count, char* rows,
 
 
 cdef object unpack_batch(Layout layout, Cells* cells, uint32_t* firsts, Py_ssize_t count, plan):
-    """Read `count` elements, one component at a time. `plan` is a BatchPlan, or None if plain."""
     cdef Stream* streams = <Stream*>PyMem_Malloc(count * sizeof(Stream))
     if streams == NULL:
         raise MemoryError
-    cdef list values = [], lengths = []
-    cdef Component component
-    cdef Py_ssize_t row
     try:
         for row in range(count):
             streams[row] = stream_at(cells, firsts[row])
-        for index in range(layout.count):
-            component = <Component>layout.components[index]
-            out = None if plan is None else plan.outs[index]
-            shapes = None
-            if component.form == FIXED:
-                value = read_fixed(component, cells, streams, count, out)
-            elif component.form not in (RAGGED, ANY):
-                value = np.empty(count, object) if out is None else out[:count]
-                for row in range(count):
-                    value[row] = read_value(component, cells, &streams[row], row)
-            elif component.form == RAGGED and plan.pad:
-                shapes = read_shapes(component, cells, streams, count)
-                value = plan.new_padded(index, shapes)
-                read_padded(component, cells, streams, shapes, value, plan.put_row)
-            else:
-                value = [read_value(component, cells, &streams[row], row) for row in range(count)]
-            values.append(value)
-            lengths.append(shapes)
+        return read_batch(layout, cells, streams, count, plan)
     finally:
         PyMem_Free(streams)
+
+
+cdef object read_batch(Layout layout, Cells* cells, Stream* streams, Py_ssize_t count, plan):
+    """Read `count` elements, one component at a time. `plan` is a BatchPlan, or None if plain."""
+    cdef list values = [], lengths = []
+    cdef Component component
+    cdef Py_ssize_t row
+    for index in range(layout.count):
+        component = <Component>layout.components[index]
+        out = None if plan is None else plan.outs[index]
+        shapes = None
+        if component.form == FIXED:
+            value = read_fixed(component, cells, streams, count, out)
+        elif component.form not in (RAGGED, ANY):
+            value = np.empty(count, object) if out is None else out[:count]
+            for row in range(count):
+                value[row] = read_value(component, cells, &streams[row], row)
+        elif component.form == RAGGED and plan.pad:
+            shapes = read_shapes(component, cells, streams, count)
+            value = plan.new_padded(index, shapes)
+            read_padded(component, cells, streams, shapes, value, plan.put_row)
+        else:
+            value = [read_value(component, cells, &streams[row], row) for row in range(count)]
+        values.append(value)
+        lengths.append(shapes)
     if plan is not None and plan.return_lengths:
         return layout.join(values), plan.lengths(lengths)
     return layout.join(values)

@@ -4,9 +4,6 @@ from shmres._core.base.line cimport Line
 from shmres._core.queue.state cimport Queue
 
 
-cdef extern from *:
-    const uint64_t MALFORMED "UINT64_MAX"
-
 cdef struct Census:
     Queue* queue
     uint8_t* used       # by cell; NULL if there was no memory, else to be freed

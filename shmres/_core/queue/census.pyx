@@ -5,19 +5,8 @@ from libc.stdlib cimport calloc, free
 
 from shmres._core.base.line cimport is_sound
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
-from shmres._core.elements.cells cimport (
-    FREE,
-    NEXT,
-    NO_CELL,
-    SIBLING,
-    Cells,
-    Stream,
-    entry,
-    next_run,
-    read,
-    stream_at,
-)
-from shmres._core.elements.layout cimport FIXED, MAX_RANK, Component
+from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL, SIBLING, entry, stream_at
+from shmres._core.elements.measuring cimport MALFORMED, measure_element
 from shmres._core.queue.state cimport (
     FAILED,
     FAILURE_BYTES,
@@ -113,46 +102,5 @@ cdef int find_fault(Queue* queue) noexcept nogil:
 
 cdef uint64_t measure(Queue* queue, uint32_t cell, uint64_t most) noexcept nogil:
     """The bytes of an element, by its own account. MALFORMED if it is not within `most`."""
-    cdef Cells* cells = &queue.cells
-    cdef Stream stream = stream_at(cells, cell)
-    cdef uint64_t left = most, size, run
-    for index in range(queue.component_count):
-        size = value_bytes(cells, &stream, <Component>queue.components[index], &left)
-        if size == MALFORMED or size > left:
-            return MALFORMED
-        left -= size
-        while size and index + 1 < queue.component_count:
-            run = next_run(cells, &stream, size)
-            stream.at, stream.left, size = stream.at + run, stream.left - run, size - run
-    return most - left
-
-
-cdef uint64_t value_bytes(Cells* cells, Stream* stream, Component component,
-                          uint64_t* left) noexcept nogil:
-    """Read past a value's rank and dimensions, if it has them, and give the size of the rest."""
-    if component.form == FIXED:
-        return component.size
-    cdef int64_t rank = next_number(cells, stream, left), length, axis
-    if not 0 <= rank <= MAX_RANK or component.rank not in (-1, rank):
-        return MALFORMED
-    cdef uint64_t size = component.size
-    cdef bint is_empty = False
-    for axis in range(rank):
-        length = next_number(cells, stream, left)
-        if length < 0 or (component.rank >= 0 and component.dims[axis] not in (-1, length)):
-            return MALFORMED
-        if length == 0:
-            is_empty = True
-        elif size > (MALFORMED >> 1) // length:
-            return MALFORMED
-        else:
-            size *= length
-    return 0 if is_empty else size
-
-
-cdef inline int64_t next_number(Cells* cells, Stream* stream, uint64_t* left) noexcept nogil:
-    cdef int64_t number = -1
-    if left[0] >= sizeof(number):
-        read(cells, stream, <char*>&number, sizeof(number))
-        left[0] -= sizeof(number)
-    return number
+    return measure_element(&queue.cells, stream_at(&queue.cells, cell), queue.components,
+                           queue.component_count, most)

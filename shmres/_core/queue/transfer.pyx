@@ -13,7 +13,8 @@ from shmres._core.elements.cells cimport (
     positions_for,
     stream_at,
 )
-from shmres._core.queue.census cimport MALFORMED, measure
+from shmres._core.elements.measuring cimport MALFORMED
+from shmres._core.queue.census cimport measure
 from shmres._core.queue.state cimport (
     CANCELLED,
     FINISHED,

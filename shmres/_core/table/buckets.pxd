@@ -8,7 +8,7 @@ from shmres._core.base.system cimport commit8, commit64, prefetch
 from shmres._core.table.items cimport Items, Span, item
 
 
-cdef extern from "table/hashing.h" nogil:
+cdef extern from "base/hashing.h" nogil:
     uint64_t scale "shm_scale"(uint64_t hash, uint64_t range)
     uint64_t hash_word "shm_hash_word"(uint64_t word, uint64_t seed)
     uint64_t hash_bytes "shm_hash_bytes"(const char* data, uint64_t size, uint64_t seed)

@@ -1,4 +1,4 @@
-"""The options of a batch dequeue, checked before any element is taken."""
+"""The options of a batch, checked before any element is taken."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -45,7 +45,7 @@ class BatchPlan:
         if np.any(np.greater(needed := padding.row_shape(shapes, declared), out.shape[1:])):
             raise component.refusal(
                 f"this batch needs rows of shape {needed}, but those of out have "
-                f"{out.shape[1:]}; its elements are back in the queue"
+                f"{out.shape[1:]}; no element was taken"
             )
         batch: Array = out[: len(shapes)]
         batch[...] = fill
@@ -63,6 +63,15 @@ class BatchPlan:
         return lengths[0] if len(lengths) == 1 else tuple(lengths)
 
 
+def plan_batch(
+    schema: Schema, count: int, out: Any, pad: bool, pad_value: Any, return_lengths: bool
+) -> BatchPlan | None:
+    """None for a plain batch, which needs no plan."""
+    if out is None and not return_lengths and not schema.has_ragged:
+        return None
+    return BatchPlan(schema, count, out, pad, pad_value, return_lengths)
+
+
 def _pad_values(schema: Schema, pad_value: Any) -> tuple[Any, ...]:
     if isinstance(pad_value, Mapping) and schema.names is not None:
         return schema.split(dict.fromkeys(schema.names, 0) | dict(pad_value), "pad_value")
@@ -74,7 +83,7 @@ def _pad_values(schema: Schema, pad_value: Any) -> tuple[Any, ...]:
 def _fill(component: ValueType, pad_value: Any) -> Array:
     if component.shape is None:
         raise component.refusal(
-            "it was declared without a shape, so batches of it cannot be stacked; give the queue "
+            "it was declared without a shape, so batches of it cannot be stacked; declare "
             "shapes=, or pass pad=False for lists of arrays"
         )
     try:

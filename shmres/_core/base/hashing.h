@@ -1,4 +1,4 @@
-/* Hashes and tag matching for tables. Segments depend on these values: they can never change. */
+/* Hashes and tag matching. Segments depend on these values: they can never change. */
 #pragma once
 
 #include <stdint.h>
