@@ -10,6 +10,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 SUITES = [
     "data_loader",
     "loader",
+    "datasets",
     "queue",
     "reader",
     "table",

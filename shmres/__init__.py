@@ -18,8 +18,11 @@ from shmres.errors import (
 )
 
 if TYPE_CHECKING:
+    from shmres.cache import Cache
     from shmres.checkpoint import restore, save
+    from shmres.datasets import CachedDataset
     from shmres.kinds import attach
+    from shmres.list import SharedList
     from shmres.loader import Loader
     from shmres.queue import FIFOQueue, RandomShuffleQueue
     from shmres.reader import FixedLengthRecordReader, Records
@@ -34,6 +37,8 @@ __all__ = [
     "LINE_NUMBER",
     "WHOLE_LINE",
     "AlreadyExistsError",
+    "Cache",
+    "CachedDataset",
     "CancelledError",
     "DataLossError",
     "DeadlineExceededError",
@@ -53,6 +58,7 @@ __all__ = [
     "Resource",
     "ResourceExhaustedError",
     "ResourceHandle",
+    "SharedList",
     "ShmresError",
     "Snapshot",
     "Variable",
@@ -70,8 +76,11 @@ __version__ = "0.1.0"
 
 # Each is imported at its first use.
 _NAMES = {
+    "cache": ("Cache",),
     "checkpoint": ("restore", "save"),
+    "datasets": ("CachedDataset",),
     "kinds": ("attach",),
+    "list": ("SharedList",),
     "loader": ("Loader",),
     "queue": ("FIFOQueue", "RandomShuffleQueue"),
     "reader": ("FixedLengthRecordReader", "Records"),

@@ -9,6 +9,8 @@ from shmres.store.kind import find_kind, register
 
 __all__ = ["attach", "find_kind"]
 
+register("shmres.cache", "Cache")
+register("shmres.list", "SharedList")
 register("shmres.loader.workers.board", "Loader")
 register("shmres.queue", "FIFOQueue", "RandomShuffleQueue")
 register("shmres.reader", "FixedLengthRecordReader")

@@ -15,6 +15,7 @@ import time
 import traceback
 import uuid
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -221,6 +222,67 @@ class ReplayLoad:
         return f"{stats['added']:,} steps added, {stats['sampled']:,} sampled"
 
 
+class CacheLoad:
+    """Two callers compute the values of a few keys, and a third overwrites and deletes them."""
+
+    KEYS, MAX_BYTES = 300, 4 << 20
+
+    def __init__(self, cache):
+        self.cache = cache
+        self.roles = [self.compute(), self.compute(), self.change()]
+
+    def value(self, key):
+        """From 4 bytes to 160 KB."""
+        return record(key, int(4 * 40_000 ** random.random()))
+
+    def compute(self):
+        while True:
+            key = random.randrange(self.KEYS)
+            assert number_in(self.cache.get_or_compute(key, partial(self.value, key))) == key
+            yield
+
+    def change(self):
+        while True:
+            key = random.randrange(self.KEYS)
+            self.cache[key] = self.value(key)
+            key = random.randrange(self.KEYS)
+            assert number_in(self.cache.pop(key, record(key, 0))) == key
+            yield
+
+    def verify(self):
+        self.cache._core.check()
+        assert all(number_in(value) == key for key, value in self.cache.items())
+        stats = self.cache.stats()
+        assert stats["bytes"] <= self.MAX_BYTES, "the cache has outgrown its budget"
+        self.cache.update((-key, self.value(key)) for key in range(1, 2000))
+        share = sum(map(len, self.cache.values())) / self.MAX_BYTES
+        assert share > 0.75, f"the cache has leaked memory: values fill only {share:.0%}"
+        return f"{stats['hits']:,} hits, {stats['misses']:,} misses; values can fill {share:.0%}"
+
+
+class ListLoad:
+    """Two processes open one name over and over, so whoever comes first builds it anew."""
+
+    def __init__(self):
+        self.opened = ledger(2)
+        self.roles = [self.open(0), self.open(1)]
+
+    def items(self):
+        return (record(number, number % 50) for number in range(2000))
+
+    def open(self, place):
+        while True:
+            with shmres.SharedList(self.items, shared_name="list") as items:
+                assert items == list(self.items()), "a list is torn"
+            self.opened[place] += 1
+            yield
+
+    def verify(self):
+        with shmres.SharedList([1], shared_name="list") as items:
+            assert items == [1], "a list has outlived its processes"
+        return f"opened {self.opened.sum():,} times"
+
+
 class Worker:
     def __init__(self, role):
         self.role, self.times = role, ledger(2, dtype="float64")  # its call's start; the longest
@@ -290,6 +352,8 @@ def soak(kills, seed):
         "variable": VariableLoad(shmres.Variable()),
         "replay of small steps": ReplayLoad(52),
         "replay of large steps": ReplayLoad(12_000),
+        "cache": CacheLoad(shmres.Cache(CacheLoad.MAX_BYTES)),
+        "list": ListLoad(),
     }
     workers = [Worker(role) for load in loads.values() for role in load.roles]
     try:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import pytest
 import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 from scenarios import SCENARIOS
@@ -109,6 +110,12 @@ SABOTAGE = {
         "commit32(&shared.spares[number].cell, shared.displaced)",
         "pass",
         ["replay_add-large"],
+    ),
+    "a killed writer's blocks are kept in a cache": (
+        "cache/repair.pyx",
+        "        free_orphans(cache, &census)\n",
+        "        pass\n",
+        ["cache_evicting"],
     ),
     "the undo log stops short": (
         "variable/state.pyx",

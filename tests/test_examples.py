@@ -83,3 +83,10 @@ def test_actors_follow_the_learner():
 def test_the_embeddings_loss_falls():
     losses = re.findall(r"loss ([\d.]+)", output(start("train_embeddings.py")))
     assert float(losses[-1]) < float(losses[0]) / 10
+
+
+@needs_fashion
+def test_jpegs_are_decoded_in_the_first_epoch_only():
+    text = output(start("train_on_jpegs.py", "--count=1000"))
+    assert re.findall(r"([\d,]+) decoded", text) == ["1,000", "0", "0"]
+    assert float(re.findall(r"accuracy ([\d.]+)%", text)[-1]) > 55

@@ -4,6 +4,7 @@ import os
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import run_with_small_shm, segment_path
 
@@ -104,6 +105,31 @@ def test_tables_and_variables_with_waiting_lines():
     saved["unfilled"].initialize([1], [2])
     assert saved["unfilled"][1] == 2
     assert saved["weights"].wait_newer(0).value.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("form", ["segments", "checkpoint"])
+def test_lists_and_caches(form, container):
+    if form == "segments":
+        saved = attach_to_samples("datasets_1.tar.xz")
+    else:
+        saved = shmres.restore(SAVED / "datasets_1.ckpt", container=container, allow_pickle=True)
+    values = [
+        "é",
+        b"b",
+        ("path", 7),
+        {1, 2},
+        np.float32(1.5),
+        (np.arange(3), Path("a")),
+        np.ones(2),
+    ]
+    assert saved["values"] == [*values, *range(100)]
+    assert (saved["paths"], saved["rows"].take([1]).tolist()) == (["a", "é"], [[3, 4]])
+    assert saved["tokens"] == [{"id": n, "tokens": np.arange(n)} for n in range(3)]
+    cache = saved["cache"]
+    assert [cache[key] for key in (1, "é", b"b", (2**70, ("a",)))] == values[:4]
+    assert (cache["parts"], len(cache)) == (bytes(range(250)) * 20, 7)
+    dataset = shmres.CachedDataset([0, 1], 32768, version="v1", shared_name="dataset")
+    assert list(dataset) == ["kept", 1]
 
 
 def test_reader(saved):

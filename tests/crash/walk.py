@@ -15,6 +15,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 from scenarios import SCENARIOS
 

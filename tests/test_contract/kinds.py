@@ -1,5 +1,6 @@
 """What the contract needs to know of each kind of resource. A new kind adds an entry to KINDS."""
 
+import os
 import random
 from pathlib import Path
 from typing import ClassVar
@@ -9,6 +10,7 @@ import pytest
 from support import stuck
 
 import shmres
+from shmres.store.access import segment_of
 
 
 class Kind:
@@ -250,6 +252,62 @@ class ReplayBuffer(Kind):
         return lambda timeout: buffer.add(np.ones(1100, int), timeout=timeout)
 
 
+class SharedList(Kind):
+    cls = shmres.SharedList
+    arguments: ClassVar = {"items": [0], "dtypes": ("int64",), "shapes": ((),)}
+    disagreement = ("dtypes", ("int32",))
+
+    def mark(self, items, number):
+        """No call changes a list, so this writes over its one item, with which its file ends."""
+        size, fd = items.stats()["bytes_used"], segment_of(items).fd
+        os.pwrite(fd, bytes([number]), os.fstat(fd).st_size - size)
+
+    def mark_of(self, items):
+        return items[0]
+
+    def churn(self):
+        def fail_at_the_end():
+            yield from [b"x" * 1000] * 5000
+            raise ZeroDivisionError
+
+        for count in (9000, 10):
+            with pytest.raises(ZeroDivisionError):
+                shmres.SharedList(fail_at_the_end, shared_name="it")
+            words = [str(number) * (number % 200) for number in range(count)]
+            with shmres.SharedList(words, shared_name="it") as items:
+                assert list(items) == words
+
+
+class Cache(Kind):
+    cls = shmres.Cache
+    arguments: ClassVar = {"max_bytes": 3_000_000}
+    disagreement = ("max_bytes", 100_000)
+    restore_options: ClassVar = {"allow_pickle": True}
+    waits = ("get_or_compute",)
+
+    def mark(self, cache, number):
+        cache["mark"] = Path(str(number))
+
+    def mark_of(self, cache):
+        return int(cache.get("mark", Path("0")).name)
+
+    def churn(self):
+        cache, model, chance = self.make(), {}, random.Random(0)
+        for turn in range(1, 13):
+            for key in chance.sample(range(3000), chance.choice([30, 700, 2000])):
+                cache[key] = model[key] = chance.randbytes(chance.choice([4, 300, 9000]))
+            held = dict(cache.items())
+            assert held.items() <= model.items()
+            assert len(held) == len(cache) > 0
+            cache._core.check()
+            if turn % 4 == 0:
+                cache.clear(), model.clear()
+
+    def get_or_compute(self, cache):
+        stuck(lambda stay: cache.get_or_compute("key", stay))
+        return lambda timeout: cache.get_or_compute("key", int, timeout=timeout)
+
+
 KINDS = [
     FIFOQueue(),
     FIFOQueueOfValues(),
@@ -260,4 +318,6 @@ KINDS = [
     Variable(),
     FixedLengthRecordReader(),
     ReplayBuffer(),
+    SharedList(),
+    Cache(),
 ]

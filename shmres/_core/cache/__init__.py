@@ -1,0 +1,1 @@
+"""A cache's body, steps, repair and calls."""

@@ -1,0 +1,2 @@
+LEAST_BYTES: int
+MOST_BYTES: int

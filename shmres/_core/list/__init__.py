@@ -1,0 +1,1 @@
+"""A list's body: building it, and reading it."""

@@ -1,0 +1,5 @@
+"""A mapping within a budget of bytes, which computes each value once for all processes."""
+
+from shmres.cache.cache import Cache
+
+__all__ = ["Cache"]

@@ -1,0 +1,5 @@
+"""Datasets built from the resources."""
+
+from shmres.datasets.cached import CachedDataset
+
+__all__ = ["CachedDataset"]

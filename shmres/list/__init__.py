@@ -1,0 +1,5 @@
+"""A read-only list that all processes hold once."""
+
+from shmres.list.shared_list import SharedList
+
+__all__ = ["SharedList"]
