@@ -1,6 +1,8 @@
 """`shmres run`: a Python program, unchanged, whose DataLoaders use shmres's workers."""
 
 import os
+import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -20,9 +22,16 @@ def run(is_module: bool, program: str, arguments: tuple[str, ...]) -> None:
             "it works through PYTHONPATH, which -E, -I and -S switch off; leave those out, or "
             "call shmres.torch.install() in the program"
         )
+    if not is_module and not os.path.exists(program) and shutil.which(program):
+        raise click.UsageError(
+            f"PROGRAM is a Python file, not a command such as {program}; use "
+            f"`shmres run train.py`, or `torchrun ... -m shmres run train.py`"
+        )
     paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *paths]))
     # Python's own options, such as torchrun's -u, come before what started this command.
-    options = [one for one in sys.orig_argv[1 : -len(sys.argv)] if one != "-m"]
+    options = sys.orig_argv[1 : -len(sys.argv)]
+    if options and re.fullmatch("-[a-zA-Z]*m", options[-1]):
+        options[-1:] = [options[-1][:-1]] * (options[-1] != "-m")
     # The process becomes the program, so its signals, exit code and tracebacks are its own.
     os.execv(sys.executable, [sys.executable, *options, *["-m"] * is_module, program, *arguments])

@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 from shmres.loader.failures import Failure
@@ -20,7 +21,7 @@ class Reply(NamedTuple):
     generators: Saved | None = None
     """A stream's worker's, as the epoch starts or ends."""
     can_go_on: bool = True
-    """As the epoch starts: whether another process could take over this stream."""
+    """Whether another process could take over: as a stream starts, and not if a snapshot fails."""
 
 
 class Bookmark(NamedTuple):
@@ -28,40 +29,58 @@ class Bookmark(NamedTuple):
     """The latest of the user's own states."""
     since: int = 0
     """The batches made since then, or since the start, which must be made again and dropped."""
-    keys: tuple[Any, ...] = ()
-    """Theirs, for a map-style dataset."""
+    keys: Sequence[Any] = ()
+    """Theirs, for a map-style dataset. Later bookmarks share the list, and add to it."""
     has_ended: bool = False
     generators: Saved | None = None
     """The worker's at the start of the epoch, if it had run an earlier one; or at the end."""
     can_go_on: bool = False
     """Whether the stream has states to give, or is known to repeat itself."""
     before: "Bookmark | None" = None
-    """The end of the last epoch, which a stream with state must pass through to reach this one."""
+    """Where the last epoch stopped, which a stream with state must pass to reach this one."""
+    approach: "Bookmark | None" = None
+    """The same place, from the snapshot before. A stream that is loaded but never asked for a
+    sample may still mean to skip at its next `iter()`, so `before` must not end on a snapshot."""
 
     def begun(self, reply: Reply) -> Self:
         generators = reply.generators or self.generators
-        return self._replace(can_go_on=reply.can_go_on, generators=generators)
+        snapshot = reply.snapshot or self.snapshot
+        return self._replace(can_go_on=reply.can_go_on, generators=generators, snapshot=snapshot)
 
     def after(self, reply: Reply, keys: Any) -> Self:
         if reply.has_ended:
             return self._replace(has_ended=True, generators=reply.generators)
-        if reply.snapshot is not None:
-            return self._replace(snapshot=reply.snapshot, since=0, keys=(), before=None)
-        kept = self.keys if keys is None else (*self.keys, keys)
-        return self._replace(since=self.since + 1, keys=kept)
+        since, snapshot = self.since + 1, reply.snapshot
+        if snapshot is not None:
+            approach = Bookmark(self.snapshot, since) if keys is None and not self.before else None
+            return type(self)(snapshot, 0, (), False, self.generators, True, None, approach)
+        if keys is None:
+            can_go_on = self.can_go_on and (reply.can_go_on or self.snapshot is not None)
+            return self._replace(since=since, can_go_on=can_go_on, approach=None)
+        if not reply.can_go_on:  # Its keys would pile up for ever.
+            return type(self)(self.snapshot)
+        kept = self.keys
+        if not (isinstance(kept, list) and len(kept) == self.since):
+            kept = list(kept[: self.since])
+        kept.append(keys)
+        return self._replace(since=since, keys=kept)
 
     def for_next_epoch(self, is_stream: bool) -> "Bookmark":
         """For a worker that lives on."""
         if not is_stream:
             return self
-        if not self.has_ended:
-            return Bookmark()
-        before = self._replace(generators=None) if self.snapshot else None
-        return Bookmark(generators=self.generators, before=before)
+        before = self.before
+        if self.snapshot:
+            before = self._replace(generators=None, approach=None)
+            before = before if self.has_ended else self.approach or before
+        saved = self.generators if self.has_ended else None
+        return Bookmark(generators=saved, can_go_on=self.can_go_on, before=before)
 
     def to_plain(self) -> dict[str, Any]:
         plain = self._asdict() | {"snapshot": opened(self.snapshot)}
-        plain["keys"] = [keys.tolist() if hasattr(keys, "tolist") else keys for keys in self.keys]
+        kept = self.keys[: self.since]
+        plain["keys"] = [keys.tolist() if hasattr(keys, "tolist") else keys for keys in kept]
+        del plain["approach"]
         return plain | {"before": self.before and self.before.to_plain()}
 
     @classmethod
@@ -89,8 +108,8 @@ def take_snapshot(whole: Any, iterator: Any = None) -> bytes | None:
         return sealed(states or None)
     except Exception as error:  # A program that never asks for a state must not fail for it.
         warnings.warn(
-            f"Loader: the state_dict() of {type(whole).__name__} failed ({error!r}), so healing "
-            f"and resuming will go on from an earlier state, or from the start, and skip",
+            f"Loader: the state_dict() of {type(whole).__name__} failed ({error!r}), so it "
+            f"counts as having only its earlier states, if any",
             RuntimeWarning,
             stacklevel=1,
         )

@@ -18,6 +18,7 @@ from shmres.loader.config import Config
 from shmres.loader.epoch import Epoch, Record
 from shmres.loader.meter import Meter, between
 from shmres.loader.progress import Progress
+from shmres.loader.recipe import Recipe
 from shmres.loader.routes import pooled
 from shmres.loader.routes.inline import InlineRoute
 from shmres.loader.routes.ordered import OrderedRoute
@@ -56,6 +57,9 @@ class Engine:
         """All that belongs to this process."""
         self._pool: WorkerPool | None = None
         """The latest workers."""
+        self._pools_recipe: Recipe | None = None
+        self._ordered_route: OrderedRoute | None = None
+        """Theirs, if it knows how far they have got in a source with state."""
         self._shared: ShufflePool | None = None
         self._closers: list[Any] = []
         self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
@@ -114,19 +118,23 @@ class Engine:
             raise FailedPreconditionError("Loader: it was closed; make a new one")
         asked_at = time.monotonic_ns()
         self.agree(config)
-        last = self._progress if self._is_begun else self._progress.previous
+        begun = self._progress if self._is_begun else None
         progress = self._next_progress(config)
+        last = begun or progress.previous
         pool = self._kept_pool(config, progress)
         is_there = not (progress.was_loaded or (last and last.was_loaded and not last.has_run))
         is_there &= bool(pool) or not config.workers
         orders = self._orders(config, progress, last, has_pool=bool(pool))
-        self._place_workers(config, progress, last)
-        progress.previous, progress.has_run = None, True
+        self._place_workers(config, progress, last, has_pool=bool(pool))
+        progress.previous, progress.has_run = progress.previous if config.sampling else None, True
+        if last:
+            last.previous = None
         are_new = progress.worker_seed is None
         orders.draw_seeds()
         is_new_pool = not pool and (config.workers or config.pool_size)
         if is_new_pool:
             pool = self._pool = WorkerPool(config, self._replaced)
+            self._pools_recipe = config.recipe
         try:
             if pool:
                 pool.start()
@@ -154,7 +162,7 @@ class Engine:
         elif config.sampling and self.is_resuming():
             saved, now = self._progress.sampler_epoch, sampler_epoch(config.sampling)
             if saved is not None and now is not None and now > saved:  # told since it was loaded
-                self._progress = Progress(self._progress.epoch + now - saved)
+                self._progress = self._progress.followed_by(self._progress.epoch + now - saved)
         progress, self._is_begun, self._chosen_epoch = self._progress, True, None
         if self._told_epoch is not None:
             progress.told_epoch, self._told_epoch = self._told_epoch, None
@@ -185,20 +193,24 @@ class Engine:
             return SeededOrders(config, progress, self.seed)
         if last and last.generators and not last.has_run:
             SampledOrders(config, config.sampling, last).run_out()
+            tell_samplers(config.sampling, progress.told_epoch)
         lives_on = has_pool or (config.persistent and last and not last.has_run)
         if last and lives_on and progress.worker_seed is None and config.workers:
             progress.worker_seed, progress.has_old_seed = last.worker_seed, True
-        return SampledOrders(config, config.sampling, progress)
+        return SampledOrders(config, config.sampling, progress, is_first=last is None)
 
-    def _place_workers(self, config: Config, progress: Progress, last: Progress | None) -> None:
+    def _place_workers(
+        self, config: Config, progress: Progress, last: Progress | None, *, has_pool: bool
+    ) -> None:
         source, place = config.source, progress.place
+        route, self._ordered_route = self._ordered_route, None
         if not source.needs_bookmarks or config.pool_size:
             return
         if not place.bookmarks:
             bookmarks = (Bookmark(),) * max(config.workers, 1)
             lives_on = config.persistent or not config.workers
             if last and lives_on and len(last.place.bookmarks) == len(bookmarks):
-                old = last.place.bookmarks
+                old = route.bookmarks_ahead() if route and has_pool else last.place.bookmarks
                 bookmarks = tuple(one.for_next_epoch(config.is_stream) for one in old)
             progress.place = place._replace(bookmarks=bookmarks)
         elif config.is_stream and not config.recipe.replay:
@@ -223,7 +235,9 @@ class Engine:
         if pool is None:
             return InlineRoute(config, progress, self.seed, orders, is_there)
         if not config.pool_size:
-            return OrderedRoute(config, progress, self.seed, pool, orders, is_there)
+            route = OrderedRoute(config, progress, self.seed, pool, orders, is_there)
+            self._ordered_route = route if config.persistent and progress.place.bookmarks else None
+            return route
         assert self._shared
         self._runs += 1
         types = self._assembler.types or {}
@@ -295,6 +309,8 @@ class Engine:
         progress = moment or self._progress
         if progress.place.delivered < self._progress.place.delivered:
             progress = dataclasses.replace(progress, in_hand=self._progress.last_given)
+        if self._told_epoch is not None and not self._is_begun:
+            progress = dataclasses.replace(progress, told_epoch=self._told_epoch)
         if len(config.ranks) > 1 and not self._is_closed:
             self.agree(config)  # on the seed
         return states.to_state(config, progress, self.seed, self._assembler.types)
@@ -305,7 +321,7 @@ class Engine:
         self._assembler.resume(types)
         config.source.set_epoch(self._progress.told_epoch)
         if config.sampling:
-            tell_samplers(config.sampling, self._progress.sampler_epoch)
+            tell_samplers(config.sampling, self._progress.samplers_told)
 
     def stats(self) -> dict[str, Any]:
         pool, queue = self._pool, self._shared.queue if self._shared else None
@@ -340,6 +356,7 @@ class Engine:
             self._record.close()
         if self._pool:
             self._pool.close()
+        self._ordered_route = None
 
 
 def _stop(pool: WorkerPool, *, well: bool) -> None:

@@ -1,12 +1,19 @@
 """The iterator over one epoch, which is where a batch counts as delivered."""
 
+import threading
 import time
 from collections.abc import Callable
+from multiprocessing import util
 from typing import Any, Self
 
 from shmres.errors import FailedPreconditionError
 from shmres.loader.meter import BATCHES, STARTED, WAITED, WAITING_SINCE, between
 from shmres.loader.routes.route import END, Route
+
+_ENDED = (
+    "Loader: this epoch was ended by an error, by close() or by a later iter(); iterate over the "
+    "loader again"
+)
 
 
 class Record:
@@ -58,10 +65,7 @@ class Epoch:
         if progress.finished:
             raise StopIteration
         if route is None:
-            raise FailedPreconditionError(
-                "Loader: this epoch was ended by an error, by close() or by a later iter(); "
-                "iterate over the loader again"
-            )
+            raise FailedPreconditionError(_ENDED)
         cells[WAITING_SINCE] = asked_at = time.monotonic_ns()
         try:
             batch = route.next() if self._steps is None else self._next_in_step(route, self._steps)
@@ -69,8 +73,12 @@ class Epoch:
                 route.finish()
             elif self._finish_batch:
                 batch = self._finish_batch(batch)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception) and self._route is None:  # by a handler or a thread
+                raise FailedPreconditionError(_ENDED) from None
             if not route.can_go_on():
+                if util.is_exiting() and threading.current_thread().daemon:
+                    raise SystemExit from None  # Its workers were stopped for the exit.
                 self._end(well=False)
             raise
         finally:

@@ -17,7 +17,7 @@ class _EpochNumber:
     """Not a property, which would keep a subclass from having an attribute of this name."""
 
     def __get__(self, loader: "Loader | None", cls: type) -> int:
-        return self if loader is None else loader._engine.epoch  # type: ignore[return-value]
+        return self if loader is None else loader._shmres_engine.epoch  # type: ignore[return-value]
 
 
 class Loader:
@@ -35,6 +35,7 @@ class Loader:
       `return_lengths` makes each item `(batch, {field: lengths})`.
     """
 
+    # Its private names say "shmres", so that those of a subclass of DataLoader cannot meet them.
     epoch = _EpochNumber()
     """The epoch that is under way or, if none is, the one that `iter()` will start."""
 
@@ -88,42 +89,42 @@ class Loader:
             in_order=in_order,
             timeout=options.checked_timeout(timeout),
         )
-        self._config().check()
-        self._engine = Engine(uuid.uuid4().int >> 65 if seed is None else options.seed(seed))
+        self._shmres_config().check()
+        self._shmres_engine = Engine(uuid.uuid4().int >> 65 if seed is None else options.seed(seed))
 
     def __iter__(self) -> Iterator[Any]:
         """Start the next epoch, or the one that `set_epoch` or `load_state_dict` just chose."""
-        return self._engine.begin(self._config())
+        return self._shmres_engine.begin(self._shmres_config())
 
     def __len__(self) -> int:
         """The batches in a whole epoch, on this rank."""
-        return self._config().batch_count()
+        return self._shmres_config().batch_count()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch that `iter()` starts, and tell the sampler and the dataset.
 
         A state that was just loaded for that epoch is kept. Any other epoch starts whole.
         """
-        self._engine.set_epoch(self._config(), options.epoch(epoch))
+        self._shmres_engine.set_epoch(self._shmres_config(), options.epoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """Which samples `next()` has returned. Every rank of a distributed loader must call it.
 
         It is plain data, unless the states of your own sampler or dataset are not.
         """
-        return self._engine.state_dict(self._config())
+        return self._shmres_engine.state_dict(self._shmres_config())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next `iter()` give the rest of the saved epoch."""
-        self._engine.load_state_dict(self._config(), state)
+        self._shmres_engine.load_state_dict(self._shmres_config(), state)
 
     def stats(self) -> dict[str, Any]:
         """The progress and the workers, who waited in this epoch, and its slowest samples."""
-        return self._engine.stats()
+        return self._shmres_engine.stats()
 
     def close(self) -> None:
         """Stop the workers and free their memory. Batches stay, and `state_dict()` still works."""
-        self._engine.close()
+        self._shmres_engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -131,6 +132,6 @@ class Loader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _config(self) -> Config:
+    def _shmres_config(self) -> Config:
         """As of now. A subclass that has no `_settings` overrides it."""
         return dataclasses.replace(self._settings)

@@ -13,6 +13,8 @@ class SamplerPlace(NamedTuple):
     """The latest of the sampler's own states."""
     since: int = 0
     """What it has given since then, or since the start, which must be drawn again and dropped."""
+    checksum: int = 0
+    """Of those keys, where they are integers."""
 
 
 class Place(NamedTuple):
@@ -41,7 +43,7 @@ class Progress:
     has_run: bool = False
     """Whether it was begun in this process."""
     previous: "Progress | None" = None
-    """A finished epoch, whose samplers and datasets lead to this one. It is kept until then."""
+    """A finished epoch, whose samplers and datasets lead to this one's first batch."""
     told_epoch: int | None = None
     """What `set_epoch` told the dataset."""
 
@@ -61,6 +63,14 @@ class Progress:
     last_given: tuple[Array, ...] = ()
     """Those of the batch that it returned last."""
 
+    @property
+    def samplers_told(self) -> int | None:
+        return self.told_epoch if self.sampler_epoch is None else self.sampler_epoch
+
     def followed_by(self, epoch: int) -> "Progress":
         """The start of another epoch, after this one or in place of what is left of it."""
-        return Progress(epoch, previous=self.previous or (self if self.finished else None))
+        if self.has_run:
+            return Progress(epoch, previous=self if self.finished else None)
+        has_sampler_to_run_out = self.generators and not self.place.bookmarks
+        is_over = self.finished or has_sampler_to_run_out
+        return Progress(epoch, previous=self.previous or (self if is_over else None))

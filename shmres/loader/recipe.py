@@ -42,6 +42,10 @@ class Framework(Style):
     keeps_seeds = False
     """Whether the user's code has a say in a worker's seeds, so that they must be set only once."""
 
+    def batch_getter(self, dataset: Any) -> Callable[[Any], Any] | None:
+        """What fetches a whole batch's samples in one call, if anything does."""
+        return getattr(dataset, "__getitems__", None)
+
     def seed_worker(self, base_seed: int, seat: Seat) -> int:
         """Seed the global generators from a `worker_seed`, and return this worker's own."""
         raise NotImplementedError
@@ -76,4 +80,10 @@ class Recipe:
     replay: bool | None = None
     snapshot_every: int = 1
     """Of a worker's batches; 0 is never."""
+    snapshot_share: float = 1.0
+    """The most of a worker's time that a stream's snapshots may take."""
     framework: Framework = dataclasses.field(default_factory=Framework)
+
+    def batch_getter(self) -> Callable[[Any], Any] | None:
+        may_use_one = self.is_batched and not self.deterministic
+        return self.framework.batch_getter(self.source.given) if may_use_one else None

@@ -2,8 +2,10 @@
 
 import base64
 import dataclasses
+import reprlib
 import warnings
 import zlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,6 +114,11 @@ def _identity(config: Config) -> dict[str, Any]:
 
 
 def _check_identity(state: Any, identity: dict[str, Any]) -> None:
+    if not isinstance(state, Mapping) or "format" not in state:
+        raise DataLossError(
+            f"Loader: {reprlib.repr(state)} is not a state of shmres's loader; pass what its "
+            f"state_dict() returned, not a file's name or the state of another class"
+        )
     if state["format"] not in (1, _FORMAT):
         raise InvalidArgumentError(
             f"Loader: the state has format {state['format']!r}, and this release of shmres reads "
@@ -132,12 +139,13 @@ def _check_counts(*numbers: Any) -> None:
 
 def _to_part(progress: Progress, place: Place) -> dict[str, Any]:
     """What one rank needs beside its count, without the keys that it has no use for."""
-    previous = progress.previous
+    previous = None if place.steps else progress.previous
     part = {name: getattr(progress, name) for name in _SETTLED} | {
         "generators": [dict(saved) for saved in progress.generators],
         "steps": place.steps,
         "sampler": opened(place.sampler.snapshot),
         "drawn": place.sampler.since,
+        "checksum": place.sampler.checksum,
         "turn": place.turn,
         "workers": [bookmark.to_plain() for bookmark in place.bookmarks],
         "early": [step for step in progress.early[: place.early_count] if step > place.steps],
@@ -147,11 +155,12 @@ def _to_part(progress: Progress, place: Place) -> dict[str, Any]:
 
 
 def _from_part(epoch: int, delivered: int, part: dict[str, Any]) -> Progress:
-    steps, drawn, turn = (part.get(key, 0) for key in ("steps", "drawn", "turn"))
+    counts = (part.get(key, 0) for key in ("steps", "drawn", "checksum", "turn"))
+    steps, drawn, checksum, turn = counts
     early = list(part.get("early", ()))
-    _check_counts(steps, drawn, turn, *early)
+    _check_counts(steps, drawn, checksum, turn, *early)
     bookmarks = tuple(map(Bookmark.from_plain, part.get("workers", ())))
-    sampler = SamplerPlace(sealed(part.get("sampler")), drawn)
+    sampler = SamplerPlace(sealed(part.get("sampler")), drawn, checksum)
     place = Place(delivered, steps, sampler, turn, bookmarks, len(early))
     settled = {name: part[name] for name in _SETTLED if name in part}
     progress = Progress(epoch, place, early=early, was_loaded=True, **settled)
@@ -183,7 +192,12 @@ def _fit_workers(config: Config, progress: Progress, state: dict[str, Any]) -> N
         progress.place = Place()
     if (previous := progress.previous) and len(previous.place.bookmarks) != workers:
         previous.place = previous.place._replace(bookmarks=())
-    if place.bookmarks and len(place.bookmarks) != workers:
+    if place.bookmarks and len(place.bookmarks) != workers and not config.is_stream:
+        _warn(
+            f"the dataset's own states are left out, as {len(place.bookmarks)} workers saved them"
+        )
+        progress.place = place._replace(bookmarks=())
+    elif place.bookmarks and len(place.bookmarks) != workers:
         raise InvalidArgumentError(
             f"Loader: the state holds the places of {len(place.bookmarks)} workers, but this "
             f"loader has {workers}; give it as many, or start afresh with "

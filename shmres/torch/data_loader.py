@@ -1,11 +1,12 @@
 """DataLoader: torch's own, on shmres's workers and with the options of `shmres.Loader`."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch.utils import data
@@ -120,7 +121,8 @@ class DataLoader(data.DataLoader[T_co], Loader):
             snapshot_every_n_steps,
         )
         is_iterable = isinstance(dataset, data.IterableDataset)
-        is_map = hasattr(dataset, "__getitem__") and not is_iterable
+        is_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+        is_map = is_indexed and not is_iterable
         given_back: Any = batch_sampler
         if isinstance(getattr(given_back, "sampler", None), Unsplit):  # as by Lightning's predict
             if is_map:
@@ -162,8 +164,8 @@ class DataLoader(data.DataLoader[T_co], Loader):
         except ValueError as error:
             raise InvalidArgumentError(f"DataLoader: {error}") from None
         self.in_order = in_order
-        self._engine = Engine(_peek_seed(generator) if seed is None else options.seed(seed))
-        self._extras = _Extras(
+        self._shmres_engine = Engine(_peek_seed(generator) if seed is None else options.seed(seed))
+        self._shmres_extras = _Extras(
             chosen,
             source,
             bool(shuffle) and not is_pipe,
@@ -177,23 +179,31 @@ class DataLoader(data.DataLoader[T_co], Loader):
         given = {"seed": seed, "distributed": distributed, "remainder": remainder}
         vars(self).update({name: value for name, value in given.items() if value is not None})
         vars(self).update(chosen.given())
-        has_pool = self._config().pool_size > 0
-        self._config().check()
+        has_pool = self._shmres_config().pool_size > 0
+        self._shmres_config().check()
         if source or has_pool or distributed or deterministic or seed is not None:
             self._use_seeded_order()
-        if self._extras.is_unsplit and not isinstance(self.sampler, data.DistributedSampler):
+        if self._shmres_extras.is_unsplit and not isinstance(self.sampler, data.DistributedSampler):
             self._show_sampler(Unsplit(self.sampler))
         if distributed and has_group():
-            self._engine.agree(self._agreed_config())
+            self._shmres_engine.agree(self._agreed_config())
 
     def __iter__(self) -> Any:
         if fit := for_lightning.fit_training_on(self):
             for_lightning.resume_in_fit(self, fit)
         return super().__iter__()
 
+    def __copy__(self) -> Self:
+        """It starts workers of its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _iterator=None)
+        twin._shmres_extras = copy.copy(self._shmres_extras)
+        twin._shmres_engine = copy.deepcopy(self._shmres_engine)
+        return twin
+
     def __len__(self) -> int:
-        if self._extras.source or len(self._extras.ranks.guess()) > 1:
-            return self._config().batch_count()
+        if self._shmres_extras.source or len(self._shmres_extras.ranks.guess()) > 1:
+            return self._shmres_config().batch_count()
         return super().__len__()
 
     def set_epoch(self, epoch: int) -> None:
@@ -204,7 +214,7 @@ class DataLoader(data.DataLoader[T_co], Loader):
         """
         epoch = options.epoch(epoch)
         self._use_seeded_order()
-        self._engine.set_epoch(self._config(), epoch)
+        self._shmres_engine.set_epoch(self._shmres_config(), epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Which samples `next()` has returned. With `distributed=True`, every rank must call it.
@@ -220,9 +230,9 @@ class DataLoader(data.DataLoader[T_co], Loader):
         if isinstance(state, dict) and not state:  # as torchdata's takes it
             return
         state = this_ranks(state)
-        is_sampled = self._extras.has_sampler or not is_seeded(state)
-        self._engine.load_state_dict(self._agreed_config(is_sampled, not is_sampled), state)
-        self._extras.loaded = state if for_lightning.KEY in state else None
+        is_sampled = self._shmres_extras.has_sampler or not is_seeded(state)
+        self._shmres_engine.load_state_dict(self._agreed_config(is_sampled, not is_sampled), state)
+        self._shmres_extras.loaded = state if for_lightning.KEY in state else None
         if not is_sampled:
             self._use_seeded_order()
 
@@ -232,32 +242,34 @@ class DataLoader(data.DataLoader[T_co], Loader):
     def _get_iterator(self) -> Any:
         is_in_fit = for_lightning.fit_training_on(self)
         cls = for_lightning.RememberingIterator if is_in_fit else LoaderIterator
-        return cls(self, self._engine, DataLoader._epoch_config)
+        return cls(self, self._shmres_engine, DataLoader._epoch_config)
 
     def _state_at(self, moment: Progress | None) -> dict[str, Any]:
         is_sampled = (
-            bool(moment.generators) and not moment.finished if moment else self._engine.is_sampled()
+            bool(moment.generators) and not moment.finished
+            if moment
+            else self._shmres_engine.is_sampled()
         )
-        return self._engine.state_dict(self._agreed_config(is_sampled), moment)
+        return self._shmres_engine.state_dict(self._agreed_config(is_sampled), moment)
 
     # From attributes to the engine's config.
 
     def _epoch_config(self) -> Config:
-        config = self._agreed_config(self._engine.is_resuming())
+        config = self._agreed_config(self._shmres_engine.is_resuming())
         return dataclasses.replace(config, pinning=pinning_for(self))
 
     def _agreed_config(self, is_sampled: bool = False, is_seeded: bool = False) -> Config:
-        self._extras.ranks.find()
-        config = self._config(is_sampled, is_seeded)
+        self._shmres_extras.ranks.find()
+        config = self._shmres_config(is_sampled, is_seeded)
         is_iterable = isinstance(self.dataset, data.IterableDataset)
         splits_itself = config.workers or isinstance(self.dataset, data.IterDataPipe)
         if len(config.ranks) > 1 and is_iterable and not splits_itself:
             _refuse("an IterableDataset is split by get_worker_info(), so give it num_workers")
         return config
 
-    def _config(self, is_sampled: bool = False, is_seeded: bool = False) -> Config:
+    def _shmres_config(self, is_sampled: bool = False, is_seeded: bool = False) -> Config:
         """The flags ask for one order, as a state does that was saved with it."""
-        extras, engine = self._extras, self._engine
+        extras, engine = self._shmres_extras, self._shmres_engine
         stock = stock_config(self, extras.torchs_sampler)
         ranks, sampling = extras.ranks.guess(), stock.sampling
         can_sample = not (extras.source or extras.options.shuffle_buffer or len(ranks) > 1)
@@ -275,7 +287,7 @@ class DataLoader(data.DataLoader[T_co], Loader):
             source,
             self.batch_size or 1,
             self.drop_last,
-            self._collate(source),
+            _collation(self.collate_fn, extras, source),
             self.num_workers,
             is_batched=stock.recipe.is_batched,
             framework=framework,
@@ -291,18 +303,8 @@ class DataLoader(data.DataLoader[T_co], Loader):
             snapshot_every=extras.options.snapshot_every,
         )
 
-    def _collate(self, source: Source) -> Callable[[Any], Any] | None:
-        """None makes columns, which padding, readers, functions and pools need."""
-        if self.collate_fn is not data.default_collate:
-            return self.collate_fn
-        extras = self._extras
-        is_pooled = isinstance(source, Stream) and extras.shuffle
-        if extras.source or is_pooled or extras.options.fields or extras.options.return_lengths:
-            return None
-        return collate_leniently
-
     def _use_seeded_order(self) -> None:
-        extras = self._extras
+        extras = self._shmres_extras
         if extras.is_seeded or extras.has_sampler:
             return
         extras.is_seeded, extras.torchs_sampler = True, internals.index_sampler(self)
@@ -310,7 +312,7 @@ class DataLoader(data.DataLoader[T_co], Loader):
             extras.shuffle or extras.is_unsplit
         ):
             cls = SeededSampler if extras.has_own_seed or extras.is_unsplit else SeededShuffle
-            sampler = cls(self._config(), self._engine, extras.ranks)
+            sampler = cls(self._shmres_config(), self._shmres_engine, extras.ranks)
             self._show_sampler(Unsplit(sampler) if extras.is_unsplit else sampler)
 
     def _show_sampler(self, sampler: Any) -> None:
@@ -322,6 +324,16 @@ class DataLoader(data.DataLoader[T_co], Loader):
             vars(batches)["set_epoch"] = sampler.set_epoch
             vars(self)["batch_sampler"] = batches
         vars(self)["sampler"] = sampler
+
+
+def _collation(collate_fn: Any, extras: _Extras, source: Source) -> Callable[[Any], Any] | None:
+    """None makes columns, which padding, readers, functions and pools need."""
+    if collate_fn is not data.default_collate:
+        return collate_fn  # type: ignore[no-any-return]
+    is_pooled = isinstance(source, Stream) and extras.shuffle
+    if extras.source or is_pooled or extras.options.fields or extras.options.return_lengths:
+        return None
+    return collate_leniently
 
 
 def _other_source(dataset: Any, has_sampler: bool) -> Source | None:
@@ -340,8 +352,8 @@ def _has_samples(dataset: Any, shuffle: bool | None) -> bool:
 def _peek_seed(generator: torch.Generator | None) -> int:
     """From a copy, so that `torch.manual_seed` repeats a run and nothing is drawn."""
     generator = generator or torch.default_generator
-    copy = torch.Generator(generator.device).set_state(generator.get_state())
-    return int(torch.empty((), dtype=torch.int64, device=copy.device).random_(generator=copy))
+    twin = torch.Generator(generator.device).set_state(generator.get_state())
+    return int(torch.empty((), dtype=torch.int64, device=twin.device).random_(generator=twin))
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -77,7 +77,7 @@ class GuardedFromCopying:
 
 
 def _unknown_to_torch(loader: "DataLoader[Any]") -> str:
-    extras = loader._extras
+    extras = loader._shmres_extras
     if extras.source:
         return "that the source is a reader or a function"
     if isinstance(loader.dataset, data.IterableDataset) and len(extras.ranks.guess()) > 1:
@@ -87,12 +87,12 @@ def _unknown_to_torch(loader: "DataLoader[Any]") -> str:
 
 
 def _prepare(loader: "DataLoader[Any]", accelerator: Any, to_device: Any, slice_fn: Any) -> None:
-    extras, moment = loader._extras, loader._engine.moment()
+    extras, moment = loader._shmres_extras, loader._shmres_engine.moment()
     if accelerator.distributed_type in ("XLA", "MEGATRON_LM"):
         _refuse(f"it cannot be prepared for {accelerator.distributed_type}; use torch's DataLoader")
     if moment.was_loaded and not moment.has_run:
         _refuse("its state was loaded before accelerator.prepare(); load it afterwards")
-    epoch = loader._engine.next_epoch if extras.is_seeded else 0
+    epoch = loader._shmres_engine.next_epoch if extras.is_seeded else 0
     if extras.is_unsplit:
         wrapper = _wrapper_of_unsplit(loader, accelerator, to_device)
     else:
@@ -128,10 +128,10 @@ def _wrapper_of_unsplit(loader: "DataLoader[Any]", accelerator: Any, to_device: 
 def _wrapper_of_stand_in(
     loader: "DataLoader[Any]", accelerator: Any, to_device: Any, slice_fn: Any
 ) -> Any:
-    is_seeded, config = loader._extras.is_seeded, accelerator.dataloader_config
-    if is_seeded and not loader._extras.has_own_seed:  # The ranks must split one order.
+    is_seeded, config = loader._shmres_extras.is_seeded, accelerator.dataloader_config
+    if is_seeded and not loader._shmres_extras.has_own_seed:  # The ranks must split one order.
         share = importlib.import_module("accelerate.utils").broadcast_object_list
-        loader._engine.seed = share([loader._engine.seed])[0]
+        loader._shmres_engine.seed = share([loader._shmres_engine.seed])[0]
     helper = copy.copy(accelerator)
     internals.forget_loaders(helper)
     helper.dataloader_config = dataclasses.replace(
@@ -151,11 +151,11 @@ def _stand_in(loader: "DataLoader[Any]") -> Any:
 
 
 def _take_on_split(loader: "DataLoader[Any]", wrapper: Any) -> None:
-    extras, engine = loader._extras, loader._engine
+    extras, engine = loader._shmres_extras, loader._shmres_engine
     engine.stop_workers()
     # A seeded sampler keeps the old engine, for its seed and its epoch.
     vars(loader).update({name: getattr(wrapper, name) for name in _SPLIT}, _iterator=None)
-    loader._engine, extras.torchs_sampler = Engine(engine.seed), None
+    loader._shmres_engine, extras.torchs_sampler = Engine(engine.seed), None
     if not isinstance(loader.dataset, data.IterableDataset):
         extras.has_sampler, extras.is_seeded = True, False
 
@@ -202,7 +202,7 @@ class Prepared(data.DataLoader[Any]):
         return _blank, (type(self).__bases__[1],), vars(self)
 
     def __len__(self: Any) -> int:
-        return super().__len__() if self._extras.is_unsplit else len(self._wrapper)
+        return super().__len__() if self._shmres_extras.is_unsplit else len(self._wrapper)
 
     def __iter__(self: Any) -> Any:
         wrapper, self._moment = self._wrapper, None
@@ -212,14 +212,14 @@ class Prepared(data.DataLoader[Any]):
             return
         wrapper.base_dataloader.starts.append(self._start)
         for batch in wrapper:
-            if wrapper.end_of_dataloader and self._extras.is_unsplit:
+            if wrapper.end_of_dataloader and self._shmres_extras.is_unsplit:
                 wrapper.remainder = self._samples_in_last_step()
             yield batch
         self._moment = None
 
     @property
     def total_batch_size(self: Any) -> int:
-        if not self._extras.is_unsplit:
+        if not self._shmres_extras.is_unsplit:
             return int(self._wrapper.total_batch_size)
         return int(getattr(self.batch_sampler, "batch_size", 1)) * rank_in_group()[1]
 
@@ -254,25 +254,25 @@ class Prepared(data.DataLoader[Any]):
 
     def _start(self: Any) -> Iterator[Any]:
         wrapper = self._wrapper
-        if self._extras.is_unsplit:
-            self._engine.set_epoch(self._config(), wrapper.iteration)
+        if self._shmres_extras.is_unsplit:
+            self._shmres_engine.set_epoch(self._shmres_config(), wrapper.iteration)
         else:  # As with torch's loader, persistent workers are not told.
-            self._engine.choose_epoch(wrapper.iteration)
+            self._shmres_engine.choose_epoch(wrapper.iteration)
         joins = self._is_dispatched() and not (wrapper.split_batches or wrapper.submesh_tp)
         batches = super().__iter__()
         noting: Iterator[Any] = self._noting(batches, wrapper.state.num_processes if joins else 1)
         return noting
 
     def _noting(self: Any, batches: Iterator[Any], each_step: int) -> Iterator[Any]:
-        self._moment = self._engine.moment()
+        self._moment = self._shmres_engine.moment()
         for count, batch in enumerate(batches, 1):
             yield batch
             if count % each_step == 0:
-                self._moment = self._engine.moment()
+                self._moment = self._shmres_engine.moment()
 
     def _samples_in_last_step(self: Any) -> int:
         """Over all ranks, if `gather_for_metrics` must drop repeated ones after them. Else -1."""
-        config = self._config()
+        config = self._shmres_config()
         is_mixed = config.is_stream or config.pool_size
         if config.remainder != "repeat" or is_mixed or config.recipe.drop_last:
             return -1

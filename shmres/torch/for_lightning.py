@@ -36,7 +36,7 @@ class RememberingIterator(LoaderIterator):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
-        self.moments: collections.deque[Progress] = loader._extras.moments
+        self.moments: collections.deque[Progress] = loader._shmres_extras.moments
         self.moments.clear()
 
 
@@ -51,7 +51,7 @@ def state_in_fit(loader: "DataLoader[Any]", fit: Any) -> dict[str, Any]:
     batches, epochs = fit.epoch_loop.batch_progress, fit.epoch_progress.current
     is_within_a_step = batches.current.ready > batches.current.processed
     is_over = batches.is_last_batch and not is_within_a_step
-    moments, moment = loader._extras.moments, loader._engine.moment()
+    moments, moment = loader._shmres_extras.moments, loader._shmres_engine.moment()
     if is_over:
         # A sampler's generators are put back as they are now, so only its own state must be run on.
         kept = moment.generators if moment.place.sampler.snapshot else []
@@ -71,18 +71,18 @@ def state_in_fit(loader: "DataLoader[Any]", fit: Any) -> dict[str, Any]:
 
 def resume_in_fit(loader: "DataLoader[Any]", fit: Any) -> None:
     """Before each `iter()`. Until a resumed run has trained, Lightning may drop iterators."""
-    ours = [one for one in internals.loaders_of_fit(fit) if hasattr(one, "_extras")]
+    ours = [one for one in internals.loaders_of_fit(fit) if hasattr(one, "_shmres_extras")]
     if loader is ours[0]:  # All are put back before any draws from a generator that they share.
         for one in ours:
             _resume(one, fit)
 
 
 def _resume(loader: "DataLoader[Any]", fit: Any) -> None:
-    extras, epochs = loader._extras, fit.epoch_progress.current
+    extras, epochs = loader._shmres_extras, fit.epoch_progress.current
     state = this_ranks(extras.loaded or _unused_state(loader, fit))
     saved = state.get(KEY)
     if not saved or saved["batches"] != fit.epoch_loop.batch_progress.total.processed:
-        extras.loaded, moment = None, loader._engine.moment()
+        extras.loaded, moment = None, loader._shmres_engine.moment()
         if fit.is_resuming and not (moment.was_loaded or moment.has_run):
             _tell_samplers(loader, epochs.processed)
         return
@@ -101,7 +101,7 @@ def _resume(loader: "DataLoader[Any]", fit: Any) -> None:
 def _start_whole(loader: "DataLoader[Any]", state: Any, epoch: int, lightnings_epoch: int) -> None:
     with contextlib.suppress(InvalidArgumentError):  # Between epochs the data may change.
         loader.load_state_dict(state)
-    loader._engine.choose_epoch(epoch)
+    loader._shmres_engine.choose_epoch(epoch)
     _tell_samplers(loader, lightnings_epoch)
 
 

@@ -32,6 +32,7 @@ def stock_config(loader: Any, index_sampler: Any = None) -> Config:
         loader.drop_last,
         loader.collate_fn,
         is_batched=loader.batch_sampler is not None,
+        snapshot_share=0.02,  # They serve only healing, and the user cannot make them rarer.
         framework=Torch(source, loader.worker_init_fn, rank, ranks),
     )
     return Config(

@@ -137,7 +137,7 @@ class SeededSampler(data.Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         # Fabric counts from 0 in every run, which would throw away a loaded state.
-        if getattr(callers.fabric_wrapper(), "_engine", None) is not self._engine:
+        if getattr(callers.fabric_wrapper(), "_shmres_engine", None) is not self._engine:
             self._engine.choose_epoch(epoch)
 
     @property

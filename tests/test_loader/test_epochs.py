@@ -317,7 +317,7 @@ def test_a_foreign_or_damaged_state_is_refused(tmp_path):
         (strided, {"deterministic": True}, "indexed"),
         ([1], {"records_transform": len}, "reader"),
         ([{"a": [1]}], {"pad_fields": ["b"]}, "pad_fields"),
-        ([{1, 2}], {}, "holds a set"),
+        ([{1, 2}], {}, "has type set"),
     ],
 )
 def test_bad_arguments(source, options, message):

@@ -10,11 +10,12 @@ import signal
 import subprocess
 import sys
 import time
+import warnings
 
 import numpy as np
 import pytest
 from loader_sources import Numbers, die_at_77, fail_at_77, flat, strided
-from support import FORK, hang, in_thread, run_script
+from support import FORK, Child, hang, in_thread, run_script
 
 import shmres
 from shmres import Loader, WorkerError
@@ -286,3 +287,46 @@ def test_top_shows_which_side_is_the_bottleneck(slower):
         (line,) = [one for one in json.load(plain.stdout) if one["kind"] == "Loader"]
         assert (line["bottleneck"], line["out_per_second"] > 0) == (slower, True)
         assert f"Numbers in pid {os.getpid()}: the trainer waits" in table.stdout.read()
+
+
+def test_workers_are_watched_while_sigchld_is_ignored():
+    def run():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        with warnings.catch_warnings(action="ignore"), pytest.raises(WorkerError, match="77"):
+            list(Loader(Numbers(100, die_at_77), 8, num_workers=1))
+
+    Child(run).result()
+
+
+class InterruptsOnArrival:
+    is_armed = True
+
+    def __init__(self, numbers):
+        self.number = numbers[0]
+
+    def __setstate__(self, state):
+        vars(self).update(state)
+        if self.number == 1 and InterruptsOnArrival.is_armed:
+            InterruptsOnArrival.is_armed = False
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("in_order", [True, False])
+def test_ctrl_c_as_a_batch_is_unpickled_loses_nothing(in_order):
+    InterruptsOnArrival.is_armed, seen = True, []
+    options = {"num_workers": 1, "collate_fn": InterruptsOnArrival, "in_order": in_order}
+    batches = iter(_loader := Loader(range(4), 1, **options))
+    with pytest.raises(KeyboardInterrupt):
+        seen.extend(batch.number for batch in batches)
+    assert seen + [batch.number for batch in batches] == [0, 1, 2, 3]
+
+
+def test_closing_from_another_thread_ends_the_wait():
+    is_busy = FORK.Event()
+    loader = Loader(Numbers(4, lambda _: is_busy.set() or hang()), 1, num_workers=1, timeout=60)
+    waiting = in_thread(next, iter(loader))
+    assert is_busy.wait(30)
+    loader.close()
+    with pytest.raises(shmres.FailedPreconditionError, match="close"):
+        waiting.result()
+    assert loader.stats()["workers_replaced"] == 0

@@ -75,7 +75,7 @@ def test_run_changes_nothing_but_the_loaders_of_a_program_and_its_children(progr
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("import sys; sys.their_own_ran = True")
     path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-u", "-m", "shmres", "run", *program, "--help", "-m", "--"]
+    command = [sys.executable, "-um", "shmres", "run", *program, "--help", "-m", "--"]
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": path}, "timeout": 100}
     result = subprocess.run(command, capture_output=True, text=True, **options)
     assert result.stdout.splitlines() == [

@@ -3,6 +3,9 @@
 import collections
 import copy
 import dataclasses
+import gc
+import itertools
+import multiprocessing
 import pickle
 import time
 import types
@@ -28,6 +31,66 @@ def with_random_numbers(index):
 
 def collated(loader, collate_fn):
     return list(loader(range(6), 3, num_workers=1, collate_fn=collate_fn))
+
+
+@program
+def a_sampler_that_starts_again_after_its_end(loader):
+    class Rounds:
+        count = 0
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            self.count = (self.count + 1) % 7
+            return self.count or next(iter(()))
+
+    return list(itertools.islice(loader(range(7), 2, sampler=Rounds(), num_workers=2), 9))
+
+
+@program
+def a_subclass_with_private_names_of_its_own(loader):
+    class Doubling(loader):
+        def __init__(self):
+            super().__init__(range(4), 2, num_workers=1, collate_fn=self._collate)
+            self._config = self._engine = self._extras = self._settings = 2
+
+        def _collate(self, samples):
+            return samples * self._config
+
+    return list(Doubling())
+
+
+@program
+def a_dataset_that_only_fetches_batches(loader):
+    class Batches:
+        def __getitems__(self, keys):
+            return keys
+
+    return list(loader(Batches(), 2, sampler=range(4), num_workers=1))
+
+
+@program
+def a_copy_with_another_collate_fn(loader):
+    first = loader(range(4), 2, num_workers=1, persistent_workers=True)
+    second = copy.copy(first)
+    second.collate_fn = sum
+    return list(first), list(second)
+
+
+@program
+def workers_end_with_a_cycle_that_holds_their_loader(loader):
+    class Job:
+        def __init__(self):
+            self.batches = loader([1], num_workers=1, persistent_workers=True, collate_fn=self.add)
+
+        def add(self, samples):
+            return sum(samples)
+
+    before = set(multiprocessing.active_children())
+    batches = list(Job().batches)
+    gc.collect()
+    return batches, len(set(multiprocessing.active_children()) - before)
 
 
 @program

@@ -196,3 +196,14 @@ def test_hogwild_through_from_numpy():
     variable = shmres.Variable(np.zeros(3, "float32"))
     Child(lambda: torch.from_numpy(variable.unlocked_view()).add_(2).tolist()).result()
     assert variable.read().tolist() == [2, 2, 2]
+
+
+def test_an_error_names_the_sample_of_a_subset_and_only_the_batch_of_getitems():
+    class Whole(Numbers):
+        def __getitems__(self, keys):
+            return [self[key] for key in keys]
+
+    for kind, blamed in [(Numbers, "on sample 6"), (Whole, "batch that starts with sample 4")]:
+        subset = torch.utils.data.Subset(kind(8, lambda n: 1 // (n - 6)), range(8))
+        with pytest.raises(ZeroDivisionError, match=blamed):
+            flat(DataLoader(subset, 4, num_workers=1))

@@ -42,8 +42,9 @@ cdef class Parcel:
                 else:
                     one = private_copy(one.data, one.size)
             buffers.append(one)
-        self.leases = None
-        return loads(self.pickle, buffers)
+        value = loads(self.pickle, buffers)
+        self.leases = None  # Only now, so that it can be opened again after Ctrl-C.
+        return value
 
 
 def sender_of(bytes frame):

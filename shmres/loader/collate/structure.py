@@ -84,7 +84,7 @@ class Structure(NamedTuple):
         try:
             return [_retyped(leaf, by_path[leaf.path]) for leaf in self.leaves]
         except ValueError as error:
-            raise self._wrong_type(f"a sample from {other.origin} on", error) from None
+            raise self._wrong_type(f"{other.origin} or a later one", error) from None
 
     def columns(
         self, batch: Any, name_of: Callable[[int], str]
@@ -103,7 +103,7 @@ class Structure(NamedTuple):
         try:
             return wider, list(wider._columns(batch))
         except _MISFITS as error:
-            raise self._wrong_type(f"a sample from {name_of(0)} on", error) from None
+            raise self._wrong_type(f"{name_of(0)} or a later one", error) from None
 
     def check_shapes(self, other: "Structure") -> None:
         ours, theirs = (
@@ -204,8 +204,8 @@ def _leaf(origin: str, path: Path, value: Any, pad_fields: list[Any]) -> Leaf:
     array = np.asarray(from_tensor(value))
     if array.dtype.kind in "OT":
         raise Refusal(
-            f"Loader: {origin} holds a {type(value).__name__} at {list(path)}; samples are arrays, "
-            f"tensors, numbers, str and bytes in tuples, lists and dicts, so convert it first"
+            f"Loader: {origin} has type {type(value).__name__} at {list(path)}; samples are "
+            f"arrays, tensors, numbers, str and bytes in tuples, lists and dicts, so convert it"
         )
     type_name = dtypes.type_name(f"Loader: {origin}", array.dtype)
     if pad_fields and array.ndim:

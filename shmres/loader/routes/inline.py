@@ -11,6 +11,7 @@ from shmres.loader.progress import Progress
 from shmres.loader.recipe import Seat
 from shmres.loader.routes.orders import Orders
 from shmres.loader.routes.route import END, Route
+from shmres.loader.sources import Stream
 from shmres.loader.sources.fetcher import Fetcher
 
 
@@ -36,9 +37,12 @@ class InlineRoute(Route):
         if self._is_stream and not (bookmark.since or bookmark.snapshot or bookmark.has_ended):
             # Its start, to be skipped from. These are the trainer's, so none is restored for it.
             start = start._replace(bookmark=bookmark._replace(generators=None))
-            saved = generators.save()
-            reply = self._fetcher.begin(start)._replace(generators=saved)
+            saved, source, snapshot = generators.save(), self.config.source, None
+            if isinstance(source, Stream) and self.place.bookmarks[0] == Bookmark():
+                snapshot = source.first_snapshot(self.config.recipe)
+            reply = self._fetcher.begin(start)._replace(generators=saved, snapshot=snapshot)
             self.place = self.place._replace(bookmarks=(self.place.bookmarks[0].begun(reply),))
+            self.progress.place = self.place
         else:
             with generators.globals_kept():
                 self._fetcher.begin(start)

@@ -1,6 +1,5 @@
 """An epoch of whole batches from workers, which the trainer takes in turn or as they come."""
 
-import collections
 import time
 from typing import Any, NamedTuple
 
@@ -35,7 +34,6 @@ class OrderedRoute(HealingRoute):
         super().__init__(config, progress, seed, pool)
         self._orders, self._is_there = orders, is_there
         self._due: dict[int, _Due] = {}  # by the number of its task, oldest first
-        self._arrived: collections.deque[int] = collections.deque()  # if not in order
         self._beginnings: list[Task] = []
         self._noted: set[int] = set()
         self._step, self._early = self.place.steps, set(progress.early)
@@ -77,6 +75,10 @@ class OrderedRoute(HealingRoute):
                 return reply.batch
         return END
 
+    def bookmarks_ahead(self) -> tuple[Bookmark, ...]:
+        """With the batches that were made but never delivered."""
+        return tuple(filter(None, map(self._bookmark, range(self.pool.size))))
+
     def _order_ahead(self) -> bool:
         if not self._has_ordered and self._orders.get_ready():
             self._is_whole, self._has_ordered, count = False, True, self.pool.size
@@ -109,17 +111,14 @@ class OrderedRoute(HealingRoute):
             while due.task.parcel is None:
                 self._take_in(due.task.slot)
             return due
-        while True:
-            while self._arrived:
-                if found := self._due.get(self._arrived.popleft()):
-                    return found
+        while not (arrived := [due for due in self._due.values() if due.task.parcel is not None]):
             self._take_in()
+        return min(arrived, key=lambda due: due.task.arrival)
 
     def _take_in(self, awaited: int | None = None) -> None:
-        if (task := self._receive(WATCH_INTERVAL)) is None:
+        if self._receive(WATCH_INTERVAL) is None:
             self._check_workers(awaited)
         elif not self.config.in_order:
-            self._arrived.append(task.number)
             self.pool.watch()
 
     def _note_beginning(self, slot: int) -> None:
@@ -154,13 +153,15 @@ class OrderedRoute(HealingRoute):
 
     def _obstacle(self, slot: int) -> str:
         beginning, bookmark = self._beginnings[slot], self._bookmark(slot)
-        if not (self._is_stream and bookmark) or beginning.parcel is None:
+        is_new = beginning.parcel is None and not self._is_there
+        if not (self._is_stream and bookmark) or is_new:
             return ""
         if bookmark.can_go_on or bookmark.has_ended:
             return ""
         return (
             "its iterable cannot go on from where it was; give that state_dict() and "
-            "load_state_dict(), or pass replay=True if it gives the same samples each time"
+            "load_state_dict() or, if it gives the same samples each time, use shmres's loader "
+            "class with replay=True"
         )
 
     def _hand_over(self, slot: int) -> None:

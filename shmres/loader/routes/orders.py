@@ -1,6 +1,9 @@
 """The keys of an epoch's batches, from a sampler or from the seed."""
 
+import array
 import itertools
+import warnings
+import zlib
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -60,13 +63,17 @@ class SeededOrders:
 class SampledOrders:
     """A sampler's. Its calls, and the draws between them, come in the very order of torch's."""
 
-    def __init__(self, config: Config, sampling: Sampling, progress: Progress) -> None:
+    def __init__(
+        self, config: Config, sampling: Sampling, progress: Progress, *, is_first: bool = False
+    ) -> None:
+        """`is_first` if no epoch has come before."""
+        self._is_first = is_first
         self._sampling, self._progress, self._recipe = sampling, progress, config.recipe
         self._snapshot_every = config.snapshot_every
         self._is_resumed = bool(progress.generators)
         self._iterator: Iterator[Any] | None = None
         self._place = progress.place.sampler
-        self._unsaved = 0
+        self._unsaved = config.snapshot_every  # A new sampler could not tell where this began.
         self._was_asked = self._has_state = False
         self._first: list[Order | None] = []
 
@@ -77,14 +84,13 @@ class SampledOrders:
             progress.shared_seed = sampling.share_seed()
             self._open()
             progress.worker_seed = sampling.draw_seed()
+            self._note_draws()
 
     def start(self, *, has_workers: bool, are_new: bool) -> None:
         """`are_new` if the seeds were drawn for this epoch."""
         if self._is_resumed:
             self._resume()
-            return
-        self._progress.sampler_epoch = sampler_epoch(self._sampling)
-        if has_workers:
+        elif has_workers:
             self._open()
             shared_seed = self._sampling.share_seed()
             if not are_new:
@@ -106,6 +112,7 @@ class SampledOrders:
             keys = list(itertools.islice(self._iterator, group))
             drawn = size = len(keys)
             if size == 0 or (size < group and self._sampling.drops_short_group):
+                self._iterator = iter(())  # One that is its own iterator might start again.
                 return None
         else:
             if (keys := next(self._iterator, self)) is self:
@@ -113,7 +120,8 @@ class SampledOrders:
             keys = keys if self._recipe.is_batched else [keys]
             keys = list(keys) if type(keys) is list else keys  # The sampler may use it again.
             drawn, size = 1, len(keys) if isinstance(keys, Sized) else 1
-        self._place = SamplerPlace(self._place.snapshot, self._place.since + drawn)
+        snapshot, since, checksum = self._place
+        self._place = SamplerPlace(snapshot, since + drawn, _checksum(keys, checksum))
         # Past its end, a sampler's state may already be that of its next epoch.
         if self._has_state and drawn == (group or 1):
             self._take_snapshot()
@@ -138,16 +146,24 @@ class SampledOrders:
 
     def _open(self) -> None:
         """A batch sampler asks for its sampler's iterator only with the first batch."""
-        sampling = self._sampling
-        self._progress.generators = [generators.save(sampling.generators)]
+        sampling, progress = self._sampling, self._progress
+        progress.generators = [generators.save(sampling.generators)]
+        progress.sampler_epoch = sampler_epoch(sampling)
+        if self._is_first and self._snapshot_every:
+            self._place = SamplerPlace(take_snapshot(sampling.sampler))
+            progress.place = progress.place._replace(sampler=self._place)
         if sampling.sampler is not None and not sampling.group:
             self._iterator = iter(sampling.sampler)
 
-    def _before_first(self) -> None:
-        sampling, saved = self._sampling, self._progress.generators
-        now = generators.save(sampling.generators)
+    def _note_draws(self) -> None:
+        saved, now = self._progress.generators, generators.save(self._sampling.generators)
         saved[1:] = [{name: text for name, text in now.items() if saved[0].get(name) != text}]
+
+    def _before_first(self) -> None:
+        sampling = self._sampling
+        self._note_draws()
         if sampling.group and sampling.sampler is not None:
+            self._progress.sampler_epoch = sampler_epoch(sampling)
             self._iterator = iter(sampling.sampler)
         self._note_iterator()
 
@@ -162,8 +178,8 @@ class SampledOrders:
             generators.restore(later if sampling.group else first, sampling.generators)
             if sampling.sampler is None:
                 return
-            if sampler_epoch(sampling) != progress.sampler_epoch:
-                tell_samplers(sampling, progress.sampler_epoch)
+            if progress.sampler_epoch is None or progress.sampler_epoch != sampler_epoch(sampling):
+                tell_samplers(sampling, progress.samplers_told)
             states = opened(self._place.snapshot)
             load_part(states, "whole", sampling.sampler)
             self._iterator = iter(sampling.sampler)
@@ -171,9 +187,30 @@ class SampledOrders:
                 generators.restore(later, sampling.generators)
             load_part(states, "iterator", self._iterator)
             self._note_iterator()
-            for _ in itertools.islice(self._iterator, self._place.since):
-                pass
+            self._skip(itertools.islice(self._iterator, self._place.since))
             self._first.append(self.next())  # A sampler may draw only when it is first asked.
+
+    def _skip(self, drawn: Iterator[Any]) -> None:
+        checksum, gives_batches = 0, self._recipe.is_batched and not self._sampling.group
+        for keys in drawn if gives_batches else iter(lambda: [*itertools.islice(drawn, 4096)], []):
+            checksum = _checksum(keys, checksum)
+        if self._place.checksum not in (0, checksum):
+            warnings.warn(
+                f"Loader: the sampler, a {type(self._sampling.sampler).__name__}, does not repeat "
+                f"the order of the saved epoch, so some samples will come twice and others not at "
+                f"all; give it state_dict() and load_state_dict(), or have it draw each epoch "
+                f"afresh, from the epoch's number or a random generator",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _checksum(keys: Any, so_far: int) -> int:
+    """It does not depend on how keys are cut into batches."""
+    try:
+        return zlib.crc32(array.array("q", keys if type(keys) is list else keys.tolist()), so_far)
+    except (AttributeError, TypeError, OverflowError):
+        return so_far
 
 
 def sampler_epoch(sampling: Sampling) -> int | None:

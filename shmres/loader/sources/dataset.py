@@ -58,7 +58,7 @@ class _DatasetFetcher(Fetcher):
         super().begin(start)
         if bookmark := start.bookmark:
             load_part(opened(bookmark.snapshot), "whole", self._dataset)
-            for keys in bookmark.keys:
+            for keys in bookmark.keys[: bookmark.since]:
                 with contextlib.suppress(Exception):  # It was raised the first time.
                     self._samples(keys)
             self._since = bookmark.since
@@ -71,12 +71,13 @@ class _DatasetFetcher(Fetcher):
         batch = self._collate(samples, lambda place: self._source.name(list(keys)[place]))
         if 0 < self._snapshot_every <= self._since:
             self._since = 0
-            return Reply(batch, 0, take_snapshot(self._dataset))
+            snapshot = take_snapshot(self._dataset)
+            return Reply(batch, 0, snapshot, can_go_on=snapshot is not None)
         return Reply(batch)
 
     def _samples(self, keys: Any) -> Any:
-        recipe, fetch_all = self.recipe, getattr(self._dataset, "__getitems__", None)
-        if fetch_all and recipe.is_batched and not recipe.deterministic:
+        recipe = self.recipe
+        if fetch_all := recipe.batch_getter():
             first = keys[0] if type(keys) is list and keys else None
             samples = self.stopwatch.timed(first, fetch_all, keys)
             if recipe.collate and not recipe.transform:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +49,11 @@ class Stream:
             return hugging_face.has_shuffle_buffer(self.iterable)
         return hugging_face.is_split_by_accelerate(self.iterable) if replay is None else replay
 
+    def first_snapshot(self, recipe: Recipe) -> bytes | None:
+        """Before any `iter()`, so that the same object can be taken back to its start."""
+        is_wanted = recipe.snapshot_every and not self.replays(recipe.replay)
+        return take_snapshot(self.iterable) if is_wanted else None
+
     def fetcher(self, recipe: Recipe, seat: Seat, stopwatch: Stopwatch) -> "StreamFetcher":
         return StreamFetcher(self, recipe, seat, stopwatch)
 
@@ -61,6 +67,7 @@ class StreamFetcher(Fetcher):
         self._samples = self._iterator
         self._has_state = self._has_ended = False
         self._taken = self._since = 0
+        self._has_snapshot, self._next_snapshot = False, 0.0
 
     def begin(self, start: Start) -> Reply:
         super().begin(start)
@@ -71,6 +78,7 @@ class StreamFetcher(Fetcher):
         if bookmark.generators:
             generators.restore(bookmark.generators)
         self._go_to(bookmark)
+        self._has_snapshot = bookmark.snapshot is not None
         return Reply(can_go_on=self._has_state or self._replays)
 
     def fetch(self, keys: None = None) -> Reply:
@@ -87,15 +95,23 @@ class StreamFetcher(Fetcher):
             self._has_ended = True
             return Reply(has_ended=True)
         # Past its end, a stream's state may already be that of its next epoch.
-        if self._has_state and 0 < recipe.snapshot_every <= self._since and not self._has_ended:
-            self._since = 0
-            return Reply(batch, len(samples), take_snapshot(self._whole, self._iterator))
+        if self._has_state and not self._has_ended and self._is_snapshot_due():
+            started, snapshot = time.monotonic(), take_snapshot(self._whole, self._iterator)
+            self._next_snapshot = started + (time.monotonic() - started) / recipe.snapshot_share
+            self._since, self._has_snapshot = 0, True
+            return Reply(batch, len(samples), snapshot, can_go_on=snapshot is not None)
         return Reply(batch, len(samples))
 
     def columns(self, most: int) -> list[Column]:
         """For a pool. Empty at the end."""
         samples, name_of = self._take(most)
         return self.collator.columns(samples, name_of) if samples else []
+
+    def _is_snapshot_due(self) -> bool:
+        """An epoch's first always is, since a new process could not tell where it began."""
+        every = self.recipe.snapshot_every
+        is_time = every <= self._since and time.monotonic() >= self._next_snapshot
+        return every > 0 and (is_time or not self._has_snapshot)
 
     def _go_to(self, bookmark: Bookmark) -> None:
         self._open(opened(bookmark.snapshot))

@@ -21,7 +21,7 @@ from shmres.loader.collate import stacking
 from shmres.loader.failures import Failure
 from shmres.loader.meter import TRAINER, WANTED
 from shmres.loader.recipe import Recipe, Seat, Start
-from shmres.loader.sources import Source, Stream
+from shmres.loader.sources import Stream
 from shmres.loader.workers.feeder import Feeder
 from shmres.loader.workers.messages import BEGIN, FETCH, ArenaFile, Packed, pack_reply
 from shmres.store.access import detach_quietly, segment_of
@@ -80,14 +80,16 @@ def _heed_signals() -> None:
             signal.signal(number, signal.SIG_DFL)
 
 
-def sample_in_hand(source: Source, in_hand: int, keys: Any) -> str:
+def sample_in_hand(recipe: Recipe, in_hand: int, keys: Any) -> str:
     """For the end of a sentence about a worker."""
     if in_hand == STARTING:
         return " while starting"
+    source = recipe.source
+    on = " on the batch that starts with" if recipe.batch_getter() else " on"
     if in_hand <= UNNUMBERED:
         with contextlib.suppress(TypeError, IndexError):
-            return f" on {source.name(list(keys)[UNNUMBERED - in_hand])}"
-    return "" if in_hand < 0 else f" on {source.name(in_hand)}"
+            return f"{on} {source.name(list(keys)[UNNUMBERED - in_hand])}"
+    return "" if in_hand < 0 else f"{on} {source.name(in_hand)}"
 
 
 class _Worker:
@@ -150,12 +152,13 @@ class _Worker:
         return pack_reply(reply)
 
     def _failed(self, error: Exception, keys: Any) -> Reply:
-        place = sample_in_hand(self._recipe.source, self._meter.in_hand(self._slot), keys)
+        place = sample_in_hand(self._recipe, self._meter.in_hand(self._slot), keys)
         return Reply(failure=Failure.of(error, self._seat.worker, place))
 
     def _begin(self, start: Start) -> Reply:
         member, was_started = self._meter.member(self._slot), self._is_started
-        self._meter.forget_slowest(self._slot)
+        if was_started or not self._is_process:  # A replacement keeps those of its epoch.
+            self._meter.forget_slowest(self._slot)
         if self._is_process:  # A thread shares the trainer's generators.
             self._meter.seat(self._slot, member, STARTING)
             self._seed_and_start(start)

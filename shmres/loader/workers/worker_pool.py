@@ -9,6 +9,8 @@ import os
 import signal
 import threading
 import time
+import weakref
+from multiprocessing import connection
 from typing import Any
 
 from shmres._core.loader.board import is_alive
@@ -19,7 +21,7 @@ from shmres.loader.bookmark import Reply
 from shmres.loader.config import Config
 from shmres.loader.failures import Failure
 from shmres.loader.meter import WANTED
-from shmres.loader.recipe import Seat
+from shmres.loader.recipe import Recipe, Seat
 from shmres.loader.workers.board import Board
 from shmres.loader.workers.forks import let_go_in_children
 from shmres.loader.workers.inbox import Inbox, PinningInbox
@@ -38,11 +40,12 @@ _TIME_AFTER_TROUBLE = 0.5
 class Task:
     """An order, and its reply once that has come."""
 
-    __slots__ = ("_reply", "kind", "number", "order", "parcel", "slot")
+    __slots__ = ("_reply", "arrival", "kind", "number", "order", "parcel", "slot")
 
     def __init__(self, number: int, slot: int, kind: int, order: Any) -> None:
         self.number, self.slot, self.kind, self.order = number, slot, kind, order
         self.parcel: Any = None
+        self.arrival = 0
         self._reply: Reply | None = None
 
     def reply(self) -> Reply:
@@ -56,7 +59,7 @@ class Task:
 
 
 @dataclasses.dataclass
-class _Worker:
+class _Running:
     process: Any
     orders: FIFOQueue
     owed: collections.deque[Task] = dataclasses.field(default_factory=collections.deque)
@@ -68,12 +71,14 @@ class WorkerPool:
     """A loader with no workers that needs one gets a thread."""
 
     def __init__(self, config: Config, replaced: list[int]) -> None:
-        """The slots of the workers that are replaced are added to `replaced`."""
+        """The caller keeps the recipe alive. The slots of replaced workers go into `replaced`."""
         self.replaced = replaced
-        self._recipe, self._ranks, self._prefetch = config.recipe, config.ranks, config.prefetch
+        # What closes a pool refers to it, so it must not keep alive the owner of a collate_fn.
+        self._recipe = weakref.ref(config.recipe)
+        self._ranks, self._prefetch = config.ranks, config.prefetch
         self.size, self._has_processes = max(config.workers, 1), config.workers > 0
         self._context = config.context
-        self._workers: list[_Worker] = []
+        self._workers: list[_Running] = []
         self._board = Board(self.size, config.source.title)
         self.meter = self._board.meter
         self._inbox = (
@@ -118,7 +123,7 @@ class WorkerPool:
             self.dead.append(slot)
         else:
             task = self._workers[slot].owed.popleft()
-            task.parcel = parcel
+            task.parcel, task.arrival = parcel, self._letters
         self._letters += 1
         return task
 
@@ -140,29 +145,29 @@ class WorkerPool:
 
     def watch(self, now: bool = False) -> bool:
         """Look for dead workers, and say if `receive` has one to find. It is cheap to repeat."""
-        if not now and time.monotonic() < self._next_watch:
+        if not self.is_open or (not now and time.monotonic() < self._next_watch):
             return False
         self._next_watch = time.monotonic() + WATCH_INTERVAL
         for slot, worker in enumerate(self._workers):
-            if not worker.is_lost and not self._is_alive(slot):
+            if not worker.is_lost and not self._is_alive(slot) and self.is_open:
                 self._inbox.post_death(slot)
                 worker.is_lost = True
         return any(worker.is_lost for worker in self._workers)
 
     def fate(self, slot: int) -> str:
         process = self._workers[slot].process
-        if not self._has_processes:
+        process.join(_TIME_AFTER_TROUBLE)
+        if not self._has_processes or (code := process.exitcode) is None:
             return f"worker {slot} ended"
-        code = process.exitcode
-        cause = (
-            f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        )
+        cause = f"exited with status {code}"
+        if code < 0:
+            cause = f"was killed by signal {-code} ({signal.strsignal(-code)})"
         return f"worker {slot} (pid {process.pid}) {cause}"
 
     def sample_in_hand(self, slot: int) -> str:
         owed = self._workers[slot].owed
         keys = owed[0].order if owed else None
-        return sample_in_hand(self._recipe.source, self.meter.in_hand(slot), keys)
+        return sample_in_hand(self._live_recipe(), self.meter.in_hand(slot), keys)
 
     def kill(self, slot: int) -> None:
         if self._has_processes and self._is_alive(slot):
@@ -206,11 +211,20 @@ class WorkerPool:
         self._inbox.let_go()
         self._board.detach()
 
+    def _live_recipe(self) -> Recipe:
+        recipe = self._recipe()
+        assert recipe
+        return recipe
+
     def _is_alive(self, slot: int) -> bool:
-        """Once a forkserver has gone, multiprocessing takes all that it started for dead."""
-        if self._workers[slot].process.is_alive():
+        """multiprocessing takes the dead for alive if SIGCHLD is ignored, and the living for dead
+        once their forkserver has gone."""
+        process = self._workers[slot].process
+        if not self._has_processes:
+            return bool(process.is_alive())
+        if process.is_alive() and not connection.wait([process.sentinel], 0):
             return True
-        member = self._has_processes and self.meter.member(slot)
+        member = self.meter.member(slot)
         return bool(member) and is_alive(segment_of(self._board), member)
 
     def _wait_for_exit(self, slot: int, deadline: float) -> None:
@@ -220,14 +234,14 @@ class WorkerPool:
             while self._is_alive(slot) and time.monotonic() < deadline:
                 time.sleep(0.005)
 
-    def _start(self, slot: int) -> _Worker:
+    def _start(self, slot: int) -> _Running:
         self.meter.seat(slot, 0, STARTING)
         seat = Seat(self._ranks.rank * self.size + slot, len(self._ranks) * self.size)
         orders, arena = FIFOQueue(None), ArenaFile()
         handles = self._board.handle, orders.handle, self._inbox.queue.handle
-        assignment = Assignment(self._recipe, slot, seat, self._prefetch, arena, *handles)
+        assignment = Assignment(self._live_recipe(), slot, seat, self._prefetch, arena, *handles)
         make = self._process_class() if self._has_processes else threading.Thread
-        worker = _Worker(
+        worker = _Running(
             make(target=assignment.run, args=(self._has_processes,), daemon=True), orders
         )
         try:
