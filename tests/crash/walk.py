@@ -15,7 +15,9 @@ import traceback
 import warnings
 from pathlib import Path
 
+import checkpoint_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
+import queue_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 from scenarios import SCENARIOS
 
