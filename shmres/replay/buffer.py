@@ -147,6 +147,11 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
             keys = self._new_keys(count)
             end = columns.one(self._label, "last", last, FLAG)
             previous = NO_STEP if after is None else columns.one(self._label, "after", after, KEY)
+            if end and not count and previous != NO_STEP:
+                raise InvalidArgumentError(
+                    f"the batch is empty, so it has no row to end the episode of step {previous}; "
+                    f"give last=True with the episode's final step [{self._label}]"
+                )
             return self._priorities(priorities, count), np.array(previous, KEY), np.array(end), keys
 
         return self._core.add_rows(steps, describe, True, timeout)
@@ -173,6 +178,8 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
         """
         count = n if type(n) is int and 0 < n <= self._capacity else self._batch_size("n", n, 1)
         beta = real(self._label, "beta", beta)
+        if type(complete) is not bool:
+            complete = columns.one(self._label, "complete", complete, FLAG)
         plan = self._sample_plan(count, window, out)
         data, keys, weights, probabilities, masks = self._core.sample(
             count, beta, complete, plan, timeout

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shmres.errors import InvalidArgumentError
-from shmres.values.convert import Array, convert
+from shmres.values.convert import Array, convert, from_tensor
 
 PRIORITY, KEY, FLAG = np.dtype(np.float64), np.dtype(np.int64), np.dtype(bool)
 NO_STEP = -1
@@ -13,14 +13,15 @@ NO_STEP = -1
 
 def as_array(label: str, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     """Contiguous, in whatever shape `value` has. The core checks the values themselves."""
-    if dtype is KEY and (type(value) is bool or getattr(value, "dtype", None) is FLAG):
-        raise InvalidArgumentError(f"{name} takes keys, not the bool {value!r} [{label}]")
     if dtype is PRIORITY and type(value) is np.ndarray and value.dtype == np.float32:
         return value.astype(dtype, order="C")  # the usual errors of a network, which cannot change
     try:
-        return convert(value, dtype)
+        array = convert(value, dtype)
     except ValueError as error:
         raise InvalidArgumentError(f"{name} is wrong: {error} [{label}]") from None
+    if dtype is KEY and array is not value and np.asarray(from_tensor(value)).dtype == FLAG:
+        raise InvalidArgumentError(f"{name} takes keys, not the bool {value!r} [{label}]")
+    return array
 
 
 def one(label: str, name: str, value: Any, dtype: np.dtype[Any]) -> Any:

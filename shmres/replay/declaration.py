@@ -30,15 +30,19 @@ def declare(
     seed: int | None,
 ) -> Settings:
     capacity = arguments.integer(label, "capacity", capacity, 1, MAX_CAPACITY)
+    min_size = arguments.integer(label, "min_size", min_size, 1)
+    if min_size > capacity:
+        raise InvalidArgumentError(
+            f"min_size={min_size:,} is above the capacity of {capacity:,}, so no sample could ever "
+            f"go; lower it, or raise the capacity [{label}]"
+        )
     if seed is not None:
         seed = arguments.integer(label, "seed", seed, -(2**63), 2**64 - 1) % 2**64
     return {
         **_declare_steps(label, capacity, dtypes, shapes, names),
         "capacity": capacity,
         "alpha": real(label, "alpha", alpha),
-        "min_size": arguments.integer(
-            label, "min_size, being within the capacity,", min_size, 1, capacity
-        ),
+        "min_size": min_size,
         **_declare_rate(label, samples_per_insert, tolerance),
         "seed": seed,
     }

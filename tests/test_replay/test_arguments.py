@@ -22,7 +22,8 @@ from shmres import InvalidArgumentError, ReplayBuffer
         ({"shapes": (1,) * 63}, "rank 62 at most"),
         ({"alpha": -1}, "alpha must be a finite number from 0 up, not -1"),
         ({"alpha": "0.6"}, "alpha must be a finite number from 0 up, not '0.6'"),
-        ({"min_size": 9}, "min_size, being within the capacity, must be at most 8, not 9"),
+        ({"min_size": 0}, "min_size must be at least 1, not 0"),
+        ({"min_size": 9}, "min_size=9 is above the capacity of 8, so no sample could ever go"),
         ({"samples_per_insert": 0}, "samples_per_insert must be above 0"),
         ({"samples_per_insert": 1, "tolerance": float("nan")}, "tolerance must be a finite"),
         ({"tolerance": 5}, "tolerance=5 needs samples_per_insert="),
@@ -50,6 +51,7 @@ def test_no_seed_attaches_to_any():
 def refusals(width):
     """For a buffer in which step 0 is continued by 1, which is the last, and 2 is still open."""
     one, two = {"obs": np.ones(width)}, {"obs": np.ones((2, width))}
+    none = {"obs": np.ones((0, width))}
     for call, arguments, options, message in [
         ("add", [{"obs": [1.0]}], {}, f"shape ({width},), got shape (1,)"),
         ("add", [{"obs": [1.0]}], {}, "component 'obs'"),
@@ -77,6 +79,11 @@ def refusals(width):
         ("add_episode", [{"obs": np.ones((5, width))}], {}, "larger than the capacity"),
         ("add_episode", [two], {"after": [2, 2]}, "after must be one value"),
         ("add_episode", [two], {"after": 0}, "already continued"),
+        ("add_episode", [none], {"after": 3, "last": False}, "key 3, which was never issued"),
+        ("add_episode", [none], {"after": 2}, "no row to end the episode of step 2"),
+        ("add_many", [two], {"after": [False, False]}, "after takes keys, not the bool"),
+        ("sample", [1], {"complete": "no"}, "complete is wrong: expected bool, got str"),
+        ("sample", [1], {"complete": np.ones(2, bool)}, "complete must be one value"),
         ("sample", [5], {}, "a batch of 5 is larger than the capacity of 4"),
         ("sample", [0], {}, "n must be at least 1, not 0"),
         ("sample", [1], {"beta": -1}, "beta must be a finite number from 0 up, not -1"),
@@ -93,6 +100,7 @@ def refusals(width):
         ("update_priorities", [[0, 1], [[5], [5]]], {}, "have shape (2,), not (2, 1)"),
         ("update_priorities", [[0, 1], None], {}, "priorities is wrong"),
         ("update_priorities", [[0.5], [1]], {}, "keys is wrong: the value 0.5"),
+        ("update_priorities", [[True, False], 1], {}, "keys takes keys, not the bool"),
         ("update_priorities", [np.ones(2, bool), 1], {}, "keys takes keys, not the bool"),
     ]:
         yield call, arguments, options, re.escape(message)

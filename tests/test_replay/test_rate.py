@@ -151,3 +151,50 @@ def test_top_names_the_side_that_the_other_waits_for(side):
     (line,) = json.loads(command("top", "-d", "0.3", "-n", "1", "--json"))
     assert (line["bottleneck"], line["in_per_second"]) == (side, 0)
     assert f"{buffer.size()}/100" in command("ls")
+
+
+@pytest.mark.parametrize(
+    ("priorities", "window", "ends", "wanted"),
+    [
+        ([1, 1, 1, 1], (-2, 3), False, 0),
+        ([0, 0, 1, 1, 1], (-1, 2), False, 2),
+        ([0, 1, 0], (0, 9), True, 1),
+        ([0, 0, 1], (-9, 0), False, 2),
+    ],
+)
+def test_the_limit_returns_with_the_step_that_completes_a_window(priorities, window, ends, wanted):
+    buffer = limited(0)
+    key = buffer.add_episode([[0], [0]], priorities[:2], last=False)[-1]
+    learner = Child(lambda: buffer.sample(1, window=window, complete=True).keys.tolist())
+    until_stat(buffer, "samples_pending", 1)
+    learner.stop()
+    for number, priority in enumerate(priorities[2:], 3):
+        key = buffer.add(
+            [0], priority, after=key, last=ends and number == len(priorities), timeout=0
+        )
+    assert calls_until_it_waits(partial(buffer.add, [0])) == 0
+    learner.resume()
+    assert learner.result() == [wanted]
+
+
+def test_waiting_for_a_long_window_does_not_lock_the_buffer_for_hours():
+    """Neither the sampler's looks nor the adds may follow every step's window in turn."""
+    length = 100_000
+    buffer = ReplayBuffer(2 * length, int)
+    key = buffer.add_episode(np.arange(length), last=False)[-1]
+    learner = Child(lambda: buffer.sample(1, window=(0, length + 99), complete=True).keys.tolist())
+    until_stat(buffer, "samples_pending", 1)
+    Child(lambda: buffer.add_episode(np.arange(100), after=key, last=False).size).result()
+    assert learner.result() == [0]
+
+
+def test_an_empty_batch_never_waits_but_learns_of_closing():
+    buffer, nothing = limited(0), np.empty((0, 1), int)
+    buffer.add_many([[0], [0]])
+    for add in (buffer.add_many, buffer.add_episode):
+        assert add(nothing, timeout=0).size == 0
+    buffer.close()
+    for add in (buffer.add_many, buffer.add_episode):
+        with pytest.raises(CancelledError):
+            add(nothing)
+    assert buffer.size() == 2

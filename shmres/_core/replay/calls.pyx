@@ -118,11 +118,9 @@ cdef class ReplayCore:
         addition.is_episode, addition.keys = is_episode, <int64_t*>cnp.PyArray_DATA(keys)
         addition.after = <int64_t*>cnp.PyArray_DATA(after)
         addition.last = <uint8_t*>cnp.PyArray_DATA(last)
-        if addition.count:
-            addition.job.call.is_long = not self.buffer.spare_count and (
-                addition.count >= MANY_STEPS
-                or addition.count * self.buffer.step_bytes >= LONG_COPY)
-            self.run_addition(&addition)
+        addition.job.call.is_long = not self.buffer.spare_count and (
+            addition.count >= MANY_STEPS or addition.count * self.buffer.step_bytes >= LONG_COPY)
+        self.run_addition(&addition)
         return keys
 
     cdef inline int run_addition(self, Addition* addition) except -1:

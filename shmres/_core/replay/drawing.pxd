@@ -32,7 +32,7 @@ cdef struct Batch:
     Field* fields
     int field_count
 
-cdef bint qualifies(Buffer* buffer, int64_t key, Reach reach) noexcept nogil
+cdef bint completes_any(Buffer* buffer, int64_t key, Reach reach) noexcept nogil
 cdef int draw_rows(Buffer* buffer, Batch* batch) noexcept nogil
 cdef void copy_rows(Buffer* buffer, Batch* batch) noexcept nogil
 

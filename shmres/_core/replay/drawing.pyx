@@ -63,11 +63,39 @@ cdef inline bint follow(Buffer* buffer, Row* row, Reach reach, uint32_t* middle)
     return is_whole
 
 
-cdef bint qualifies(Buffer* buffer, int64_t key, Reach reach) noexcept nogil:
-    """Whether a stored step can be drawn for a complete window."""
+cdef bint completes_any(Buffer* buffer, int64_t key, Reach reach) noexcept nogil:
+    """Whether this step, or one whose window runs on to it, can be drawn for a complete window."""
     cdef Row row
+    cdef int64_t distance, lacking = 0, oldest = oldest_key(buffer)
     row.key = key
-    return mass_of(buffer, key)[0] > 0 and follow(buffer, &row, reach, NULL)
+    if key >= oldest and not follow(buffer, &row, Reach(0, reach.ahead), NULL):
+        lacking = reach.ahead - row.real.ahead
+    for distance in range(<int64_t>reach.ahead + 1):
+        if row.key < oldest:
+            break
+        if distance >= lacking and mass_of(buffer, row.key)[0] > 0:
+            # If this one lacks steps behind it, so do all before it.
+            return follow(buffer, &row, Reach(reach.back, 0), NULL)
+        row.key = links_of(buffer, row.key).previous
+    return False
+
+
+cdef void clear_incomplete(Buffer* buffer, double* masses, Reach reach) noexcept nogil:
+    """Such steps lie next to where an episode is cut short, so no window need be followed."""
+    cdef int64_t key, near, oldest = oldest_key(buffer)
+    for key in range(oldest, next_key(buffer)):
+        if NO_STEP < links_of(buffer, key).previous < oldest:
+            near = key
+            for _ in range(reach.back):
+                masses[slot_of(buffer, near)] = 0
+                if (near := links_of(buffer, near).next) < 0:
+                    break
+        if links_of(buffer, key).next == NO_STEP:
+            near = key
+            for _ in range(reach.ahead):
+                masses[slot_of(buffer, near)] = 0
+                if (near := links_of(buffer, near).previous) < oldest:
+                    break
 
 
 cdef inline uint32_t* middle_of(Batch* batch, int64_t row) noexcept nogil:
@@ -83,7 +111,8 @@ cdef int draw_rows(Buffer* buffer, Batch* batch) noexcept nogil:
     cdef int error = 0
     if total_of(&buffer.tree) == 0:
         return 0
-    draw_from(buffer, &buffer.tree, batch, &position, size // STEPS_PER_REDRAW)
+    cdef int64_t redraws = size // (STEPS_PER_REDRAW + span_of(batch.reach))
+    draw_from(buffer, &buffer.tree, batch, &position, redraws)
     if batch.due:
         error = draw_among_complete(buffer, batch, &position)
     if not batch.due:   # Looking in vain leaves a seed's later draws as they were.
@@ -94,15 +123,14 @@ cdef int draw_rows(Buffer* buffer, Batch* batch) noexcept nogil:
 cdef int draw_among_complete(Buffer* buffer, Batch* batch, uint64_t* position) noexcept nogil:
     """For when few qualify: draw from a private tree of only those."""
     cdef Tree tree
-    cdef int64_t key
+    cdef int64_t used = min(next_key(buffer), buffer.slots)
     cdef char* memory = <char*>calloc(shape_tree(&tree, buffer.slots), 1)
     if memory == NULL:
         return NO_MEMORY
     place_tree(&tree, memory)
-    for key in range(oldest_key(buffer), next_key(buffer)):
-        if qualifies(buffer, key, batch.reach):
-            tree.sums[0][slot_of(buffer, key)] = mass_of(buffer, key)[0]
-    refresh_range(&tree, 0, min(next_key(buffer), buffer.slots) - 1)
+    memcpy(tree.sums[0], buffer.tree.sums[0], used * sizeof(double))
+    clear_incomplete(buffer, tree.sums[0], batch.reach)
+    refresh_range(&tree, 0, used - 1)
     if total_of(&tree) > 0:
         draw_from(buffer, &tree, batch, position, 0)
     free(memory)

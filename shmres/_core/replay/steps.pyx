@@ -22,7 +22,7 @@ from shmres._core.base.call cimport (
 from shmres._core.base.line cimport NO_TICKET, RUNG, Line, Ticket, drop_dead
 from shmres._core.base.segment cimport Segment
 from shmres._core.base.system cimport commit32, fence, prefetch
-from shmres._core.replay.drawing cimport Reach, copy_rows, draw_rows, qualifies
+from shmres._core.replay.drawing cimport Reach, completes_any, copy_rows, draw_rows
 from shmres._core.replay.repair cimport find_fault, repair
 from shmres._core.replay.state cimport (
     LAST,
@@ -118,16 +118,6 @@ cdef inline void offer(Buffer* buffer, int64_t key) noexcept nogil:
         number = ticket.next
 
 
-cdef bint completes_any(Buffer* buffer, int64_t key, Reach reach) noexcept nogil:
-    for _ in range(reach.ahead + 1):
-        if key < oldest_key(buffer):
-            break
-        if qualifies(buffer, key, reach):
-            return True
-        key = links_of(buffer, key).previous
-    return False
-
-
 cdef inline void note_priority(Buffer* buffer, double priority) noexcept nogil:
     if priority > buffer.shared.max_priority:
         buffer.shared.max_priority = priority
@@ -145,7 +135,7 @@ cdef Outcome add(Buffer* buffer, Job* job) noexcept nogil:
         outcome = check_after(buffer, job, previous_of(addition, addition.done))
     else:
         outcome = admit(buffer, addition)
-    if outcome != DONE:
+    if outcome != DONE or not addition.count:
         return outcome
     cdef int64_t first = next_key(buffer)
     outcome = add_rows(buffer, addition)
@@ -161,7 +151,7 @@ cdef Outcome admit(Buffer* buffer, Addition* addition) noexcept nogil:
     for row in range(1 if addition.is_episode else addition.count):
         if outcome := check_after(buffer, &addition.job, addition.after[row]):
             return outcome
-    return DONE if may_add(buffer) else block(&addition.job.call)
+    return DONE if may_add(buffer) or not addition.count else block(&addition.job.call)
 
 
 cdef inline Outcome check_after(Buffer* buffer, Job* job, int64_t key) noexcept nogil:
