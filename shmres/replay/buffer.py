@@ -1,6 +1,7 @@
 """The replay buffer's public calls."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ from shmres.store.resource import IfExists, Resource
 from shmres.store.spec import Settings
 from shmres.values.convert import Array
 from shmres.values.schema import Schema
+
+_ENOUGH_TO_JUDGE = 10_000  # steps; fewer may all be the first of their episodes
 
 
 class ReplaySample(NamedTuple):
@@ -57,6 +60,7 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
     _core: ReplayCore
     _capacity: int
     _last_plan: tuple[str, SamplePlan] | None = None
+    _links_were_checked = False
 
     def __init__(
         self,
@@ -181,6 +185,8 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
         if type(complete) is not bool:
             complete = columns.one(self._label, "complete", complete, FLAG)
         plan = self._sample_plan(count, window, out)
+        if plan.has_neighbours and not self._links_were_checked:
+            self._warn_if_unlinked()
         data, keys, weights, probabilities, masks = self._core.sample(
             count, beta, complete, plan, timeout
         )
@@ -238,6 +244,20 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
         if last is None or last[0] != text:
             self._last_plan = last = text, SamplePlan(self._schema, count, window, None)
         return last[1]
+
+    def _warn_if_unlinked(self) -> None:
+        """Without `after=`, a stack of frames is one frame repeated, which looks like data."""
+        if (size := self.size()) < min(self._capacity, _ENOUGH_TO_JUDGE):
+            return
+        self._links_were_checked = True
+        if not self._core.has_links():
+            warnings.warn(
+                f"none of the {size:,} stored steps follows another, so a window can only repeat "
+                f"the drawn step; give each add the key of the step before as after= "
+                f"[{self._label}]",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def _new_keys(self, count: int) -> Array:
         return np.empty(self._batch_size("the number of steps", count, least=0), KEY)

@@ -18,9 +18,9 @@ def as_array(label: str, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     try:
         array = convert(value, dtype)
     except ValueError as error:
-        raise InvalidArgumentError(f"{name} is wrong: {error} [{label}]") from None
+        raise InvalidArgumentError(f"bad value for {name}: {error} [{label}]") from None
     if dtype is KEY and array is not value and np.asarray(from_tensor(value)).dtype == FLAG:
-        raise InvalidArgumentError(f"{name} takes keys, not the bool {value!r} [{label}]")
+        raise InvalidArgumentError(f"{name} must be integers, not the bool {value!r} [{label}]")
     return array
 
 

@@ -30,8 +30,9 @@ class ReplayKind(Kind["ReplayBuffer"]):
     def check_saved(
         self, resource: "ReplayBuffer", attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
-        label = resource._label
-        seed = arguments.integer(label, "seed", state["seed"], most=2**64 - 1)
+        label, seed = resource._label, state["seed"]
+        if type(seed) is not int or not 0 <= seed < 2**64:
+            raise ValueError(f"the seed cannot be {seed!r}")
         return arguments.call_with(declare, attributes | {"label": label}), {"seed": seed}
 
     def load(self, resource: "ReplayBuffer", source: Source, state: Settings) -> None:

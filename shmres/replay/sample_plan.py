@@ -1,7 +1,7 @@
 """A sample's `window` and `out`, checked before anything is drawn."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from shmres.errors import InvalidArgumentError
@@ -20,6 +20,8 @@ class SamplePlan:
     masked: list[range]
     """The windows that get a mask."""
     outs: list[Array | None]
+    has_neighbours: bool
+    """Whether any window reaches beyond the drawn step."""
 
     def __init__(self, schema: Schema, count: int, window: Window | None, out: Any) -> None:
         self._masked_fields = None
@@ -32,6 +34,7 @@ class SamplePlan:
         else:
             self.masked = [_offsets(schema.label, "window", window)]
             self.windows = [self.masked[0]] * len(schema.keys)
+        self.has_neighbours = any(offsets != range(1) for offsets in self.masked)
         if out is None:
             self.outs = [None] * len(schema.keys)
         else:
@@ -58,7 +61,8 @@ def _by_field(schema: Schema, window: Mapping[Any, Any]) -> dict[Any, range]:
 def _offsets(label: str, name: str, pair: Any) -> range:
     try:
         first, last = map(operator.index, pair)
-        if -MAX_OFFSET <= first <= last <= MAX_OFFSET:
+        # A range or a set of two would unpack, but does not mean what a pair does.
+        if -MAX_OFFSET <= first <= last <= MAX_OFFSET and not isinstance(pair, range | Set):
             return range(first, last + 1)
     except (TypeError, ValueError):
         pass

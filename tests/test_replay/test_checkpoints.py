@@ -108,7 +108,9 @@ def test_a_wrong_word_under_right_checksums_is_refused_or_harmless(container, tm
         for place in range(0, len(body) - 8, 4)
         for word in WRONG_WORDS
     ]
-    wrong += [(body, entry.state | {key: 2**64 - 1}) for key in entry.state]
+    for key in entry.state:
+        wrong += [(body, entry.state | {key: value}) for value in (2**64 - 1, -1, 0.5, None, "1")]
+        wrong.append((body, {other: entry.state[other] for other in entry.state if other != key}))
     for data, state in wrong:
         file = io.BytesIO(bytes(64) + data)
         write_manifest(file, [entry._replace(offset=64, state=state, checksum=checksum_of(data))])

@@ -117,7 +117,7 @@ def test_sums_do_not_drift_and_zero_is_never_drawn(updates):
 
 def test_a_seed_fixes_the_draws_whatever_waits_in_vain():
     def draws(seed, is_impatient=False):
-        buffer = ReplayBuffer(100, int, seed=seed)
+        buffer = ReplayBuffer(200, int, seed=seed)
         buffer.add_many(range(100))
         if is_impatient:
             with pytest.raises(DeadlineExceededError):

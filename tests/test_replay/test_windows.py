@@ -119,6 +119,7 @@ class Trial:
             assert set(np.concatenate(drawn)) == set(allowed)
 
 
+@pytest.mark.filterwarnings("ignore:none of the . stored steps follows")  # by chance
 def test_windows_masks_and_completeness_equal_the_model():
     seen = Counter()
     for seed in range(24):
@@ -163,3 +164,18 @@ def test_a_sample_goes_into_the_arrays_given():
     assert (data["a"].base is out["a"], data["b"] is out["b"]) == (True, True)
     assert (out["a"].tolist(), out["b"].tolist()) == ([[1, 2], [1, 2], [0, 0]], [3, 3])
     assert data["c"].tolist() == [True, True]
+
+
+@pytest.mark.parametrize("capacity", [8, 50_000])
+def test_windows_over_steps_that_were_never_linked_warn_once(capacity):
+    enough = min(capacity, 10_000)
+    unlinked, linked = ReplayBuffer(capacity, int), ReplayBuffer(capacity, int)
+    for buffer in (unlinked, linked):
+        buffer.add_many(np.arange(enough - 1))  # as from that many environments
+        buffer.sample(1, window=(-3, 0))
+    unlinked.add(0), linked.add(0, after=0)
+    unlinked.sample(1), unlinked.sample(1, window=(0, 0))
+    with pytest.warns(RuntimeWarning, match=f"none of the {enough:,} stored .* after=") as caught:
+        unlinked.sample(1, window=(-3, 0))
+    assert caught[0].filename == __file__
+    unlinked.sample(1, window=(-3, 0)), linked.sample(1, window=(-3, 0))

@@ -23,10 +23,14 @@ from shmres._core.replay.batches cimport finish_batch, start_batch
 from shmres._core.replay.drawing cimport Batch, copy_rows, span_of
 from shmres._core.replay.errors cimport explain, refuse_priority
 from shmres._core.replay.state cimport (
+    NO_STEP,
     Buffer,
     Shared,
     is_in_range,
+    links_of,
     mass_for,
+    next_key,
+    oldest_key,
     place_buffer,
     shape_buffer,
     start_buffer,
@@ -220,6 +224,14 @@ cdef class ReplayCore:
     def is_closed(self):
         check_usable(self.segment)
         return load32(&self.shared.is_closed) != 0
+
+    def has_links(self):
+        """Whether any stored step was given an `after`."""
+        cdef int64_t key
+        for key in range(oldest_key(&self.buffer), next_key(&self.buffer)):
+            if links_of(&self.buffer, key).previous != NO_STEP:
+                return True
+        return False
 
     def stats(self):
         cdef Shared* shared = self.shared

@@ -23,13 +23,13 @@ cdef object explain(Outcome outcome, Job* job):
             f"{label} is closed, and this sample would wait for {what_it_lacks(job)}")
     if outcome == NEVER_ISSUED:
         name = "after" if job.call.line == &buffer.shared.adders else "keys"
-        issued = f"keys 0 to {next_key(buffer) - 1} have" if next_key(buffer) else "no key has"
+        latest = f"the latest is {next_key(buffer) - 1}" if next_key(buffer) else "none has been"
         return errors.InvalidArgumentError(
-            f"{name} has the key {job.culprit}, which was never issued; {issued} been [{label}]")
+            f"{name} has the key {job.culprit}, which was never issued; {latest} [{label}]")
     reason = "ended its episode" if outcome == MARKED_LAST else "is already continued"
     return errors.InvalidArgumentError(
         f"after has the key {job.culprit}, whose step {reason}; give the key of an episode's "
-        f"latest step, or None to start one [{label}]")
+        f"latest step, or None or -1 to start one [{label}]")
 
 
 cdef str what_it_lacks(Job* job):
