@@ -76,7 +76,9 @@ class Cache(Resource, MutableMapping[K, V], kind=CacheKind("Cache")):
 
     def setdefault(self, key: K, default: Any = None) -> Any:
         """The key's value, after storing `default` if it was absent. Racing callers all get one."""
-        return self.get_or_compute(key, lambda: default)
+        if (value := self._core.get(key, _ABSENT)) is not _ABSENT:
+            return value
+        return default if self._core.put_if_absent(key, default) else self._core.peek(key, default)
 
     def pop(self, key: K, default: Any = _ABSENT, *, timeout: float | None = None) -> Any:
         """Remove the key, and give only one caller its value."""

@@ -1,7 +1,7 @@
 """SharedList."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, cast, overload
 
 import numpy as np
 
@@ -82,7 +82,7 @@ class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
         return map(self.__getitem__, range(len(self)))
 
     def __eq__(self, other: object) -> bool:
-        """As for a list. Arrays are equal if their shapes and values are."""
+        """As for a list. Arrays are equal if their shapes and values are, and NaN equals NaN."""
         if not isinstance(other, list | SharedList):
             return NotImplemented
         return self is other or (len(self) == len(other) and all(map(_equal, self, other)))
@@ -137,10 +137,13 @@ class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
     def _iterable(self) -> Iterable[T]:
         if self._items is None:
             raise NotFoundError(f"{self._label} was destroyed")
-        items: Iterable[T] = self._items if _is_iterable(self._items) else self._items()
+        items: Any = self._items if _is_iterable(self._items) else self._items()
         if not _is_iterable(items):
             raise self._not_iterable(items)
-        return items
+        if not isinstance(items, Iterable) and hasattr(items, "__len__"):
+            # A dataset may never raise IndexError, or raise one by mistake, so its length decides.
+            return (items[index] for index in range(len(items)))
+        return cast("Iterable[T]", items)
 
     def _not_iterable(self, items: object) -> InvalidArgumentError:
         return InvalidArgumentError(
@@ -157,13 +160,18 @@ def _is_iterable(items: object) -> bool:
 
 
 def _equal(own: Any, other: Any) -> bool:
-    if isinstance(own, np.ndarray) or isinstance(other, np.ndarray):
-        return np.array_equal(own, other)
-    if type(own) is type(other) and type(own) in (tuple, list):
-        return len(own) == len(other) and all(map(_equal, own, other))
-    if type(own) is type(other) is dict:
+    """A list knows its own arrays and NaNs by identity, which copies lack."""
+    for sequence in (tuple, list):
+        if isinstance(own, sequence) and isinstance(other, sequence):
+            return len(own) == len(other) and all(map(_equal, own, other))
+    if isinstance(own, dict) and isinstance(other, dict):
         return own.keys() == other.keys() and all(_equal(own[key], other[key]) for key in own)
-    equal = own == other
-    if hasattr(equal, "all"):  # Tensors compare by element.
-        return np.shape(own) == np.shape(other) and bool(equal.all())
-    return bool(equal)
+    if not any(isinstance(one, float) or hasattr(one, "__array__") for one in (own, other)):
+        return bool(own == other)
+    for array, rows in ((own, other), (other, own)):
+        if isinstance(rows, tuple | list):  # as a typed list gives arrays for lists
+            return np.shape(array)[:1] == (len(rows),) and all(map(_equal, array, rows))
+    if np.shape(own) != np.shape(other):
+        return False
+    equal = (own == other) | ((own != own) & (other != other))
+    return bool(equal.all() if hasattr(equal, "all") else equal)

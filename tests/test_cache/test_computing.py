@@ -90,6 +90,30 @@ def test_if_it_dies_just_one_of_the_rest_computes():
     assert results(waiting) == [0] * 3
 
 
+def test_a_waiter_that_is_killed_is_no_longer_pending():
+    cache = Cache(MB)
+    computer = stuck(partial(cache.get_or_compute, "key"))
+    waiter = Child(cache.get_or_compute, "key", int)
+    until_stat(cache, "waits_pending", 1)
+    waiter.kill()
+    assert cache.stats()["waits_pending"] == 0
+    computer.kill()
+
+
+def test_racing_calls_of_setdefault_agree_inside_a_computation_too():
+    cache, theirs = Cache(MB), []
+
+    def set_while_computing(key, value):
+        return cache.get_or_compute(key, lambda: cache.setdefault("key", value))
+
+    class Slow:
+        def __reduce__(self):  # The other comes while this one is on its way in.
+            theirs.append(in_thread(set_while_computing, 1, "theirs").result(DEADLINE))
+            return str, ("ours",)
+
+    assert [set_while_computing(0, Slow())] == theirs == [cache["key"]]
+
+
 def test_if_the_result_does_not_fit_all_who_waited_compute_at_once():
     cache, together, vast = Cache(MB), threading.Barrier(3), bytes(2 * MB)
     computation = Computation(cache, "key")

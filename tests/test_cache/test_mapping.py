@@ -123,6 +123,24 @@ def test_a_value_that_fails_to_unpickle_raises_once_and_is_dropped():
     assert (cache.get_or_compute("bad", int), cache["good"]) == (0, 1)
 
 
+def mend_and_fail(cache):
+    cache["key"] = "newer"
+    raise ImportError("no such module")
+
+
+def test_a_value_that_fails_to_unpickle_does_not_take_a_newer_one_with_it():
+    cache = Cache(MB, evict=None)
+
+    class Overtaken:
+        def __reduce__(self):
+            return mend_and_fail, (cache,)
+
+    cache["key"] = Overtaken()
+    with pytest.raises(ImportError):
+        cache["key"]
+    assert cache.get("key") == "newer"
+
+
 def test_stats_count_every_process_and_only_real_reads():
     cache = Cache(MB, shared_name="it")
     cache[1] = bytes(1000)

@@ -150,9 +150,75 @@ def test_the_transform_runs_at_each_read_on_a_copy(source):
             dataset[index]
 
 
+class Rows(list):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+@pytest.mark.parametrize("max_bytes", [32_768, MB], ids=["few fit", "all fit"])
+@pytest.mark.parametrize("read", [list, lambda dataset: dataset.__getitems__(range(20))])
+def test_a_transform_in_place_does_not_reach_the_datasets_own_samples(max_bytes, read):
+    rows = Rows((np.zeros(4000, "uint8"), 0) for _ in range(20))
+    dataset = CachedDataset(rows, max_bytes, transform=brighten)
+    assert [image[0] for _ in range(3) for image, _ in read(dataset)] == [1] * 60
+    assert not any(image.any() for image, _ in rows)
+
+
+def test_a_deep_copy_has_a_cache_of_its_own():
+    train = CachedDataset(["a", "b"], MB, transform=str.upper, version=3, shared_name="train")
+    train[0]
+    other = copy.deepcopy(train)
+    other.dataset[:] = "x", "y"
+    assert (list(other), list(train)) == (["X", "Y"], ["A", "B"])
+    assert (other.cache.max_bytes, other.container) == (MB, train.container)
+
+
+def test_setting_an_attribute_of_the_dataset_is_refused(source):
+    dataset = CachedDataset(source, MB)
+    with pytest.raises(AttributeError, match=r"'classes' is the dataset's.* a new CachedDataset"):
+        dataset.classes = ("bird",)
+    dataset.transform, dataset.note = len, "mine"
+    assert (dataset.classes, dataset[0], dataset.note) == (("cat", "dog"), 2, "mine")
+
+
+class Formula:
+    """Like many datasets, it takes any number and checks none."""
+
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, index):
+        return f"{index}.jpg"
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def test_how_an_index_was_spelt_does_not_change_what_later_reads_get():
+    dataset = CachedDataset(Formula(), MB)
+    dataset[-1], dataset[True], dataset.__getitems__([-2, False])
+    assert list(dataset) == [f"{index}.jpg" for index in range(10)]
+
+
+def test_a_mappings_negative_keys_are_keys_of_their_own():
+    dataset = CachedDataset({-1: "unlabelled", 0: "cat", 1: "dog"}, MB)
+    assert dataset[-1] == "unlabelled"
+    with pytest.raises(KeyError):
+        dataset[2]
+
+
+def test_an_index_of_several_samples_is_refused_even_if_it_has_just_one():
+    torch = pytest.importorskip("torch")
+    dataset = CachedDataset(torch.eye(3), MB)
+    for index in (torch.tensor([1]), np.array([1]), [0, 1], slice(2)):
+        with pytest.raises(TypeError, match="one sample at a time"):
+            dataset[index]
+    assert dataset[torch.tensor(1)].tolist() == dataset[1].tolist() == [0, 1, 0]
+
+
 def test_other_attributes_are_the_datasets(source):
     dataset = CachedDataset[tuple](source, MB)
-    for one in (dataset, pickle.loads(pickle.dumps(dataset)), copy.deepcopy(dataset)):
+    for one in (dataset, pickle.loads(pickle.dumps(dataset)), copy.copy(dataset)):
         assert (one.classes, len(one), one.handle) == (("cat", "dog"), 120, dataset.cache.handle)
         assert hasattr(one, "__getitems__") == isinstance(source, Batched)
         assert not hasattr(one, "set_epoch")
@@ -163,7 +229,7 @@ def test_a_batch_asks_the_dataset_only_for_its_misses(tmp_path):
     dataset[2]
     samples = dataset.__getitems__([1, 2, 3, 1, -1])
     assert [image[0] - 1 for image, _ in samples] == [1, 2, 3, 1, 119]
-    assert dataset.batches == [[1, 3, -1]]
+    assert dataset.batches == [[1, 3, 119]]
 
 
 def test_a_batch_makes_the_rest_before_it_waits_for_anothers_sample(tmp_path):

@@ -72,6 +72,52 @@ def test_it_is_a_read_only_sequence():
         items[0] = "b"
 
 
+@pytest.mark.parametrize(
+    ("item", "other"),
+    [
+        (Point(np.ones(2), 1), Point(np.zeros(2), 1)),
+        (collections.OrderedDict(box=np.ones(2)), {"box": np.ones(3)}),
+        ({"area": float("nan")}, {"area": 1.0}),
+        (np.array([1, np.nan]), np.array([np.nan, 1])),
+        (np.array(["a", "b"]), np.array(["a", "c"])),
+        (np.ones(2), [1, [1]]),
+        ((1, 2), [1, 2]),
+    ],
+)
+def test_it_equals_the_list_that_it_was_made_from(item, other):
+    assert SharedList([item]) == [item]
+    assert SharedList([item]) != [other]
+
+
+def test_a_typed_list_equals_the_lists_that_it_was_made_from():
+    rows = SharedList([[1, 2], [3, 4]], "int64", (2,))
+    assert (rows == [[1, 2], [3, 4]], rows == [[1, 2], [3, 5]]) == (True, False)
+
+
+def test_several_indices_at_once_are_pointed_to_take():
+    for index in ([0, 1], np.arange(2)):
+        with pytest.raises(TypeError, match=r"integers or slices, not .* use take"):
+            SharedList("abc")[index]
+
+
+def test_a_dataset_is_read_by_its_length_and_not_until_an_index_error():
+    class Unchecked:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            assert index < 100, "it would have filled /dev/shm"
+            return index
+
+    class Faulty(Unchecked):
+        def __getitem__(self, index):
+            return ["a", "", "c"][index][0]
+
+    assert SharedList(Unchecked()) == [0, 1, 2]
+    with pytest.raises(IndexError):
+        SharedList(Faulty())
+
+
 @pytest.mark.parametrize("dtypes", [None, str])
 def test_a_list_takes_its_payload_and_at_most_nine_bytes_an_item(dtypes):
     paths = [f"folder/{number}.jpg" for number in range(100_000)]

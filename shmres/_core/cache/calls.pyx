@@ -132,12 +132,16 @@ cdef class CacheCore:
 
     cdef object decode(self, Job* job, uint8_t tag, list parts):
         """A value that cannot be had is removed, so that the next caller can make it anew."""
+        cdef bytes encoding = parts[0] if parts else b""
         try:
             return decode_parts(self.spec, tag, parts, 0)
         except Unreadable as unreadable:
             error = unreadable.error
-        if not job.removes:
-            self.run(job, steps.delete)
+        if not job.removes:     # Unpickling takes time, in which a sound value may have been put.
+            job.buffer_size = 0
+            entry = self.run_for_result(job, steps.copy_out)
+            if entry is not None and encoding in entry[job.key_size:job.size]:
+                self.run(job, steps.delete_if_unchanged)
         raise error
 
     def length(self):
@@ -166,7 +170,7 @@ cdef class CacheCore:
             "hits": sum([shared.counters[index].hits for index in range(<int>COUNTERS)]),
             "misses": sum([shared.counters[index].misses for index in range(<int>COUNTERS)]),
             "evictions": shared.evictions,
-            "waits_pending": steps.count_waiting(self.cache.line),
+            "waits_pending": steps.count_waiting(&self.cache),
         }
 
     cdef void count(self, bint is_hit) noexcept:
@@ -180,6 +184,12 @@ cdef class CacheCore:
         cdef Job job
         self.begin(&job, encoded, deadline_after(timeout, self.segment.label))
         return self.store(&job, steps.put, value)
+
+    def put_if_absent(self, key, value):
+        cdef bytes encoded = self.encode(key)
+        cdef Job job
+        self.begin(&job, encoded, NEVER)
+        return self.store(&job, steps.put_if_absent, value)
 
     def delete(self, key):
         """Returns whether it was there."""

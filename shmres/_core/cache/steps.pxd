@@ -1,14 +1,13 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome
-from shmres._core.base.line cimport Line
 from shmres._core.cache.state cimport Cache, Key
 from shmres._core.elements.layout cimport Piece
 
 
 cdef enum:
     ABSENT = OWN_OUTCOMES
-    PRESENT             # from `claim`: there is nothing to compute
+    PRESENT             # from `claim` and `put_if_absent`: there is nothing to do
     NOT_STORED
     NOT_CLAIMED         # another caller has the key, or there is no ticket to be had
     BUFFER_TOO_SMALL    # for `size` bytes
@@ -32,6 +31,7 @@ cdef struct Job:
     char* buffer        # for results
     uint64_t buffer_size, size
     uint32_t key_size   # of the entry in `buffer`
+    uint64_t version    # of the key, when that entry was copied
     bint removes, marks
     void* sink
 
@@ -48,9 +48,11 @@ cdef Outcome copy_out(Call* call) noexcept nogil
 cdef Outcome copy_keys(Call* call) noexcept nogil
 cdef Outcome save(Call* call) noexcept nogil
 cdef Outcome put(Call* call) noexcept nogil
+cdef Outcome put_if_absent(Call* call) noexcept nogil
 cdef Outcome delete(Call* call) noexcept nogil
+cdef Outcome delete_if_unchanged(Call* call) noexcept nogil
 cdef Outcome clear(Call* call) noexcept nogil
 cdef Outcome claim(Call* call) noexcept nogil
 cdef Outcome finish(Call* call) noexcept nogil
 cdef Outcome give_up(Call* call) noexcept nogil
-cdef uint32_t count_waiting(Line* line) noexcept nogil
+cdef uint32_t count_waiting(Cache* cache) noexcept nogil

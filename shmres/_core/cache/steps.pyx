@@ -10,7 +10,7 @@ from shmres._core.base.call cimport (
     take_ticket,
     ticket_of,
 )
-from shmres._core.base.line cimport Ticket, drop_dead, leave_line, line_length
+from shmres._core.base.line cimport Line, Ticket, drop_dead, leave_line, line_length
 from shmres._core.base.segment cimport Segment
 from shmres._core.base.system cimport LONG_COPY, load32
 from shmres._core.base.transfer cimport Sink
@@ -33,6 +33,7 @@ from shmres._core.cache.state cimport (
     entry_at,
     room_for,
     stripe_of,
+    version_of,
 )
 
 # A ticket's `need` is the hash of a key, and its `ending` is one of these.
@@ -90,6 +91,7 @@ cdef Outcome copy_out(Call* call) noexcept nogil:
         return RETRY_SLOWLY
     open_entry(&cursor, cache, position)
     read_entry(&cursor, job.buffer, job.size)
+    job.version = version_of(cache, entry.hash)
     if job.removes:
         heap.remove(cache, position)
     elif job.marks:
@@ -142,6 +144,10 @@ cdef Outcome put(Call* call) noexcept nogil:
     return store(<Job*>call)
 
 
+cdef Outcome put_if_absent(Call* call) noexcept nogil:
+    return PRESENT if find_locked((<Job*>call).cache, &(<Job*>call).key) else put(call)
+
+
 cdef Outcome store(Job* job) noexcept nogil:
     """Killed between the old value's commit and the new one's, it leaves the key absent."""
     cdef Outcome outcome = grow_if_due(job)
@@ -181,6 +187,12 @@ cdef Outcome delete(Call* call) noexcept nogil:
         return ABSENT
     heap.remove(job.cache, position)
     return DONE
+
+
+cdef Outcome delete_if_unchanged(Call* call) noexcept nogil:
+    """Since `copy_out`."""
+    cdef Job* job = <Job*>call
+    return delete(call) if version_of(job.cache, job.key.hash) == job.version else ABSENT
 
 
 cdef Outcome clear(Call* call) noexcept nogil:
@@ -233,11 +245,13 @@ cdef Outcome give_up(Call* call) noexcept nogil:
     return leave(call)
 
 
-cdef uint32_t count_waiting(Line* line) noexcept nogil:
+cdef uint32_t count_waiting(Cache* cache) noexcept nogil:
     """Without the lock."""
-    cdef uint32_t total = 0
-    for number in range(load32(&line.room)):
-        total += line.tickets[number].member != 0 and line.tickets[number].ending == WAITING
+    cdef uint32_t total = 0, member
+    for number in range(load32(&cache.line.room)):
+        member = load32(&cache.line.tickets[number].member)
+        if member and cache.line.tickets[number].ending == WAITING:
+            total += (<Segment>cache.segment).is_alive(member)
     return total
 
 

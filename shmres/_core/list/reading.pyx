@@ -94,7 +94,14 @@ cdef class ListCore:
         check_usable(self.segment)
         if type(index) is slice:
             return [self.read(one) for one in range(self.head.count)[index]]
-        return self.read(self.checked(PyNumber_AsSsize_t(index, IndexError)))
+        cdef int64_t number
+        try:
+            number = PyNumber_AsSsize_t(index, IndexError)
+        except TypeError:
+            raise TypeError(
+                f"indices must be integers or slices, not {type(index).__name__}; for several "
+                f"items use take(indices) [{self.segment.label}]") from None
+        return self.read(self.checked(number))
 
     def take(self, const int64_t[::1] indices, plan):
         """A batch. `plan` is a BatchPlan, or None if plain."""
