@@ -89,15 +89,19 @@ def _keyed(label: str, resources: Any) -> dict[str, Resource]:
     if isinstance(resources, Mapping):
         pairs = list(resources.items())
     else:
-        pairs = [(getattr(one, "shared_name", ""), one) for one in resources]
+        pairs = []
+        for one in resources:
+            pairs.append((getattr(one, "shared_name", ""), one))
+            if not isinstance(one, Resource):  # It may be a whole dataset, given by mistake.
+                break
     for key, resource in pairs:
         if not isinstance(key, str):
             raise InvalidArgumentError(f"each key must be a string, not {key!r} [{label}]")
         if not isinstance(resource, Resource):
             raise InvalidArgumentError(
                 f"{label} can hold shmres's resources, not this "
-                f"{type(resource).__name__}; put an array in a Variable, and save a loader's "
-                f"state_dict() with your model"
+                f"{type(resource).__name__}; put an array in a Variable, give a CachedDataset's "
+                f".cache, and save a loader's state_dict() with your model"
             )
         if not kind_of(resource).holds_data:
             raise InvalidArgumentError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import random
 import signal
@@ -162,7 +163,8 @@ def test_a_rank_that_is_gone_is_an_error_in_its_neighbour(how, tmp_path, monkeyp
             ends[number].send(value)
             return [value, ends[number].recv()][:: 1 - 2 * number]
 
-        stuck = (lambda _: signal.pause()) if number else None  # so that rank 0 is left short
+        # Rank 1 feeds nothing, and takes more than rank 0's worker has to spare.
+        stuck = (lambda _: signal.pause()) if number else None
         loader = numbers_loader("pool", tmp_path, 20_000, 16, num_workers=1, transform=stuck)
         loader._settings = dataclasses.replace(
             loader._settings, ranks=Ranks(number, (0, 0), gather)
@@ -171,7 +173,7 @@ def test_a_rank_that_is_gone_is_an_error_in_its_neighbour(how, tmp_path, monkeyp
         if number == 0:
             return list(loader)
         if how != "dies before":
-            next(iter(loader))
+            list(itertools.islice(loader, 50))
         return loader.close() if how == "leaves" else os.kill(os.getpid(), signal.SIGKILL)
 
     number_files(tmp_path, 20_000)
