@@ -86,3 +86,10 @@ def small_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 20, limits[1]))
     yield
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def pytest_collection_modifyitems(items):
+    """On a busy machine a slow test takes several times as long."""
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(600))

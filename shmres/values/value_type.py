@@ -45,7 +45,7 @@ class ValueType:
         if batched and array.shape == (0,):
             return array  # An empty list cannot show the shape of its rows.
         if array.ndim < batched or not arguments.fits(array.shape[batched:], self.shape):
-            wanted = f"rows of shape {self.shape}" if batched else f"shape {self.shape}"
+            wanted = f"a batch of rows of shape {self.shape}" if batched else f"shape {self.shape}"
             raise self.refusal(f"expected {wanted}, got shape {array.shape}")
         return array
 

@@ -67,6 +67,7 @@ def test_builders_follow_each_other_until_one_succeeds():
 
 
 def test_running_out_of_memory_is_not_blamed_on_the_address_space(c_library):
+    preload = f"{os.environ.get('LD_PRELOAD', '')} {c_library('test_core/no_memory.c')}"
     result = run_script(
         """
         try:
@@ -74,7 +75,7 @@ def test_running_out_of_memory_is_not_blamed_on_the_address_space(c_library):
         except shmres.ResourceExhaustedError as error:
             print(error)
         """,
-        env=os.environ | {"LD_PRELOAD": str(c_library("test_core/no_memory.c"))},
+        env=os.environ | {"LD_PRELOAD": preload},
     )
     assert result.stdout.startswith("the machine or this process's cgroup is out of memory")
     assert "ulimit" not in result.stdout

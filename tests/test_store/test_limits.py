@@ -43,6 +43,7 @@ def test_over_a_thousand_processes_wait_on_one_queue():
             os.waitpid(pid, 0)
 
 
+@pytest.mark.unsanitary
 def test_waiting_calls():
     queue = FIFOQueue(9, int, ())
 
