@@ -382,7 +382,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0, help="of the victims and the pauses")
+    parser.add_argument("--longest-call", type=float, default=LONGEST_CALL, help="in seconds")
     arguments = parser.parse_args()
+    LONGEST_CALL = arguments.longest_call
     os.environ["SHMRES_CONTAINER"] = container = f"soak-{uuid.uuid4().hex}"
     before = held_by_this_process()
     soak(arguments.kills, arguments.seed)

@@ -189,7 +189,7 @@ def check_drawn_stops(seed):
     assert run_epochs(make, stops) == whole
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 153])  # There, a worker's stream has ended.
 def test_a_job_that_is_resumed_again_and_again_is_the_uninterrupted_one(seed):
     check_drawn_stops(seed)
 

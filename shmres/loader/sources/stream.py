@@ -78,6 +78,8 @@ class StreamFetcher(Fetcher):
         if bookmark.generators:
             generators.restore(bookmark.generators)
         self._go_to(bookmark)
+        if bookmark.generators and bookmark.has_ended:  # They are those of its end.
+            generators.restore(bookmark.generators)
         self._has_snapshot = bookmark.snapshot is not None
         return Reply(can_go_on=self._has_state or self._replays)
 
