@@ -1,4 +1,4 @@
-"""Runs every benchmark, and writes the tables and the chart into docs/benchmarks.md."""
+"""Runs every benchmark, writes the tables into docs/benchmarks.md, and draws a chart."""
 
 import importlib
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 from harness import Result, describe_machine, run
 
 DOCS = Path(__file__).parent.parent / "docs"
+CHART = DOCS.parent / "build/benchmarks.svg"
 SUITES = [
     "data_loader",
     "loader",
@@ -56,7 +57,8 @@ def draw(results: list[Result]) -> None:
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(DOCS / "benchmarks.svg", metadata={"Date": None, "Creator": None})
+    CHART.parent.mkdir(exist_ok=True)
+    figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
