@@ -27,6 +27,8 @@ LAYERS = [
 MAY_USE_TORCHS_PRIVATE_NAMES = Path("torch/internals.py")
 DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
 """Python's own public names, despite their looks."""
+HOOKS = {"_register_atexit"}
+"""Of `threading`. It has no public counterpart, and `concurrent.futures` relies on it too."""
 
 
 def layer_of(package):
@@ -35,7 +37,7 @@ def layer_of(package):
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in DOCUMENTED
+    return name.startswith("_") and not name.endswith("__") and name not in DOCUMENTED | HOOKS
 
 
 class Module:

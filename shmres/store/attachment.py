@@ -29,6 +29,10 @@ class Attachment:
         if self.file is not None:
             _kept.add(self)
 
+    def release_unless_kept(self) -> None:
+        if self not in _kept:
+            self.release()
+
     def release(self) -> None:
         """It may be repeated, as after Ctrl-C."""
         file, on_last_detach = self.file, self.on_last_detach

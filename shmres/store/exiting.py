@@ -1,9 +1,15 @@
 """Calling a function as late as a process's normal end allows, however the process was started."""
 
 import atexit
+import contextlib
+import inspect
 import os
+import sys
 import threading
+import traceback
 from collections.abc import Callable
+
+_failed: set[int] = set()  # has this process's pid, once it is known to be ending in failure
 
 
 def call_at_exit(function: Callable[[], None]) -> None:
@@ -18,6 +24,32 @@ def call_at_exit(function: Callable[[], None]) -> None:
     arm()
     os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,
     util.register_after_fork(function, arm)  # and multiprocessing clears them in a new child.
+
+
+def call_at_normal_exit(function: Callable[[], None]) -> None:
+    """Not after an uncaught exception, nor in a multiprocessing child whose exit code is not 0."""
+    import multiprocessing
+
+    def call_unless_failed() -> None:
+        is_main_program = multiprocessing.parent_process() is None
+        if not (os.getpid() in _failed or (is_main_program and hasattr(sys, "last_value"))):
+            function()
+
+    # The one hook that runs while a child's exit code is at hand, in every version of Python.
+    with contextlib.suppress(RuntimeError):  # It is too late: the process is ending already.
+        threading._register_atexit(_note_failure)  # type: ignore[attr-defined]
+    call_at_exit(call_unless_failed)
+
+
+def _note_failure() -> None:
+    """multiprocessing tells a child's exit code to nobody, so it is read from the stack."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_qualname == "BaseProcess._bootstrap":
+            error = sys.exception()  # Until Python 3.12.4, finalizers run while it propagates.
+            code = error.code if isinstance(error, SystemExit) else error is not None
+            if frame.f_locals.get("exitcode", code):
+                _failed.add(os.getpid())
+            return
 
 
 class _AfterHandlers:
@@ -38,6 +70,7 @@ def _in_forked_child(function: Callable[[], None]) -> None:
     """multiprocessing ends those with `os._exit`, and runs finalizers before it joins threads."""
     if not _is_forked_by_multiprocessing():
         return
+    _note_failure()
     main = threading.main_thread()
     others = [thread for thread in threading.enumerate() if not thread.daemon and thread != main]
 

@@ -21,6 +21,7 @@ from shmres.store.flattening import flatten
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.kind import Kind
+from shmres.store.presence import C, presence_in
 from shmres.store.segment_file import SegmentFile, open_or_create
 from shmres.store.spec import Settings, Spec
 
@@ -46,6 +47,7 @@ class Resource:
     _label: str
     _file: SegmentFile
     _attachment: Attachment
+    _leave_presence: Callable[[], None] | None = None
 
     created: bool
     """Whether the call that made this object created the resource, rather than attaching."""
@@ -102,6 +104,9 @@ class Resource:
         self._attachment.release()
 
     def _leave(self, error: type[Exception], reason: str) -> None:
+        if self._leave_presence:
+            self._leave_presence()
+            self._leave_presence = None
         self._file.segment.detached = True
         gone: Any = _Gone(error, f"{self._label} {reason}")
         self._core = self._file = gone
@@ -147,6 +152,14 @@ class Resource:
         return None
 
     # Opening.
+
+    def _claims_of_process(self, make: Callable[[], C]) -> C:
+        """For `_bind`: what all of this process's objects share. The first of them makes it."""
+        if not hasattr(self, "_attachment") or self._attachment.file is None:  # an onlooker
+            return make()
+        presence = presence_in(self._attachment.file, make)
+        self._leave_presence = presence.add(self, self._attachment)
+        return presence.claims
 
     def _identify(self, container: str, shared_name: str) -> Identity:
         """A constructor's first step, so that messages about its arguments can name it."""
