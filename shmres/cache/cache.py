@@ -24,6 +24,12 @@ _LONGEST_VERSION = 255
 class Cache(Resource, MutableMapping[K, V], kind=CacheKind("Cache")):
     """A mapping that all processes share, within a budget of bytes. Hits take no lock.
 
+    >>> cache = shmres.Cache(1 << 20)
+    >>> cache.get_or_compute("a sentence", lambda: "a sentence".split())
+    ['a', 'sentence']
+    >>> "a sentence" in cache
+    True
+
     Keys are `int`, `str`, `bytes` and tuples of them. A value is anything that pickles, and each
     read gives a copy. A writer that is killed leaves its key with the old value, the new or none.
 

@@ -20,6 +20,12 @@ T = TypeVar("T")
 class CachedDataset(Generic[T]):
     """A map-style dataset whose samples are each made once, for all the processes that share it.
 
+    >>> dataset = shmres.CachedDataset(["cat", "dog"], 1 << 20, transform=str.upper)
+    >>> dataset[0], dataset[0]
+    ('CAT', 'CAT')
+    >>> dataset.stats()["misses"]
+    1
+
     Samples are kept until `max_bytes` is used up, and the rest are made at each read. It never
     evicts, since under shuffling that gives the most hits.
 

@@ -24,6 +24,10 @@ T = TypeVar("T")
 class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
     """A read-only list that all processes hold once. Each read gives a copy, and takes no lock.
 
+    >>> samples = shmres.SharedList((f"{n}.jpg", n % 10) for n in range(1000))
+    >>> samples[42]
+    ('42.jpg', 2)
+
     - `items`: an iterable, which is read once and never held whole, or a function that returns one.
       Under a `shared_name`, one process builds while the rest wait, and their own `items` are not
       read. If it raises or dies, the next one builds. None waits for someone else's.

@@ -23,6 +23,10 @@ class _EpochNumber:
 class Loader:
     """Iterates over batches of numpy arrays that worker processes prepare.
 
+    >>> with shmres.Loader(range(5), batch_size=2, num_workers=2) as loader:
+    ...     [batch.tolist() for batch in loader]
+    [[0, 1], [2, 3], [4]]
+
     - `source`: a map-style dataset, a `FixedLengthRecordReader`, or a function
       `(worker, num_workers) -> iterable of samples`. A killed worker is replaced and every sample
       still comes exactly once, if an iterable has `state_dict()` or `replay` says that it repeats.

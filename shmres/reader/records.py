@@ -11,7 +11,13 @@ Bytes = NDArray[np.uint8]
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Records:
-    """Consecutive records of one file."""
+    """Consecutive records of one file.
+
+    >>> np.arange(6, dtype="uint8").tofile("data.bin")
+    >>> records = shmres.FixedLengthRecordReader("data.bin", record_bytes=3).read_up_to(10)
+    >>> records.keys, records.values.tolist()
+    (['data.bin:0', 'data.bin:1'], [[0, 1, 2], [3, 4, 5]])
+    """
 
     values: Bytes
     """Of shape `[count, record_bytes]`. The caller owns it."""

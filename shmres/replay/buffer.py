@@ -26,7 +26,14 @@ _ENOUGH_TO_JUDGE = 10_000  # steps; fewer may all be the first of their episodes
 
 
 class ReplaySample(NamedTuple):
-    """What `ReplayBuffer.sample` returns. Every array has one row for each step that was drawn."""
+    """What `ReplayBuffer.sample` returns. Every array has one row for each step that was drawn.
+
+    >>> buffer = shmres.ReplayBuffer(1000, "float32")
+    >>> keys = buffer.add_many([0.5, 1.5], priorities=[0, 1])
+    >>> sample = buffer.sample(2)
+    >>> sample.data.tolist(), sample.keys.tolist()
+    ([1.5, 1.5], [1, 1])
+    """
 
     data: Any
     """In the structure of a step. A field with a window has a second axis for it."""
@@ -40,6 +47,11 @@ class ReplaySample(NamedTuple):
 
 class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
     """The latest `capacity` steps that actors have added, for learners to sample.
+
+    >>> buffer = shmres.ReplayBuffer(1000, {"obs": "float32", "action": "int64"}, [(4,), ()])
+    >>> key = buffer.add({"obs": np.zeros(4), "action": 1})
+    >>> buffer.sample(32).data["obs"].shape
+    (32, 4)
 
     - `dtypes`, `shapes`, `names`: as for a queue, but shapes are fixed. None makes all scalars.
     - `alpha`: a step is drawn in proportion to its priority to this power, so 0 is uniform. One of

@@ -37,6 +37,11 @@ class DtypeAndShape(NamedTuple):
 class ResourceHandle:
     """Names a resource, for `shmres.attach`. It keeps nothing alive.
 
+    >>> steps = shmres.Variable(7)
+    >>> data = steps.handle.serialize()  # bytes, to send to another process
+    >>> int(shmres.attach(shmres.ResourceHandle.parse(data)).read())
+    7
+
     `device` is the host that made the resource. `hash_code` and `maybe_type_name` tell its kind,
     with the values that TensorFlow uses.
     """

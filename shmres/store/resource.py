@@ -31,6 +31,11 @@ IfExists = Literal["attach", "error", "replace"]
 class Resource:
     """State in shared memory, which any process of this user reaches by container and name.
 
+    >>> first = shmres.FIFOQueue(8, shared_name="jobs")
+    >>> second = shmres.FIFOQueue(8, shared_name="jobs")  # here, or in any other process
+    >>> first.created, second.created
+    (True, False)
+
     Every constructor takes these keywords:
 
     - `container`: a group of names. Empty means `$SHMRES_CONTAINER`, or else `localhost`.

@@ -19,6 +19,11 @@ _LAST_ID = 2**64 - 1
 class MutableHashTable(Table, MutableMapping[Any, Any], kind=TableKind("MutableHashTable")):
     """A table that any process may change. It grows and shrinks by itself.
 
+    >>> ids = shmres.MutableHashTable(str, "int64")
+    >>> ids["the"] = 0
+    >>> ids.get_or_assign_ids(["fox", "the", "fox"]).tolist()
+    [1, 0, 1]
+
     Calls take turns, so each sees all or none of another's changes. A writer that is killed, or
     finds /dev/shm full, has done a prefix of its call, and leaves every entry whole, old or new.
     It is a `MutableMapping`. `HashTable` explains the arguments.

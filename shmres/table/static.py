@@ -19,6 +19,11 @@ from shmres.wording import counted
 class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
     """A table that is initialized once, atomically, and then read without any lock.
 
+    >>> vocabulary = shmres.HashTable(str, "int64", default_value=-1)
+    >>> vocabulary.initialize({"the": 0, "fox": 1})
+    >>> vocabulary.lookup(["the", "quick", "fox"]).tolist()
+    [0, -1, 1]
+
     Calls for batches take keys as a scalar, nested lists or an array, and give results in that
     shape. It is also a `Mapping`, whose calls take one key and give Python objects.
 

@@ -60,6 +60,10 @@ class _Extras:
 class DataLoader(data.DataLoader[T_co], Loader):
     """torch's DataLoader, with the same batches and random numbers, on workers that heal.
 
+    >>> from shmres.torch import DataLoader
+    >>> list(DataLoader(range(5), batch_size=2, num_workers=2))
+    [tensor([0, 1]), tensor([2, 3]), tensor([4])]
+
     It also resumes, as torchdata's StatefulDataLoader does, and takes the sources and the keywords
     of `shmres.Loader`, and these:
 

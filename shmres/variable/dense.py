@@ -23,6 +23,13 @@ _BYTE = np.dtype(np.uint8)
 
 
 class Snapshot(NamedTuple):
+    """A variable's value, and the version that it belongs to.
+
+    >>> value, version = shmres.Variable([1.0, 2.0]).snapshot()
+    >>> value.tolist(), version
+    ([1.0, 2.0], 1)
+    """
+
     value: Any
     version: int
 

@@ -20,6 +20,12 @@ from shmres.variable.sparse import SparseCalls
 class Variable(SparseCalls, kind=VariableKind("Variable")):
     """An array, or a dict of arrays, with a version. A value that was read never changes.
 
+    >>> weights = shmres.Variable([1.0, 2.0])
+    >>> before = weights.read()
+    >>> version = weights.assign_add([10, 10])
+    >>> before.tolist(), weights.read().tolist()
+    ([1.0, 2.0], [11.0, 12.0])
+
     - `initial_value`: the first value, or a function that returns it, which only the creator calls.
       A variable that has a value already keeps it.
     - `dtype`, `shape`: fixed by these or by the first value, except dimensions declared None. For

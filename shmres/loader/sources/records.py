@@ -144,6 +144,8 @@ class RecordFetcher(Fetcher):
         return batch, lambda place: self._source.name(index + place)
 
     def _records(self, index: int, size: int) -> Any:
+        # Reading straight into the pool would save a copy, but records_transform must see the
+        # records first and may write to them. A private mapping costs as much as the copy.
         records = self._source.read(index, size)
         if self.recipe.records_transform is None:
             return records.values
