@@ -1,13 +1,14 @@
-"""Runs every benchmark, writes the tables into docs/benchmarks.md, and draws a chart."""
+"""Runs every benchmark, writes the tables into docs/benchmarks.md, and draws a chart from them."""
 
+import argparse
 import importlib
-import re
 from pathlib import Path
+from typing import NamedTuple
 
-from harness import Result, describe_machine, run
+from harness import describe_machine, run
 
-DOCS = Path(__file__).parent.parent / "docs"
-CHART = DOCS.parent / "build/benchmarks.svg"
+PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
+CHART = PAGE.with_suffix(".svg")
 SUITES = [
     "data_loader",
     "loader",
@@ -21,51 +22,101 @@ SUITES = [
     "contention",
 ]
 RUNS = 5
+# The chart's rows, as the tables name them and as it does. They include losses on purpose.
+HEADLINES = {
+    "float32 3x224x224, batches of 64": "DataLoader, images ready in memory",
+    "Token lists through pad_sequence, 32": "DataLoader, padded tokens",
+    "Loader, 1 ms of CPU per sample (three runs)": "Loader, 1 ms of work per sample",
+    "Loader, reader source, pool of 10,000": "Loader, shuffled raw records",
+    "CachedDataset, later epochs over 320 JPEGs": "CachedDataset, later epochs of JPEGs",
+    "SharedList, random reads of 1,000,000 (path, label) tuples": "SharedList, random reads",
+    "3 KB image and label, one per call": "Shuffle queue, single 3 KB records",
+    "224x224x3, batches of 32": "Shuffle queue, batches of images",
+    "Learn: sample 256, update, capacity 1 M": "ReplayBuffer, sample and update",
+    "Lookups, 1 M int64 keys": "HashTable, integer lookups",
+    "scatter_add, 4,096 rows of 64 floats": "Variable, scatter_add",
+    "Restore a variable": "Restoring a variable, in bytes",
+}
+
+
+class Bar(NamedTuple):
+    work: str
+    rate: str
+    ratio: float
+    peer: str
+
+    @property
+    def caption(self) -> str:
+        ratio = f"{self.ratio:.0f}" if self.ratio >= 10 else f"{self.ratio:#.2g}".rstrip(".")
+        return f"{ratio}x {self.peer}  ({self.rate})"
 
 
 def fill_in(name: str, text: str) -> None:
-    page = DOCS / "benchmarks.md"
     start, end = f"<!-- measured: {name} -->", "<!-- end -->"
-    before, _, rest = page.read_text().partition(start)
-    page.write_text(f"{before}{start}\n{text}\n{rest[rest.index(end) :]}")
+    before, _, rest = PAGE.read_text().partition(start)
+    PAGE.write_text(f"{before}{start}\n{text}\n{rest[rest.index(end) :]}")
     print(text, end="\n\n", flush=True)
 
 
-def draw(results: list[Result]) -> None:
-    """Each row against its fastest peer, whether shmres wins or loses."""
+def bars_in_tables() -> list[Bar]:
+    """One for each work and each of its peers."""
+    bars, header = [], []
+    for line in PAGE.read_text().splitlines():
+        cells = [cell.strip() for cell in line.split("|")[1:-1]]
+        if not cells or cells[0] == "Work":
+            header = cells
+        elif "Ratio" in header and cells[0] != "---":
+            row = dict(zip(header, cells, strict=True))
+            work, rate = (row["Work"], row["shmres"]) if row["Work"] else bars[-1][:2]
+            peer = row["Peer"]
+            if peer.startswith("the same"):
+                peer = peer.replace("the same", bars[-1].peer.partition(",")[0])
+            bars.append(Bar(work, rate, float(row["Ratio"].removesuffix("x")), peer))
+    return bars
+
+
+def headline_bars() -> list[Bar]:
+    """Each against the fastest of its peers that does not itself use shmres."""
+    bars = [bar for bar in bars_in_tables() if "shmres" not in bar.peer]
+    if missing := HEADLINES.keys() - {bar.work for bar in bars}:
+        raise LookupError(f"{PAGE.name} has no rows {sorted(missing)}; change HEADLINES to match")
+    slowest_first = sorted(bars, key=lambda bar: -bar.ratio)
+    fastest = {bar.work: bar for bar in slowest_first}
+    return [fastest[work]._replace(work=label) for work, label in HEADLINES.items()]
+
+
+def draw() -> None:
     from matplotlib import pyplot, ticker
 
-    rows = []
-    for result in results:
-        if peers := {name: rate for name, rate in result.peers.items() if "shmres" not in name}:
-            best = max(peers, key=peers.get)
-            family = [
-                name for name in list(peers)[: list(peers).index(best) + 1] if "same" not in name
-            ]
-            rows.append(
-                (result.work, result.ours / peers[best], re.sub("the same", family[-1], best))
-            )
-    works, ratios, rivals = zip(*reversed(rows), strict=True)
+    bars = sorted(headline_bars(), key=lambda bar: bar.ratio)
+    works, _, ratios, _ = zip(*bars, strict=True)
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
-    figure, axes = pyplot.subplots(figsize=(10, 0.27 * len(rows) + 0.9), layout="constrained")
+    figure, axes = pyplot.subplots(figsize=(9, 0.21 * len(bars) + 0.6), layout="constrained")
     colours = ["#2a7ab0" if ratio >= 1 else "#d1603d" for ratio in ratios]
-    axes.barh(works, [ratio - 1 for ratio in ratios], left=1, color=colours)
-    for place, (ratio, rival) in enumerate(zip(ratios, rivals, strict=True)):
-        axes.text(1.06 * max(ratio, 1), place, f"{ratio:.3g}x {rival}", va="center")
-    axes.set(xscale="log", xlim=(0.25, 40 * max(ratios)), ylim=(-0.7, len(rows) - 0.3))
-    axes.set_xlabel("shmres's rate over that of the fastest peer; left of the line it loses")
+    axes.barh(works, [ratio - 1 for ratio in ratios], 0.7, left=1, color=colours)
+    for place, bar in enumerate(bars):
+        axes.text(1.06 * max(bar.ratio, 1), place, bar.caption, va="center")
+    limits = 0.8 * min(ratios), 30 * max(ratios)
+    axes.set(xscale="log", xlim=limits, ylim=(-0.7, len(bars) - 0.3))
+    axes.set_xlabel("Speed against the fastest peer, with shmres's rate in brackets")
+    axes.set_xticks([tick for tick in (0.5, 1, 2, 5, 10, 20, 50) if tick < 2 * max(ratios)])
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
+    axes.minorticks_off()
+    axes.tick_params(axis="y", length=0)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.spines[["top", "right"]].set_visible(False)
-    CHART.parent.mkdir(exist_ok=True)
+    axes.spines[["top", "right", "left"]].set_visible(False)
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--redraw", action="store_true", help="draw the chart and measure nothing")
+    if not parser.parse_args().redraw:
+        fill_in("machine", f"Measured on: {describe_machine()}.")
+        for name in SUITES:
+            fill_in(name, run(importlib.import_module(f"bench_{name}").SUITE, RUNS)[1])
+    draw()
+
+
 if __name__ == "__main__":
-    fill_in("machine", f"Measured on: {describe_machine()}.")
-    everything = []
-    for name in SUITES:
-        results, report = run(importlib.import_module(f"bench_{name}").SUITE, RUNS)
-        fill_in(name, report)
-        everything += results
-    draw(everything)
+    main()
