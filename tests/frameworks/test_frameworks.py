@@ -18,7 +18,7 @@ import pytest
 JOBS = Path(__file__).with_name("jobs")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 IN_THE_DOCS = re.findall(
-    r"```py\n(.*?)```", (EXAMPLES.parent / "docs/frameworks.md").read_text(), re.S
+    r"```py\n(.*?)```", (EXAMPLES.parent / "docs/how-to/frameworks.md").read_text(), re.S
 )
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 DEADLINE = 400
