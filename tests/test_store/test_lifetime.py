@@ -28,6 +28,7 @@ from shmres import (
     FailedPreconditionError,
     FIFOQueue,
 )
+from shmres.store import segment_file
 from shmres.store.access import segment_of
 
 
@@ -113,6 +114,21 @@ def test_gc_removes_only_what_the_dead_held():
     assert not segment_path("dead").exists()
     assert [handle.name for handle in shmres.list_resources("")] == ["kept", "live"]
     assert live.handle in shmres.list_resources()
+
+
+def test_a_resource_made_persistent_and_left_during_an_opening_is_not_taken_for_stale(monkeypatch):
+    leaving = [shmres.Variable(1, shared_name="v")]
+
+    class Overtaken(segment_file.Segment):
+        def is_attended(self):
+            if leaving:  # What a constructor with persist=True does once it is through the gate.
+                with leaving.pop() as variable:
+                    segment_of(variable).make_persistent()
+            return super().is_attended()
+
+    monkeypatch.setattr(segment_file, "Segment", Overtaken)
+    assert shmres.Variable(2, shared_name="v").read() == 1
+    assert not leaving
 
 
 def test_a_child_stays_attached_until_its_threads_have_ended():

@@ -126,12 +126,12 @@ cdef class Segment:
 
     def is_live(self):
         """Whether the segment is in use, or kept on purpose."""
+        # In this order, since an attacher needs no gate to make it persistent and then leave.
+        cdef bint is_attended = self.is_attended()
         cdef Header header = read_header(self.fd)
         if header.magic != MAGIC:
-            return self.is_attended()
-        if header.destroyed:
-            return False
-        return header.persistent or self.is_attended()
+            return is_attended
+        return not header.destroyed and (is_attended or header.persistent != 0)
 
     def is_resource(self):
         """Under the gate: whether it is live and finished. A dead creator's child may hold it."""
