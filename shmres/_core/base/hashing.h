@@ -5,6 +5,8 @@
 #include <string.h>
 #ifdef __SSE2__
 #include <emmintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 /* Odd, with well-mixed bits: the fractional parts of the golden ratio and of the root of 3. */
@@ -67,6 +69,10 @@ static inline uint32_t shm_match(const uint8_t *tags, uint8_t tag) {
 #ifdef __SSE2__
     __m128i equal = _mm_cmpeq_epi8(_mm_load_si128((const __m128i *)tags), _mm_set1_epi8(tag));
     return _mm_movemask_epi8(equal) & 0x7FFF;
+#elif defined(__aarch64__)
+    const uint8x16_t bits = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 0};
+    uint8x16_t equal = vandq_u8(vceqq_u8(vld1q_u8(tags), vdupq_n_u8(tag)), bits);
+    return vaddv_u8(vget_low_u8(equal)) | vaddv_u8(vget_high_u8(equal)) << 8;
 #else
     uint32_t mask = 0;
     for (int place = 0; place < 15; place++) mask |= (uint32_t)(tags[place] == tag) << place;

@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from shmres._core.base.line cimport Line
 from shmres._core.base.lock cimport Lock
 from shmres._core.base.philox cimport Philox
-from shmres._core.base.system cimport load64
+from shmres._core.base.system cimport load32, load64
 from shmres._core.elements.cells cimport ARRIVALS, POOL, Cells, Index, entry, positions_for
 
 # A queue has two sides, each with its own lock, so that producers and consumers share few cache
@@ -155,8 +155,8 @@ cdef inline int64_t pool_size(Queue* queue) noexcept nogil:
 
 
 cdef inline bint is_closed(Queue* queue) noexcept nogil:
-    return (queue.shared.closing != OPEN
-            or 0 < queue.producers <= queue.shared.endings[<int>FINISHED])
+    return (load32(&queue.shared.closing) != OPEN
+            or 0 < queue.producers <= load32(&queue.shared.endings[<int>FINISHED]))
 
 
 cdef inline bint has_failed(Queue* queue) noexcept nogil:
