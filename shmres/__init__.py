@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from shmres.kinds import attach
     from shmres.list import SharedList
     from shmres.loader import Loader
-    from shmres.queue import FIFOQueue, RandomShuffleQueue
+    from shmres.queue import FIFOQueue, Queue, RandomShuffleQueue
     from shmres.reader import FixedLengthRecordReader, Records
     from shmres.replay import ReplayBuffer, ReplaySample
     from shmres.store.directory import gc, list_resources, reset
@@ -51,6 +51,7 @@ __all__ = [
     "MutableHashTable",
     "NotFoundError",
     "OutOfRangeError",
+    "Queue",
     "RandomShuffleQueue",
     "Records",
     "ReplayBuffer",
@@ -82,7 +83,7 @@ _NAMES = {
     "kinds": ("attach",),
     "list": ("SharedList",),
     "loader": ("Loader",),
-    "queue": ("FIFOQueue", "RandomShuffleQueue"),
+    "queue": ("FIFOQueue", "Queue", "RandomShuffleQueue"),
     "reader": ("FixedLengthRecordReader", "Records"),
     "replay": ("ReplayBuffer", "ReplaySample"),
     "store.directory": ("gc", "list_resources", "reset"),

@@ -91,6 +91,40 @@ class QueueLoad:
         return f"{deliveries.sum():,} records delivered, {lost:,} lost of {forgiven:,} victims held"
 
 
+class StandardQueueLoad:
+    """Two producers and one consumer, who must see each producer's records in order."""
+
+    def __init__(self, queue):
+        self.queue, self.started, self.last_seen = queue, ledger(2), ledger(2)
+        self.roles = [self.produce(0), self.produce(1), self.consume()]
+
+    def produce(self, place):
+        while True:
+            self.started[place] += 1
+            number = int(self.started[place])
+            self.queue.put({"place": place, "data": record(number, number * 37 % 12_000)})
+            yield
+
+    def consume(self):
+        while True:
+            self.take()
+            yield
+
+    def take(self):
+        message = self.queue.get()
+        number = number_in(message["data"])
+        assert number > self.last_seen[message["place"]], "a record is doubled or out of order"
+        self.last_seen[message["place"]] = number
+
+    def verify(self):
+        while not self.queue.empty():
+            self.take()
+        self.queue._core.check()
+        stats = self.queue.stats()
+        assert stats["bytes_used"] == 0, f"slots have leaked: {stats}"
+        return f"{stats['dequeued']:,} records delivered"
+
+
 class TableLoad:
     """Two writers each fill and empty a range of keys, over and over, so the table is rebuilt."""
 
@@ -348,6 +382,7 @@ def soak(kills, seed):
             shmres.RandomShuffleQueue(60, 10, shapes=(None,), **options), lambda n: n * 37 % 12_000
         ),
         "FIFO queue": QueueLoad(shmres.FIFOQueue(40, shapes=(64,), **options), lambda _: 52),
+        "Queue": StandardQueueLoad(shmres.Queue(40)),
         "table": TableLoad(shmres.MutableHashTable(str, bytes), str),
         "variable": VariableLoad(shmres.Variable()),
         "replay of small steps": ReplayLoad(52),

@@ -1,5 +1,6 @@
 """Queues of arrays, strings and objects between processes."""
 
 from shmres.queue.queues import FIFOQueue, RandomShuffleQueue
+from shmres.queue.standard import Queue
 
-__all__ = ["FIFOQueue", "RandomShuffleQueue"]
+__all__ = ["FIFOQueue", "Queue", "RandomShuffleQueue"]

@@ -1,5 +1,6 @@
 """The type of the elements of a resource with `dtypes=None`."""
 
+from collections.abc import Callable
 from typing import Any
 
 from shmres.errors import OutOfRangeError
@@ -10,6 +11,7 @@ from shmres.values.value_type import ValueType
 class AnyValue(ValueType):
     """Whatever pickles. The core stores the simplest values without asking it."""
 
+    reducers: Callable[[], pickling.Reducers] | None = None
     loads = staticmethod(pickling.loads)
 
     def __init__(self, label: str) -> None:
@@ -18,7 +20,7 @@ class AnyValue(ValueType):
 
     def dumps(self, value: Any) -> tuple[bytes, list[memoryview]]:
         try:
-            return pickling.dumps(value)
+            return pickling.dumps(value, self.reducers)
         except MemoryError:
             raise self.out_of_memory("a pickle of this value") from None
         except Exception as error:  # A class's own __reduce__ may raise anything.

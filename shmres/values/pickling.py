@@ -9,7 +9,7 @@ import bisect
 import io
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -21,16 +21,20 @@ from shmres.values.convert import Array
 # A view that is spread this thinly over this much memory is packed, and so loses its strides.
 _THIN, _WIDE = 16, 1 << 20
 
+Reducers = dict[type, Callable[[Any], Any]]
 
-def dumps(value: Any) -> tuple[bytes, list[memoryview]]:
-    """The pickle, and flat views of the memory that it refers to."""
+
+def dumps(
+    value: Any, reducers: Callable[[], Reducers] | None = None
+) -> tuple[bytes, list[memoryview]]:
+    """The pickle, and flat views of the memory that it refers to. `reducers` replace copyreg's."""
     if plain := dumps_plain(value, sys.modules.get("torch")):
         return plain
-    pickler = _Pickler(value, None)
+    pickler = _Pickler(value, None, reducers)
     if pickler.is_spread or len(pickler.spans) > 1:
         regions = _Regions(pickler.spans)
         if regions.change_anything:
-            pickler = _Pickler(value, regions)
+            pickler = _Pickler(value, regions, reducers)
     return pickler.file.getvalue(), [buffer.raw() for buffer in pickler.buffers]
 
 
@@ -78,13 +82,17 @@ def _is_thin(span: int, used: int) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, value: Any, regions: _Regions | None) -> None:
+    def __init__(
+        self, value: Any, regions: _Regions | None, reducers: Callable[[], Reducers] | None
+    ) -> None:
         self.file = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.spans: list[tuple[int, int, int, Any]] = []
         self.is_spread = False
         self._regions, self._torch = regions, sys.modules.get("torch")
         super().__init__(self.file, 5, buffer_callback=self.buffers.append)
+        if reducers:
+            self.dispatch_table = reducers()
         self.dump(value)
 
     def reducer_override(self, value: Any) -> Any:

@@ -119,6 +119,30 @@ class RandomShuffleQueueOfValues(PythonValues, RandomShuffleQueue):
     arguments: ClassVar = {"capacity": 2, "min_after_dequeue": 0}
 
 
+class Queue(PythonValues, Kind):
+    """Its waits end in the standard library's errors, so tests/test_queue covers them."""
+
+    cls = shmres.Queue
+    arguments: ClassVar = {"maxsize": 2}
+    disagreement = ("maxsize", 5)
+
+    def mark(self, queue, number):
+        queue.put(self.element(number))
+
+    def mark_of(self, queue):
+        if queue.empty():
+            return 0
+        queue.put(element := queue.get_nowait())
+        return self.number_in(element)
+
+    def churn(self):
+        queue = self.make(maxsize=0)
+        for count in (300, 5, 40):
+            for number in range(count):
+                self.mark(queue, number)
+            assert [self.number_in(queue.get_nowait()) for _ in range(count)] == list(range(count))
+
+
 class HashTable(Kind):
     cls = shmres.HashTable
     arguments: ClassVar = {"key_dtype": int, "value_dtype": int, "default_value": -1}
@@ -313,6 +337,7 @@ KINDS = [
     FIFOQueueOfValues(),
     RandomShuffleQueue(),
     RandomShuffleQueueOfValues(),
+    Queue(),
     HashTable(),
     MutableHashTable(),
     Variable(),

@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 class Memory:
+    owner: object
     def __init__(self, address: int, size: int, owner: object) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 

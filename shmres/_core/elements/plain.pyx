@@ -57,7 +57,7 @@ cdef class Memory:
 
     cdef char* data
     cdef size_t size
-    cdef object owner
+    cdef readonly object owner
 
     def __init__(self, uintptr_t address, size_t size, owner):
         self.data, self.size, self.owner = <char*>address, size, owner
