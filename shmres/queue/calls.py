@@ -4,11 +4,12 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
 from shmres.errors import InvalidArgumentError
+from shmres.importing import import_module
 from shmres.queue.geometry import plan_cells
 from shmres.store import arguments
 from shmres.store.iterating import UntilEnd
@@ -17,6 +18,9 @@ from shmres.store.spec import Settings
 from shmres.values.batch_plan import BatchPlan, plan_batch
 from shmres.values.schema import Schema, declare
 from shmres.wording import counted
+
+if TYPE_CHECKING:
+    from shmres.queue.aio import AsyncQueueCalls
 
 
 class QueueCalls(Resource):
@@ -128,6 +132,11 @@ class QueueCalls(Resource):
     def wait_drained(self, *, timeout: float | None = None) -> None:
         """Wait until the queue is closed and empty."""
         self._core.wait_drained(timeout)
+
+    @property
+    def aio(self) -> "AsyncQueueCalls":
+        """The calls that can wait, for asyncio: `await queue.aio.dequeue()`."""
+        return import_module("shmres.queue.aio").AsyncQueueCalls(self)  # type: ignore[no-any-return]
 
     def size(self) -> int:
         """The number of elements now, which `len()` gives too. It never waits."""

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable
 from numbers import Real
 from queue import Empty, Full
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import CELL_LIMIT, QueueCore
 from shmres.errors import DeadlineExceededError
+from shmres.importing import import_module
 from shmres.queue.geometry import plan_cells
 from shmres.queue.kind import QueueKind
 from shmres.store import arguments
@@ -18,6 +19,9 @@ from shmres.store.spec import Settings
 from shmres.values.message import Message
 from shmres.values.schema import Schema, declare
 from shmres.wording import counted
+
+if TYPE_CHECKING:
+    from shmres.queue.aio import AsyncQueue
 
 Value = TypeVar("Value")
 
@@ -82,7 +86,7 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
             raise Full from None
 
     def get(self, block: bool = True, timeout: float | None = None) -> Value:
-        """Remove the oldest value, waiting if `block`. Raises `queue.Empty` if none came in time."""
+        """Take the oldest value, waiting if `block`. Raises `queue.Empty` if none came in time."""
         if self._closed_by:
             self._check_open()
         if timeout is not None or not block:
@@ -102,6 +106,11 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
     def get_nowait(self) -> Value:
         """`get(False)`."""
         return self.get(False)
+
+    @property
+    def aio(self) -> "AsyncQueue[Value]":
+        """`put` and `get` for asyncio: `await queue.aio.get()`."""
+        return import_module("shmres.queue.aio").AsyncQueue(self)  # type: ignore[no-any-return]
 
     def qsize(self) -> int:
         """The number of values now."""
@@ -170,7 +179,7 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
             put, got = core.totals()
             if put and not got:
                 warnings.warn(
-                    f"{label} ended with {counted(put, 'value')} that no process ever got, "
+                    f"{label} ended with {counted(put, 'value')} that nothing ever dequeued, "
                     f"because its last process left; use persist=True to keep them",
                     RuntimeWarning,
                     stacklevel=1,

@@ -22,7 +22,9 @@ class Message(AnyValue):
     def dumps(self, value: Any) -> tuple[bytes, list[memoryview]]:
         data, views = super().dumps(value)
         torch = sys.modules.get("torch")
-        if torch and any(isinstance(one, torch.Tensor) and one.is_shared() for one in _owners(views)):
+        if torch and any(
+            isinstance(one, torch.Tensor) and one.is_shared() for one in _owners(views)
+        ):
             warnings.warn(
                 "shmres copies a tensor that is put in a queue, even one in shared memory, so "
                 "neither side will see the other's writes; pass it as an argument of Process to "

@@ -1,7 +1,7 @@
 """A variable's calls on its whole value."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,12 +9,16 @@ from shmres._core.base.waiting import deadline_after
 from shmres._core.elements.results import empty
 from shmres._core.variable.calls import VariableCore
 from shmres.errors import DeadlineExceededError, FailedPreconditionError, NotFoundError
+from shmres.importing import import_module
 from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.values.convert import Array
 from shmres.values.dtypes import numpy_dtype
 from shmres.variable.declaration import conform, keys_to_resize
 from shmres.variable.layout import LENGTH_BYTES, Layout
+
+if TYPE_CHECKING:
+    from shmres.variable.aio import AsyncVariable
 
 Result = TypeVar("Result")
 _LONGEST_LAYOUT = 2**30  # so that a damaged length is reported, not allocated
@@ -114,12 +118,13 @@ class DenseCalls(Resource):
 
     def wait_newer(self, version: int, *, timeout: float | None = None) -> Snapshot:
         """Wait for a version above `version`, and return the latest snapshot."""
-        version = arguments.integer(self._label, "version", version)
-        if not self._core.wait_newer(version, deadline_after(timeout, self._label)):
-            raise DeadlineExceededError(
-                f"timed out waiting for version {version + 1} [{self._label}]"
-            )
+        self._wait_for_version(arguments.integer(self._label, "version", version), timeout)
         return self.snapshot(timeout=timeout)
+
+    @property
+    def aio(self) -> "AsyncVariable":
+        """For asyncio: `await variable.aio.wait_newer(version)`."""
+        return import_module("shmres.variable.aio").AsyncVariable(self)  # type: ignore[no-any-return]
 
     def assign(
         self, value: Any, *, resize: Collection[str] = (), timeout: float | None = None
@@ -148,6 +153,12 @@ class DenseCalls(Resource):
         if isinstance(value, dict):
             raise TypeError(f"{self._label} holds a dict of arrays; use read()")
         return np.array(value, dtype, copy=copy)
+
+    def _wait_for_version(self, above: int, timeout: float | None) -> None:
+        if not self._core.wait_newer(above, timeout):
+            raise DeadlineExceededError(
+                f"timed out waiting for version {above + 1} [{self._label}]"
+            )
 
     def _copy(self, layout: Layout, deadline: int) -> Snapshot | None:
         buffer = empty((layout.size,), _BYTE)

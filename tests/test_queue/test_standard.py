@@ -216,7 +216,7 @@ def test_destroying_it_ends_a_wait():
 def test_a_named_queue_that_ends_unread_warns():
     queue = shmres.Queue(shared_name="it")
     queue.put(1)
-    with pytest.warns(RuntimeWarning, match="1 value that no process ever got"):
+    with pytest.warns(RuntimeWarning, match="1 value that nothing ever dequeued"):
         queue.detach()
 
 

@@ -12,7 +12,8 @@ from shmres._core.base.line cimport (
 )
 from shmres._core.base.lock cimport Lock
 from shmres._core.base.segment cimport Segment
-from shmres._core.base.system cimport exchange32, wake_all
+from shmres._core.base.system cimport exchange32
+from shmres._core.base.waiter cimport Waiter, wake
 
 # A kind makes a struct that starts with a Call and goes on with its own arguments and results. It
 # fills the Call with `start_call`, and hands it to `run_call`, which takes its step until it ends.
@@ -55,22 +56,26 @@ cdef struct Call:
     bint is_long            # every step is slow: worth letting other threads run
     Lock* outer_lock        # with two locks, a slow step holds these in place of `lock`,
     Lock* inner_lock        # and sees to repair itself
+    void* waiter            # from `accept_waiter`: it is awaited, and parks instead of sleeping
 
     # Progress.
     bint is_slow            # this step runs without the GIL
+    bint is_behind          # it may take a ticket, but must leave all else to an earlier task
     Patience patience
     uint32_t ticket
     uint32_t ahead          # calls in its line, when it last blocked
     int error               # of a fault, for Segment.error_for,
     uint64_t bytes_needed   # with this if an allocation failed
     int bell_count          # sleepers to wake, once the lock is free for them
-    uint32_t* bells[MAX_BELLS]
+    Ticket* bells[MAX_BELLS]
 
 cdef Outcome run_call(Call* call) except -1
 cdef Outcome run_step_soon(Call* call, Step step) except -1
 cdef int end_call(Call* call, Step step) except -1
 cdef int sleep_in_line(Call* call) except -1
 cdef Outcome leave_step(Call* call) noexcept nogil
+cdef int resume(Call* call) except -1
+cdef int park(Call* call, int64_t nap) except -1
 
 
 cdef inline void start_call(Call* call, Segment segment, Lock* lock, Step step,
@@ -78,10 +83,18 @@ cdef inline void start_call(Call* call, Segment segment, Lock* lock, Step step,
     call.segment, call.lock, call.step, call.deadline = <void*>segment, lock, step, deadline
     call.repair, call.line, call.give_up = NULL, NULL, leave_step
     call.outer_lock = call.inner_lock = NULL
-    call.is_long = call.is_slow = False
+    call.waiter = NULL
+    call.is_long = call.is_slow = call.is_behind = False
     call.patience = FRESH
     call.ticket = call.ahead = call.bytes_needed = 0
     call.error = call.bell_count = 0
+
+
+cdef inline void accept_waiter(Call* call, timeout, owner) noexcept:
+    """Let the call be awaited. `owner.stop_waiting(waiter)` must `resume` it and then end it."""
+    if timeout is not None and type(timeout) is Waiter:
+        call.waiter = <void*>timeout
+        (<Waiter>timeout).begin_try(owner)
 
 
 # For steps.
@@ -121,7 +134,7 @@ cdef inline void ring(Call* call, Ticket* ticket) noexcept nogil:
     if ticket.bell == RUNG or exchange32(&ticket.bell, RUNG) != ASLEEP:
         return
     if call.bell_count == MAX_BELLS:
-        wake_all(&ticket.bell)
+        wake(ticket)
     else:
-        call.bells[call.bell_count] = &ticket.bell
+        call.bells[call.bell_count] = ticket
         call.bell_count += 1

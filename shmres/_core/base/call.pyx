@@ -3,13 +3,14 @@
 from shmres._core.base.line cimport NO_TICKET
 from shmres._core.base.lock cimport (
     LOCK_BUSY,
+    lock_timeout,
     run_if_free_by,
     run_locked,
     run_locked_soon,
     take_if_quiet,
     unlock,
 )
-from shmres._core.base.segment cimport NOBODY
+from shmres._core.base.segment cimport NOBODY, rejoin_after_fork
 from shmres._core.base.system cimport (
     add64,
     commit32,
@@ -19,14 +20,16 @@ from shmres._core.base.system cimport (
     replace32,
     sleep_while,
 )
-from shmres._core.base.waiting cimport LONGEST_NAP, MILLISECOND, NAP, check_interruptions
+from shmres._core.base.waiting cimport GRACE, LONGEST_NAP, MILLISECOND, NAP, check_interruptions
 
+from shmres._core.base.waiter import Parked
 from shmres.errors import FailedPreconditionError, ResourceExhaustedError
 
 cdef enum:
     SPIN = 20000    # nanoseconds: about what a sleep and a wake-up would cost the two sides
     LOOKS = 3       # few, so that the other side gets a run of calls with the lock to itself
     INNER_LOCK_BUSY = -3
+    LOCKED_OUT_NAP = 5 * MILLISECOND
 
 
 cdef Outcome run_call(Call* call) except -1:
@@ -34,6 +37,8 @@ cdef Outcome run_call(Call* call) except -1:
 
     The call keeps its ticket, if its step did not return it, unless it raises or times out.
     """
+    if call.waiter != NULL:
+        resume(call)
     if call.ticket or call.is_long or call.patience != FRESH:
         return see_through(call, RETRY_SLOWLY if call.is_long or call.patience != FRESH else DONE)
     cdef Outcome outcome = take_step(call, False)   # The usual call has nothing to clean up.
@@ -96,6 +101,8 @@ cdef inline Outcome take_step(Call* call, bint is_slow) except -1:
     if not is_slow and take_if_quiet(<Segment>call.segment, call.lock):
         outcome = repair_and_step(call)
         unlock(call.lock)
+    elif call.waiter != NULL and not (call.ticket and ticket_of(call).claimed):
+        outcome = take_step_or_park(call)
     elif is_slow and call.outer_lock != NULL:
         outcome = take_step_under_both(call)
     else:
@@ -119,7 +126,7 @@ cdef Outcome take_step_under_both(Call* call) except -1:
 cdef int take_inner_lock(void* argument) noexcept nogil:
     cdef Call* call = <Call*>argument
     cdef int outcome = run_if_free_by(<Segment>call.segment, call.inner_lock, step_unless_forked,
-                                      call, now() + 10 * MILLISECOND)
+                                      call, now() + (1 if call.waiter else 10) * MILLISECOND)
     return INNER_LOCK_BUSY if outcome == LOCK_BUSY else outcome
 
 
@@ -148,7 +155,7 @@ cdef inline int step_unless_forked(void* argument) noexcept nogil:
 cdef inline void wake_sleepers(Call* call) noexcept nogil:
     while call.bell_count:
         call.bell_count -= 1
-        wake_all(call.bells[call.bell_count])
+        wake(call.bells[call.bell_count])
 
 
 # Steps that must not hang or be interrupted, such as clean-up.
@@ -196,14 +203,17 @@ cdef int sleep_in_line(Call* call) except -1:
     cdef uint32_t* bell = &ticket_of(call).bell
     cdef int64_t start = now()
     if start >= call.deadline:
-        call.patience = LAST_TRY
+        call.patience, call.is_behind = LAST_TRY, False
         return 0
     # Those far back look less often, or a long line would do nothing but check on itself.
     cdef int64_t nap = min(<int64_t>NAP * (1 + call.ahead // 2), <int64_t>LONGEST_NAP)
     cdef bint is_next = call.line.alarm_ticket == call.ticket
-    with nogil:
-        if not (is_next and rings_soon(bell, start)) and replace32(bell, LISTENING, ASLEEP):
-            sleep_while(bell, ASLEEP, min(call.deadline - start, nap))
+    if call.waiter != NULL:
+        spin_or_park(call, is_next, nap)
+    else:
+        with nogil:
+            if not (is_next and rings_soon(bell, start)) and replace32(bell, LISTENING, ASLEEP):
+                sleep_while(bell, ASLEEP, min(call.deadline - start, nap))
     add64(&call.line.waited, now() - start)
     call.patience = FRESH if load32(bell) == RUNG else OVERDUE
     return check_interruptions(<Segment>call.segment)
@@ -218,3 +228,54 @@ cdef inline bint rings_soon(uint32_t* bell, int64_t start) noexcept nogil:
         if load32(bell) == RUNG:
             return True
     return False
+
+
+# Calls that are awaited. See waiter.pyx.
+
+cdef int resume(Call* call) except -1:
+    """Take back the ticket with which the call was parked, if it was."""
+    cdef Waiter waiter = <Waiter>call.waiter
+    call.is_behind = waiter.is_behind
+    if waiter.ticket and waiter.line == call.line:
+        call.ticket = waiter.hand_back_ticket()
+        if call.ticket and ticket_of(call).bell != RUNG and now() - waiter.parked_at >= NAP:
+            call.patience = max(call.patience, OVERDUE)
+    return 0
+
+
+cdef int park(Call* call, int64_t nap) except -1:
+    cdef Waiter waiter = <Waiter>call.waiter
+    waiter.nap, waiter.parked_at = nap, now()
+    if call.ticket:
+        waiter.segment, waiter.line = <Segment>call.segment, call.line
+        waiter.ticket, waiter.member = call.ticket, ticket_of(call).member
+        call.ticket = 0
+    raise Parked
+
+
+cdef int spin_or_park(Call* call, bint is_next, int64_t nap) except -1:
+    """It spins only once, or a busy other side could keep the loop in this call."""
+    cdef Waiter waiter = <Waiter>call.waiter
+    cdef bint spins = is_next and waiter.may_spin and call.patience == FRESH
+    waiter.may_spin, waiter.locked_out_at = False, 0
+    return 0 if spins and rings_soon(&ticket_of(call).bell, now()) else park(call, nap)
+
+
+cdef Outcome take_step_or_park(Call* call) except -1:
+    """Wait only briefly for a lock, whose holder may be stopped or saving a checkpoint."""
+    cdef Segment segment = <Segment>call.segment
+    cdef Waiter waiter = <Waiter>call.waiter
+    cdef Outcome outcome
+    rejoin_after_fork(segment)
+    with nogil:
+        if call.is_slow and call.outer_lock != NULL:
+            outcome = run_if_free_by(segment, call.outer_lock, take_both_soon, call,
+                                     now() + MILLISECOND)
+        else:
+            outcome = run_if_free_by(segment, call.lock, repair_and_step, call, now() + MILLISECOND)
+    if outcome != LOCK_BUSY:
+        return outcome
+    waiter.locked_out_at = waiter.locked_out_at or now()
+    if now() >= max(call.deadline, waiter.locked_out_at + GRACE):
+        raise lock_timeout(segment)
+    return park(call, LOCKED_OUT_NAP)

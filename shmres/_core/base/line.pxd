@@ -33,7 +33,7 @@ cdef struct Ticket:
     uint32_t ordinal        # with `ending`: how many blocks have ended that way, this one included
     uint32_t topic          # in a WaitingRoom: what it waits for
     uint32_t at_least       # reserved: the fewest elements that a dequeue settles for
-    uint32_t waker          # reserved: how to wake an event loop, which cannot sleep on the bell
+    uint32_t waker          # the socket of an event loop, which cannot sleep on the bell; or 0
     uint32_t[2] spare
 
 cdef struct Line:

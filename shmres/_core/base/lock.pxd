@@ -18,6 +18,7 @@ cdef void unlock_for_sleepers(Lock* lock) noexcept nogil
 cdef void wake_next(Lock* lock) noexcept nogil
 cdef int run_locked(Segment segment, Lock* lock, Work work, void* argument, int64_t deadline,
                     bint slow=*) except -1
+cdef object lock_timeout(Segment segment)
 cdef int run_locked_soon(Segment segment, Lock* lock, Work work, void* argument,
                          bint slow=*) except -1
 cdef int run_if_free_by(Segment segment, Lock* lock, Work work, void* argument,

@@ -22,7 +22,7 @@ from shmres._core.base.system cimport (
     wake_all,
     wake_first,
 )
-from shmres._core.base.waiting cimport LONGEST_NAP, MILLISECOND, NAP, check_interruptions
+from shmres._core.base.waiting cimport GRACE, LONGEST_NAP, MILLISECOND, NAP, check_interruptions
 
 from shmres.errors import DeadlineExceededError
 
@@ -36,8 +36,6 @@ cdef enum:
     LONG_WAIT = 5 * MILLISECOND
     TURN = MILLISECOND // 2
     SPINS = 400
-    # A timeout is about data or room: even 0 must outlast a holder that was merely preempted.
-    GRACE = 250 * MILLISECOND
 
 cdef struct Contender:
     int64_t since
@@ -168,9 +166,13 @@ cdef int run_locked(Segment segment, Lock* lock, Work work, void* argument, int6
         check_interruptions(segment)
         rejoin_after_fork(segment)
         if now() >= deadline:
-            raise DeadlineExceededError(
-                f"timed out waiting for the lock of {segment.label}; another process is busy or "
-                f"stopped inside a call")
+            raise lock_timeout(segment)
+
+
+cdef object lock_timeout(Segment segment):
+    return DeadlineExceededError(
+        f"timed out waiting for the lock of {segment.label}; another process is busy or stopped "
+        f"inside a call")
 
 
 cdef int run_locked_soon(Segment segment, Lock* lock, Work work, void* argument,

@@ -4,6 +4,7 @@ from cpython.exc cimport PyErr_CheckSignals
 
 from shmres._core.base.segment cimport check_usable
 from shmres._core.base.system cimport now
+from shmres._core.base.waiter cimport Waiter
 
 from shmres.errors import InvalidArgumentError
 
@@ -11,6 +12,8 @@ from shmres.errors import InvalidArgumentError
 cpdef int64_t deadline_after(timeout, str label) except -1:
     if timeout is None:
         return NEVER
+    if type(timeout) is Waiter:
+        return (<Waiter>timeout).deadline
     cdef double seconds
     try:
         seconds = timeout

@@ -7,9 +7,12 @@ from shmres._core.base.call cimport (
     LAST_TRY,
     Call,
     Outcome,
+    accept_waiter,
     end_call,
     fault,
     leave_step,
+    park,
+    resume,
     run_step_soon,
     sleep_in_line,
     start_call,
@@ -30,7 +33,8 @@ from shmres._core.base.line cimport (
     start_line,
 )
 from shmres._core.base.segment cimport BEYOND_REPAIR, whole_pages
-from shmres._core.base.system cimport exchange32, fence, load32, now, sleep_while, wake_all
+from shmres._core.base.system cimport exchange32, fence, load32, now, sleep_while
+from shmres._core.base.waiter cimport Waiter, wake
 from shmres._core.base.waiting cimport NAP, check_interruptions
 
 from shmres.errors import DeadlineExceededError
@@ -53,13 +57,12 @@ cdef class WaitingRoom:
                 and self.line.limit == limit):
             raise segment.error_for(BEYOND_REPAIR)
 
-    cpdef object wait_until(self, condition, int64_t deadline, uint32_t topic=0):
+    cpdef object wait_until(self, condition, int64_t deadline, uint32_t topic=0, waiter=None):
         """Return what `condition()` gives, once that is true or the deadline has passed."""
         if (result := condition()) or now() >= deadline:
             return result
         cdef Call call
-        start_call(&call, self.segment, &self.line.lock, join, deadline)
-        call.line, call.repair = self.line, repair
+        self.begin(&call, deadline, waiter)
         try:
             while call.patience != LAST_TRY:
                 if not call.ticket:
@@ -80,6 +83,17 @@ cdef class WaitingRoom:
             if call.ticket:
                 end_call(&call, leave_step)
 
+    def stop_waiting(self, Waiter waiter):
+        cdef Call call
+        self.begin(&call, waiter.deadline, waiter)
+        end_call(&call, leave_step)
+
+    cdef int begin(self, Call* call, int64_t deadline, waiter) except -1:
+        start_call(call, self.segment, &self.line.lock, join, deadline)
+        call.line, call.repair = self.line, repair
+        accept_waiter(call, waiter, self)
+        return resume(call) if call.waiter != NULL else 0
+
     cpdef void announce(self, uint32_t topic=0) noexcept:
         """Have all who wait for this topic look again. Killed before: they do so after a nap."""
         cdef Ticket* ticket
@@ -90,7 +104,7 @@ cdef class WaitingRoom:
             ticket = &self.line.tickets[number]
             if (ticket.member and ticket.topic == topic and ticket.bell != RUNG
                     and exchange32(&ticket.bell, RUNG) == ASLEEP):
-                wake_all(&ticket.bell)
+                wake(ticket)
 
 
 cdef Outcome join(Call* call) noexcept nogil:
@@ -117,6 +131,8 @@ cdef int nap_without_a_ticket(Call* call) except -1:
     if left <= 0:
         call.patience = LAST_TRY
         return 0
+    if call.waiter != NULL:
+        return park(call, NAP)
     with nogil:
         sleep_while(&nothing, 0, min(left, <int64_t>NAP))
     return check_interruptions(<Segment>call.segment)

@@ -9,7 +9,9 @@ from shmres._core.base.call cimport (
     LAST_TRY,
     Call,
     Outcome,
+    accept_waiter,
     end_call,
+    resume,
     run_call,
     start_call,
 )
@@ -23,6 +25,7 @@ from shmres._core.base.segment cimport (
 )
 from shmres._core.base.system cimport LONG_COPY, commit32, load64
 from shmres._core.base.transfer cimport Sink, Source
+from shmres._core.base.waiter cimport Waiter
 from shmres._core.base.waiting cimport NEVER, deadline_after
 from shmres._core.elements.cells cimport MAX_CELLS, populate_cells, unmap_cells
 from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, Unreadable, element_bytes
@@ -34,6 +37,7 @@ from shmres._core.elements.unpacking cimport (
     unpack_element,
 )
 from shmres._core.queue cimport steps
+from shmres._core.queue.awaited cimport describe_once
 from shmres._core.queue.body cimport copy_body, open_body
 from shmres._core.queue.errors cimport explain
 from shmres._core.queue.job cimport (
@@ -119,7 +123,10 @@ cdef class QueueCore:
         cdef list owners = []
         self.begin(&job, &self.shared.enqueuers, timeout)
         job.columns, job.column_count = columns, self.layout.count
-        job.wanted = describe(self.layout, element, batched, columns, owners)
+        if job.call.waiter == NULL:
+            job.wanted = describe(self.layout, element, batched, columns, owners)
+        else:
+            describe_once(&job, self.layout, element, batched)
         if job.wanted == 0:
             return
         if job.wanted > MOST_AT_ONCE:
@@ -141,6 +148,8 @@ cdef class QueueCore:
                 self.run_on_own_side(&job, steps.finish_enqueue)
         except BaseException as error:
             error.enqueued = job.done
+            if job.call.waiter != NULL:
+                (<Waiter>timeout).done = job.done
             raise
         finally:
             free_claim(&job)
@@ -206,6 +215,12 @@ cdef class QueueCore:
         job.call.ticket, job.text, job.text_length = ticket, traceback, len(traceback)
         job.call.give_up = NULL     # A block that cannot end has failed.
         self.run(&job, steps.exit_producer)
+
+    def stop_waiting(self, Waiter waiter):
+        cdef Job job
+        self.prepare(&job, waiter.line, waiter)
+        resume(&job.call)
+        end_call(&job.call, job.call.give_up)
 
     # Checkpoints.
 
@@ -321,6 +336,7 @@ cdef class QueueCore:
                    run_action, deadline_after(timeout, self.segment.label))
         call.outer_lock, call.inner_lock = &shared.inlet.lock, &shared.outlet.lock
         call.line, call.give_up = line, give_up
+        accept_waiter(call, timeout, self)
         job.queue, job.portion, job.quick = &self.queue, Portion.ALL, False
         job.wanted = job.done = job.claimed = job.spoiled = 0
         job.should_shrink = False

@@ -80,7 +80,7 @@ cdef inline void free_claim(Job* job) noexcept nogil:
 
 
 cdef inline int64_t reserved_ahead(Job* job) noexcept nogil:
-    cdef int64_t total = 0
+    cdef int64_t total = (<int64_t>1 << 50) if job.call.is_behind else 0
     cdef uint32_t number = job.call.line.head
     cdef Ticket* ticket
     while number != job.call.ticket:

@@ -170,9 +170,10 @@ cdef class VariableCore:
         self.pins[number] = weakref.ref(pin)
         return pin
 
-    def wait_newer(self, version, int64_t deadline):
+    def wait_newer(self, version, timeout):
         """Return whether a newer version came in time."""
-        return self.room.wait_until(lambda: self.version() > version, deadline)
+        deadline = deadline_after(timeout, self.segment.label)
+        return self.room.wait_until(lambda: self.version() > version, deadline, 0, timeout)
 
     def stats(self):
         cdef uint64_t head = load64(&self.shared.head)
