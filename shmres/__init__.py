@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from shmres.store.directory import gc, list_resources, reset
     from shmres.store.handle import ResourceHandle
     from shmres.store.resource import Resource
+    from shmres.sync import Barrier, Counter, Event, Lock, Semaphore
     from shmres.table import LINE_NUMBER, WHOLE_LINE, HashTable, MutableHashTable
     from shmres.variable import Snapshot, Variable
 
@@ -37,17 +38,21 @@ __all__ = [
     "LINE_NUMBER",
     "WHOLE_LINE",
     "AlreadyExistsError",
+    "Barrier",
     "Cache",
     "CachedDataset",
     "CancelledError",
+    "Counter",
     "DataLossError",
     "DeadlineExceededError",
+    "Event",
     "FIFOQueue",
     "FailedPreconditionError",
     "FixedLengthRecordReader",
     "HashTable",
     "InvalidArgumentError",
     "Loader",
+    "Lock",
     "MutableHashTable",
     "NotFoundError",
     "OutOfRangeError",
@@ -59,6 +64,7 @@ __all__ = [
     "Resource",
     "ResourceExhaustedError",
     "ResourceHandle",
+    "Semaphore",
     "SharedList",
     "ShmresError",
     "Snapshot",
@@ -89,6 +95,7 @@ _NAMES = {
     "store.directory": ("gc", "list_resources", "reset"),
     "store.handle": ("ResourceHandle",),
     "store.resource": ("Resource",),
+    "sync": ("Barrier", "Counter", "Event", "Lock", "Semaphore"),
     "table": ("LINE_NUMBER", "WHOLE_LINE", "HashTable", "MutableHashTable"),
     "variable": ("Snapshot", "Variable"),
 }

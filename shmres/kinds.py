@@ -15,6 +15,7 @@ register("shmres.loader.workers.board", "Loader")
 register("shmres.queue", "FIFOQueue", "Queue", "RandomShuffleQueue")
 register("shmres.reader", "FixedLengthRecordReader")
 register("shmres.replay", "ReplayBuffer")
+register("shmres.sync", "Barrier", "Counter", "Event", "Lock", "Semaphore")
 register("shmres.table", "HashTable", "MutableHashTable")
 register("shmres.variable", "Variable")
 

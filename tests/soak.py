@@ -11,6 +11,7 @@ import itertools
 import os
 import random
 import signal
+import threading
 import time
 import traceback
 import uuid
@@ -317,6 +318,69 @@ class ListLoad:
         return f"opened {self.opened.sum():,} times"
 
 
+class LockLoad:
+    """Two processes take turns to raise a pair of numbers, while they hold a semaphore's permit."""
+
+    def __init__(self):
+        self.lock, self.semaphore = shmres.Lock(), shmres.Semaphore(2)
+        self.pair, self.mended = ledger(2), ledger(1)
+        self.roles = [self.work(), self.work()]
+
+    def work(self):
+        while True:
+            with self.semaphore, self.lock:
+                self.mend()
+                self.pair[0] += 1
+                time.sleep(0.0002)
+                self.pair[1] += 1
+            yield
+
+    def mend(self):
+        if self.pair[0] != self.pair[1]:
+            assert self.lock.holder_died, "two held the lock, or a death went untold"
+            self.pair[1] = self.pair[0]
+            self.mended += 1
+
+    def verify(self):
+        assert self.lock.acquire(False), "the lock has stayed taken"
+        self.mend(), self.lock.release()
+        self.lock._core.check(), self.semaphore._core.check()
+        assert self.semaphore.get_value() == 2, "a permit was lost or doubled"
+        return f"{self.pair[0]:,} turns, {self.mended[0]:,} of them after a torn one"
+
+
+class BarrierLoad:
+    """Two processes meet over and over, and count that. An event says that the barrier is whole."""
+
+    def __init__(self):
+        self.barrier, self.whole, self.count = shmres.Barrier(2), shmres.Event(), shmres.Counter()
+        self.started, self.finished = ledger(2), ledger(2)
+        self.roles = [self.meet(0), self.meet(1)]
+
+    def meet(self, place):
+        while True:
+            try:
+                self.barrier.wait()
+            except threading.BrokenBarrierError:
+                self.whole.clear()
+                if self.barrier.broken:
+                    self.barrier.reset()
+                self.whole.set()
+            self.whole.wait(0.01)
+            self.started[place] += 1
+            self.count.add()
+            self.finished[place] += 1
+            yield
+
+    def verify(self):
+        self.barrier.reset()
+        for resource in (self.barrier, self.whole, self.count):
+            resource._core.check()
+        assert (self.barrier.n_waiting, self.barrier.stats()["party_pids"]) == (0, [])
+        assert self.finished.sum() <= self.count.value <= self.started.sum(), "an add was lost"
+        return f"{self.count.value:,} waits"
+
+
 class Worker:
     def __init__(self, role):
         self.role, self.times = role, ledger(2, dtype="float64")  # its call's start; the longest
@@ -389,6 +453,8 @@ def soak(kills, seed):
         "replay of large steps": ReplayLoad(12_000),
         "cache": CacheLoad(shmres.Cache(CacheLoad.MAX_BYTES)),
         "list": ListLoad(),
+        "lock and semaphore": LockLoad(),
+        "barrier, event and counter": BarrierLoad(),
     }
     workers = [Worker(role) for load in loads.values() for role in load.roles]
     try:

@@ -12,6 +12,7 @@ import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import pytest
 import queue_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
+import sync_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 from scenarios import SCENARIOS
 
 import shmres
@@ -118,6 +119,12 @@ SABOTAGE = {
         "        free_orphans(cache, &census)\n",
         "        pass\n",
         ["cache_evicting"],
+    ),
+    "a barrier's verdict is told to only some": (
+        "sync/steps.pyx",
+        "        tell_verdict(<Job*>call)\n",
+        "        pass\n",
+        ["barrier_with_waiters-abort"],
     ),
     "the undo log stops short": (
         "variable/state.pyx",

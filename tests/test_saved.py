@@ -2,6 +2,7 @@
 
 import os
 import tarfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -130,6 +131,21 @@ def test_lists_and_caches(form, container):
     assert (cache["parts"], len(cache)) == (bytes(range(250)) * 20, 7)
     dataset = shmres.CachedDataset([0, 1], 32768, version="v1", shared_name="dataset")
     assert list(dataset) == ["kept", 1]
+
+
+def test_locks_and_their_kin():
+    """Their process was killed while it held the lock and a permit, and waited at the barrier."""
+    saved = attach_to_samples("sync_1.tar.xz")
+    with saved["lock"]:
+        assert saved["lock"].holder_died
+    assert (saved["semaphore"].get_value(), saved["event"].is_set()) == (2, True)
+    assert (saved["counter"].value, saved["barrier"].parties) == (-(2**40), 2)
+    with pytest.raises(threading.BrokenBarrierError, match="died"):
+        saved["barrier"].wait()
+
+
+def test_a_counter_in_a_checkpoint(container):
+    assert shmres.restore(SAVED / "counter_1.ckpt", container=container)["counter"].value == 2**40
 
 
 def test_reader(saved):

@@ -66,7 +66,8 @@ class Presence(Generic[C]):
         self._attachments.discard(attachment)
         if not self._attachments:
             self.claims.leave()
-            _forget_the_needless()
+            self._kept = None
+            _lingering.discard(self)
 
     def _is_needed(self) -> bool:
         return self.claims.are_held() and self._file.is_linked()

@@ -19,6 +19,7 @@ import checkpoint_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import queue_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
+import sync_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 from scenarios import SCENARIOS
 
 import shmres

@@ -5,9 +5,17 @@ import pytest
 from test_contract.kinds import KINDS
 
 
-@pytest.fixture(params=KINDS, ids=lambda kind: type(kind).__name__)
-def kind(request):
-    return request.param
+def each_of(kinds):
+    @pytest.fixture(params=list(kinds), ids=lambda kind: type(kind).__name__)
+    def fixture(request):
+        return request.param
+
+    return fixture
+
+
+kind = each_of(KINDS)
+kind_with_data = each_of(kind for kind in KINDS if kind.holds_data)
+kind_with_attributes = each_of(kind for kind in KINDS if kind.disagreement)
 
 
 @pytest.fixture(autouse=True)

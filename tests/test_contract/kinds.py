@@ -1,8 +1,10 @@
 """What the contract needs to know of each kind of resource. A new kind adds an entry to KINDS."""
 
+import contextlib
 import os
 import random
 from pathlib import Path
+from threading import BrokenBarrierError
 from typing import ClassVar
 
 import numpy as np
@@ -19,11 +21,14 @@ class Kind:
     cls: type
     arguments: ClassVar[dict]
     """For the constructor."""
-    disagreement: tuple
-    """One of `arguments`, and another value for it."""
+    disagreement: tuple | None
+    """One of `arguments` that attachers must match, and another value for it."""
+    holds_data = True
     restore_options: ClassVar[dict] = {}
     waits = ()
     """The methods that take a new resource, and return a call that waits until its `timeout`."""
+    has_standard_waits = False
+    """They take the standard library's timeouts, which may be negative."""
 
     def make(self, name="it", **options):
         return self.cls(**self.arguments | options, shared_name=name)
@@ -39,6 +44,15 @@ class Kind:
     def churn(self):
         """Make a resource take memory, give it back and take it again, checking every result."""
         raise NotImplementedError
+
+
+@contextlib.contextmanager
+def attached(resource):
+    """What `with resource:` does, for every kind but locks and semaphores."""
+    try:
+        yield resource
+    finally:
+        resource.detach()
 
 
 class FIFOQueue(Kind):
@@ -332,6 +346,123 @@ class Cache(Kind):
         return lambda timeout: cache.get_or_compute("key", int, timeout=timeout)
 
 
+class Synchronizer(Kind):
+    """Most cannot show a number, so theirs is a spare byte of the header."""
+
+    arguments: ClassVar = {}
+    disagreement = None
+    holds_data = False
+    has_standard_waits = True
+
+    def mark(self, resource, number):
+        self.use(resource)
+        os.pwrite(segment_of(resource).fd, bytes([number]), 255)
+
+    def mark_of(self, resource):
+        self.use(resource)
+        return os.pread(segment_of(resource).fd, 1, 255)[0]
+
+    def use(self, resource):
+        """Make a call that changes nothing."""
+        raise NotImplementedError
+
+    def churn(self):
+        resource = self.make()
+        call, size = getattr(self, self.waits[0])(resource), resource.stats()["bytes"]
+        for _ in range(200):
+            with pytest.raises(shmres.DeadlineExceededError):
+                call(timeout=1e-5)
+        resource._core.check()
+        assert resource.stats()["bytes"] == size
+
+    def or_timed_out(self, call):
+        def wait(timeout):
+            if not call(timeout=timeout):
+                raise shmres.DeadlineExceededError(repr(call))
+
+        return wait
+
+
+class Lock(Synchronizer):
+    cls = shmres.Lock
+    waits = ("acquire",)
+
+    def use(self, lock):
+        assert not lock.locked()
+
+    def acquire(self, lock):
+        stuck(lambda stay: (lock.acquire(), stay()))
+        return self.or_timed_out(lock.acquire)
+
+    def churn(self):
+        lock = self.make()
+        size = lock.stats()["bytes"]
+        for _ in range(200):
+            with lock:
+                assert not lock.acquire(timeout=0)
+        assert lock.stats()["bytes"] == size
+
+
+class Semaphore(Synchronizer):
+    cls = shmres.Semaphore
+    arguments: ClassVar = {"value": 0}
+    disagreement = ("value", 3)
+    waits = ("acquire",)
+
+    def use(self, semaphore):
+        assert semaphore.get_value() in (0, 3)
+
+    def acquire(self, semaphore):
+        return self.or_timed_out(semaphore.acquire)
+
+
+class Event(Synchronizer):
+    cls = shmres.Event
+    waits = ("wait",)
+
+    def use(self, event):
+        assert not event.is_set()
+
+    def wait(self, event):
+        return self.or_timed_out(event.wait)
+
+
+class Barrier(Synchronizer):
+    cls = shmres.Barrier
+    arguments: ClassVar = {"parties": 9}
+    disagreement = ("parties", 3)
+    waits = ("wait",)
+
+    def use(self, barrier):
+        assert barrier.n_waiting == 0
+
+    def wait(self, barrier):
+        def wait(timeout):
+            try:
+                barrier.wait(timeout)
+            except BrokenBarrierError as error:
+                barrier.reset()
+                raise shmres.DeadlineExceededError(error) from None
+
+        return wait
+
+
+class Counter(Synchronizer):
+    cls = shmres.Counter
+    holds_data = True
+    has_standard_waits = False
+    waits = ("wait_for",)
+
+    def mark(self, counter, number):
+        counter.add(number)
+
+    def mark_of(self, counter):
+        return counter.value
+
+    def wait_for(self, counter):
+        return lambda timeout: counter.wait_for(1, timeout=timeout)
+
+
 KINDS = [
     FIFOQueue(),
     FIFOQueueOfValues(),
@@ -345,4 +476,9 @@ KINDS = [
     ReplayBuffer(),
     SharedList(),
     Cache(),
+    Lock(),
+    Semaphore(),
+    Event(),
+    Barrier(),
+    Counter(),
 ]

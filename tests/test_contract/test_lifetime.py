@@ -9,6 +9,7 @@ from support import DEADLINE, FORK, START_METHODS, Child, segment_paths, stuck
 
 import shmres
 from shmres import FailedPreconditionError, NotFoundError
+from test_contract.kinds import attached
 
 
 def pass_on(kind, source, target):
@@ -37,16 +38,16 @@ def test_a_pickle_refers_to_it_and_holds_no_copy(kind):
 
 
 def test_it_outlives_its_creator_and_ends_with_its_last_holder(kind):
-    marked, attached = FORK.Event(), FORK.Event()
+    marked, joined = FORK.Event(), FORK.Event()
 
     def create():
         resource = kind.make()
-        kind.mark(resource, 7), marked.set(), attached.wait(DEADLINE)
+        kind.mark(resource, 7), marked.set(), joined.wait(DEADLINE)
 
     creator = Child(create)
     assert marked.wait(DEADLINE)
-    with shmres.attach("it"):
-        attached.set(), creator.result()
+    with attached(shmres.attach("it")):
+        joined.set(), creator.result()
         assert kind.mark_of(shmres.attach("it")) == 7
     assert segment_paths() == []
 

@@ -8,7 +8,7 @@ from support import DEADLINE, FORK, Child, segment_paths, started
 
 import shmres
 from shmres import AlreadyExistsError, InvalidArgumentError, NotFoundError
-from test_contract.kinds import KINDS
+from test_contract.kinds import KINDS, attached
 
 
 def test_every_public_kind_is_under_contract():
@@ -76,7 +76,8 @@ def test_containers_keep_names_apart(kind, monkeypatch):
     assert kind.make().handle == there.handle
 
 
-def test_a_disagreement_shows_both_values_and_changes_nothing(kind):
+def test_a_disagreement_shows_both_values_and_changes_nothing(kind_with_attributes):
+    kind = kind_with_attributes
     resource, (key, other) = kind.make(), kind.disagreement
     kind.mark(resource, 7)
     with pytest.raises(InvalidArgumentError, match="'it'") as caught:
@@ -86,7 +87,7 @@ def test_a_disagreement_shows_both_values_and_changes_nothing(kind):
 
 
 def test_another_kind_cannot_take_the_name(kind):
-    with kind.make():
+    with attached(kind.make()):
         for other in KINDS:
             if other.cls is not kind.cls:
                 message = f"is an? {kind.cls.__name__}, not an? {other.cls.__name__}"
@@ -99,25 +100,26 @@ def test_a_handle_keeps_nothing_alive_and_fits_no_other_kind(kind):
     with pytest.raises(NotFoundError, match=f"made on host '{os.uname().nodename}'"):
         shmres.attach(handle)
     other = next(one for one in KINDS if one.make("").handle.hash_code != handle.hash_code)
-    with other.make(), pytest.raises(InvalidArgumentError, match="kind"):
+    with attached(other.make()), pytest.raises(InvalidArgumentError, match="kind"):
         shmres.attach(handle)
 
 
 def test_if_exists(kind):
-    old, (key, other) = kind.make(if_exists="error"), kind.disagreement
+    old, other = kind.make(if_exists="error"), dict(filter(None, [kind.disagreement]))
     kind.mark(old, 7)
     with pytest.raises(AlreadyExistsError, match="'it'"):
         kind.make(if_exists="error")
     with pytest.raises(InvalidArgumentError, match="if_exists"):
         kind.make(if_exists="overwrite")
-    with pytest.raises(InvalidArgumentError):
-        kind.make(**{key: object()}, if_exists="replace")
+    for key in other:
+        with pytest.raises(InvalidArgumentError):
+            kind.make(**{key: object()}, if_exists="replace")
     assert kind.mark_of(old) == 7
-    new = kind.make(**{key: other}, if_exists="replace")
+    new = kind.make(**other, if_exists="replace")
     with pytest.raises(NotFoundError):
         kind.mark_of(old)
     old.destroy()
-    assert (new.created, kind.mark_of(kind.make(**{key: other}))) == (True, 0)
+    assert (new.created, kind.mark_of(kind.make(**other))) == (True, 0)
     assert shmres.list_resources() == [new.handle]
 
 

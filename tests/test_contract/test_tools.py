@@ -45,7 +45,8 @@ def test_the_command_line_shows_and_removes_it(kind):
 
 
 @pytest.mark.parametrize("number", [0, 7], ids=["new", "used"])
-def test_a_checkpoint_gives_a_copy_that_goes_its_own_way(kind, number, tmp_path):
+def test_a_checkpoint_gives_a_copy_that_goes_its_own_way(kind_with_data, number, tmp_path):
+    kind = kind_with_data
     original = kind.make()
     if number:
         kind.mark(original, number)
@@ -57,7 +58,8 @@ def test_a_checkpoint_gives_a_copy_that_goes_its_own_way(kind, number, tmp_path)
     assert (kind.mark_of(copy), kind.mark_of(original)) == (number or 9, number)
 
 
-def test_a_rerun_finds_what_was_restored_with_its_usual_constructor(kind, tmp_path):
+def test_a_rerun_finds_what_was_restored_with_its_usual_constructor(kind_with_data, tmp_path):
+    kind = kind_with_data
     with kind.make() as original:
         kind.mark(original, 7)
         shmres.save(tmp_path / "file", [original])

@@ -47,6 +47,14 @@ RESOURCE_WAITS = {"the lock": for_the_lock} | {
     for wait in kind.waits
 }
 WAITS = RESOURCE_WAITS | {"attach": for_a_name, "a constructor": partial(for_a_creator, KINDS[0])}
+STANDARD_WAITS = {
+    f"{type(kind).__name__}.{wait}"
+    for kind in KINDS
+    for wait in kind.waits
+    if kind.has_standard_waits
+}
+# A barrier's `timeout` is the default of its waits.
+TIMED_CONSTRUCTORS = [kind for kind in KINDS if kind.cls is not shmres.Barrier]
 
 
 def calls_in_line(resource):
@@ -64,7 +72,7 @@ def test_a_wait_lasts_until_its_timeout(wait):
     assert calls_in_line(resource) == 0
 
 
-@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize("wait", [wait for wait in WAITS if wait not in STANDARD_WAITS])
 def test_a_call_refuses_a_bad_timeout(wait):
     _resource, call = WAITS[wait]()
     for timeout in (-1, float("nan"), "1"):
@@ -72,6 +80,7 @@ def test_a_call_refuses_a_bad_timeout(wait):
             call(timeout=timeout)
 
 
+@pytest.mark.parametrize("kind", TIMED_CONSTRUCTORS, ids=lambda kind: type(kind).__name__)
 def test_a_constructor_refuses_a_bad_timeout(kind):
     with pytest.raises(InvalidArgumentError, match="timeout"):
         kind.make(timeout=-1)
@@ -79,7 +88,8 @@ def test_a_constructor_refuses_a_bad_timeout(kind):
 
 def test_every_constructor_gives_up_on_a_creator_that_is_stuck():
     for_a_creator(KINDS[0])
-    futures = [started(partial(kind.make, timeout=0.5)) for kind in KINDS]  # at once, to be quick
+    # All at once, to be quick.
+    futures = [started(partial(kind.make, timeout=0.5)) for kind in TIMED_CONSTRUCTORS]
     assert {type(future.exception(DEADLINE)) for future in futures} == {DeadlineExceededError}
 
 

@@ -1,0 +1,48 @@
+"""What the five classes share: the core, and the list of who waits."""
+
+from typing import Any
+
+from shmres._core.base.segment import Segment
+from shmres._core.sync.calls import Claims, SyncCore
+from shmres.store.resource import Resource
+
+_MOST_PIDS_SHOWN = 8
+
+
+class Synchronizer(Resource):
+    _core: SyncCore
+    _is_barrier = False
+
+    def stats(self) -> dict[str, Any]:
+        """Its state, and the `waiter_pids` of the `waits_pending`. It takes no lock."""
+        waiters = sorted(pid for pid, _, is_alive in self._core.waiters() if is_alive)
+        pending = {"waits_pending": len(waiters), "waiter_pids": waiters}
+        return Resource.stats(self) | self._state() | pending
+
+    def _state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _first_value(self) -> int:
+        return 0
+
+    def _bind(self, segment: Segment, *, create: bool) -> None:
+        value = self._first_value() if create else None
+        claims = self._claims_of_process(lambda: Claims(segment, self._is_barrier, value))
+        self._core = SyncCore(segment, claims)
+
+
+def detail(stats: dict[str, Any], *before: str) -> str | None:
+    """For `top`: those parts that are not empty, and then who waits."""
+    return "; ".join(filter(None, [*before, naming("awaited by", stats["waiter_pids"])])) or None
+
+
+def naming(words: str, pids: list[int]) -> str:
+    if not (pids := sorted(set(pids))):
+        return ""
+    shown = ", ".join(map(str, pids[:_MOST_PIDS_SHOWN]))
+    more = f" and {len(pids) - _MOST_PIDS_SHOWN:,} more" if len(pids) > _MOST_PIDS_SHOWN else ""
+    return f"{words} pid{'s' * (len(pids) > 1)} {shown}{more}"
+
+
+def with_waiters(fill: str, stats: dict[str, Any]) -> str:
+    return f"{fill}, {stats['waits_pending']:,} waiting" if stats["waits_pending"] else fill
