@@ -51,13 +51,15 @@ def save_metered(path: FilePath, resources: Resources, timeout: float | None, me
         # The rest is slow, so it is left until no resource is held still or waiting its turn.
         meter.total = 2 * sink.flush()
         entries = [entry._replace(checksum=_read_back(fd, entry, meter)) for entry in entries]
-        write_manifest(file, entries, max(map(_format_for, keyed.values()), default=FIRST_FORMAT))
+        formats = map(_format_for, keyed.values(), entries)
+        write_manifest(file, entries, max(formats, default=FIRST_FORMAT))
 
 
-def _format_for(resource: Resource) -> int:
+def _format_for(resource: Resource, entry: Entry) -> int:
     """The oldest that will do, so that older releases can read all that they understand."""
     kind, attributes = kind_of(resource), attributes_of(resource)
     uses_later_options = kind.to_stored(attributes).keys() & kind.defaults.keys()
+    uses_later_options |= entry.state.keys() & kind.later_state
     return LAST_FORMAT if uses_later_options or kind.holds_pickles(attributes) else FIRST_FORMAT
 
 

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
+from shmres._core.queue.lease import Lease
 from shmres.errors import InvalidArgumentError
 from shmres.importing import import_module
-from shmres.queue.geometry import plan_cells
+from shmres.queue.geometry import plan_cells, with_room_to_set_aside
 from shmres.store import arguments
 from shmres.store.iterating import UntilEnd
 from shmres.store.resource import Resource
@@ -21,6 +22,8 @@ from shmres.wording import counted
 
 if TYPE_CHECKING:
     from shmres.queue.aio import AsyncQueueCalls
+
+_MOST_DELIVERIES = 1_000_000
 
 
 class QueueCalls(Resource):
@@ -63,6 +66,7 @@ class QueueCalls(Resource):
     def dequeue_up_to(
         self,
         n: int,
+        at_least: int | None = None,
         *,
         out: Any = None,
         pad: bool = True,
@@ -70,9 +74,59 @@ class QueueCalls(Resource):
         return_lengths: bool = False,
         timeout: float | None = None,
     ) -> Any:
-        """Like `dequeue_many`, but at the end of the data or the timeout, returns what it can."""
+        """Like `dequeue_many`, but at the end of the data or the timeout, returns what it can.
+
+        It waits for only `at_least` elements, where None means `n`. So 1 takes what is there.
+        """
         plan = self._batch_plan(n, out, pad, pad_value, return_lengths)
-        return self._core.dequeue_batch(n, UP_TO, plan, timeout)[0]
+        if at_least is not None:
+            at_least = arguments.integer(self._label, "at_least", at_least, 1, max(n, 1))
+        return self._core.dequeue_batch(n, UP_TO, plan, timeout, at_least)[0]
+
+    def lease(self, *, timeout: float | None = None) -> Lease:
+        """Take one element on loan, for a `with` block. It waits as `dequeue` does.
+
+        >>> queue = shmres.FIFOQueue(8)
+        >>> queue.enqueue("a.jpg")
+        >>> with queue.lease() as path:
+        ...     print(path)
+        a.jpg
+
+        The element leaves the queue when the block ends cleanly. If the block raises or this
+        process dies, it goes back. After `max_deliveries` failures it is set aside for `failed()`.
+        """
+        return self._core.lease(timeout)
+
+    def lease_up_to(
+        self,
+        n: int,
+        at_least: int | None = None,
+        *,
+        out: Any = None,
+        pad: bool = True,
+        pad_value: Any = 0,
+        return_lengths: bool = False,
+        timeout: float | None = None,
+    ) -> Lease:
+        """Like `lease`, for the batch that `dequeue_up_to` would give.
+
+        The elements of a batch that fails come in batches of one from then on, and only those
+        failures count.
+        """
+        n = arguments.integer(self._label, "n", n, 1)
+        least = (
+            n if at_least is None else arguments.integer(self._label, "at_least", at_least, 1, n)
+        )
+        plan = self._batch_plan(n, out, pad, pad_value, return_lengths)
+        return self._core.lease_batch(n, least, plan, timeout)
+
+    def leases(self, *, timeout: float | None = None) -> Iterator[Lease]:
+        """Iterate over a `lease()` of each element, until the end of the data."""
+        return UntilEnd(lambda: self._core.lease(timeout))
+
+    def failed(self, *, timeout: float | None = None) -> list[Any]:
+        """Remove the elements that were set aside, and return a list of them, in no set order."""
+        return self._core.failed(timeout)
 
     def batches(
         self,
@@ -130,7 +184,10 @@ class QueueCalls(Resource):
         core.exit_producer(*block, b"")
 
     def wait_drained(self, *, timeout: float | None = None) -> None:
-        """Wait until the queue is closed and empty."""
+        """Wait until the queue is closed and empty, and no lease is out.
+
+        While elements are set aside it raises `WorkerError`, as soon as no others are left.
+        """
         self._core.wait_drained(timeout)
 
     @property
@@ -139,7 +196,7 @@ class QueueCalls(Resource):
         return import_module("shmres.queue.aio").AsyncQueueCalls(self)  # type: ignore[no-any-return]
 
     def size(self) -> int:
-        """The number of elements now, which `len()` gives too. It never waits."""
+        """How many elements are queued now, and not leased; also `len()`. It never waits."""
         return self._core.size()
 
     def __len__(self) -> int:
@@ -168,7 +225,7 @@ class QueueCalls(Resource):
         return capacity
 
     def stats(self) -> dict[str, Any]:
-        """Fill, totals, bytes, time spent waiting, and the state of the producers."""
+        """Fill, totals, bytes, leases, time spent waiting, and the state of the producers."""
         return Resource.stats(self) | {"capacity": self.capacity} | self._core.stats()
 
     def _batch_plan(
@@ -186,6 +243,7 @@ class QueueCalls(Resource):
         producers: int | None,
         on_worker_error: str,
         max_bytes: int | None,
+        max_deliveries: int | None,
     ) -> Settings:
         label = self._label
         if on_worker_error not in ("raise", "continue"):
@@ -206,6 +264,7 @@ class QueueCalls(Resource):
             "producers": producers,
             "on_worker_error": on_worker_error,
             "max_bytes": max_bytes,
+            "max_deliveries": checked_deliveries(label, max_deliveries),
         }
 
     def _plan(self, attributes: Settings) -> Settings:
@@ -214,7 +273,8 @@ class QueueCalls(Resource):
     def _bind(self, segment: Segment, *, create: bool) -> None:
         attributes = self._spec.attributes
         self._schema = Schema(self._label, attributes)
-        self._core = QueueCore(segment, self._schema, attributes, self._spec.details, create)
+        geometry = with_room_to_set_aside(self._schema, attributes, self._spec.details)
+        self._core = QueueCore(segment, self._schema, attributes, geometry, create)
 
     def _on_last_detach(self) -> Callable[[], None]:
         core, label = self._core, self._label
@@ -231,3 +291,9 @@ class QueueCalls(Resource):
                 )
 
         return warn_if_never_read
+
+
+def checked_deliveries(label: str, max_deliveries: int | None) -> int | None:
+    if max_deliveries is None:
+        return None
+    return arguments.integer(label, "max_deliveries", max_deliveries, 1, _MOST_DELIVERIES)

@@ -31,6 +31,14 @@ def plan_cells(schema: Schema, attributes: Settings) -> Settings:
     return geometry
 
 
+def with_room_to_set_aside(schema: Schema, attributes: Settings, geometry: Settings) -> Settings:
+    """Elements that are set aside take cells but no place, so the capacity is no limit to cells."""
+    if not schema.is_fixed or attributes["max_deliveries"] is None:
+        return geometry
+    limit = min((attributes["max_bytes"] or MAX_BYTES) // geometry["cell_bytes"], CELL_LIMIT)
+    return geometry | {"cell_limit": limit}
+
+
 def _cell_bytes(schema: Schema, max_bytes: int) -> int:
     if schema.is_fixed:
         # Whole cache lines, where that wastes under a twentieth.

@@ -1,6 +1,7 @@
 """Queues as the store, checkpoints and the command line see them."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.transfer import Sink, Source
 from shmres._core.queue.calls import QueueCore
@@ -26,6 +27,8 @@ class QueueKind(Kind["QueueCalls"]):
         *("dtypes", "shapes", "names"),
         *("capacity", "producers", "on_worker_error", "max_bytes"),
     )
+    defaults: Mapping[str, Any] = {"max_deliveries": 3}
+    later_state = ("set_aside",)
     holds_data = True
     version = 2
 
@@ -51,7 +54,7 @@ class QueueKind(Kind["QueueCalls"]):
         return checked, plan_cells(Schema(resource._label, checked), checked)
 
     def load(self, resource: "QueueCalls", source: Source, state: Settings) -> None:
-        resource._core.load(source, state)
+        resource._core.load(source, state, state.get("set_aside", 0))
 
     def line(self, reading: Reading) -> Line:
         size, capacity = reading.stats["size"], reading.stats["capacity"]
@@ -61,6 +64,7 @@ class QueueKind(Kind["QueueCalls"]):
             in_per_second=reading.rate("enqueued"),
             out_per_second=reading.rate("dequeued"),
             bottleneck=_bottleneck(reading) if reading.earlier else None,
+            detail=_leases(reading.stats),
         )
 
 
@@ -81,6 +85,11 @@ class ShuffleQueueKind(QueueKind):
 def _core_of(file: SegmentFile, spec: Spec, *, create: bool) -> QueueCore:
     schema = Schema(file.segment.label, spec.attributes)
     return QueueCore(file.segment, schema, spec.attributes, spec.details, create)
+
+
+def _leases(stats: Settings) -> str | None:
+    names = {"leased": "leased", "redelivered": "redelivered", "set_aside": "set aside"}
+    return ", ".join(f"{stats[key]:,} {name}" for key, name in names.items() if stats[key]) or None
 
 
 def _bottleneck(reading: Reading) -> str:

@@ -18,6 +18,11 @@ OnWorkerError = Literal["raise", "continue"]
 class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
     """A queue that gives the oldest element first.
 
+    >>> queue = shmres.FIFOQueue(8)
+    >>> queue.enqueue_many(["a", "b"])
+    >>> queue.dequeue()
+    'a'
+
     - `capacity`: how many elements it holds; None or a negative number is unbounded.
     - `dtypes`: None takes any value that pickles, and makes batches lists. Otherwise, for each
       component a numpy dtype, `bytes`, `str` or `object`: a list, a dict by name, or just one.
@@ -26,6 +31,7 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
     - `producers`: close once this many `producer()` blocks have ended cleanly.
     - `on_worker_error`: `"raise"` WorkerError when a producer fails, or `"continue"`.
     - `max_bytes`: the most memory that the elements may take.
+    - `max_deliveries`: set an element aside once this many of its leases have failed; None never.
 
     `Resource` explains the other keywords.
 
@@ -33,7 +39,8 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
     the bare value. A batch has the same structure, with one more leading axis on each value.
 
     Whichever process is killed, no element is torn or delivered twice, and at most the elements of
-    that process's last call are lost. A `timeout` is in seconds: None waits for ever.
+    that process's last call are lost; with `lease()`, none are. A `timeout` is in seconds: None
+    waits for ever.
     """
 
     def __init__(
@@ -46,6 +53,7 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
         producers: int | None = None,
         on_worker_error: OnWorkerError = "raise",
         max_bytes: int | None = None,
+        max_deliveries: int | None = 3,
         container: str = "",
         shared_name: str = "",
         persist: bool = False,
@@ -54,13 +62,18 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
     ) -> None:
         identity = self._identify(container, shared_name)
         attributes = self._declare(
-            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes
+            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes, max_deliveries
         )
         self._open(identity, attributes, persist, if_exists, timeout)
 
 
 class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")):
     """A queue that gives a random element each time.
+
+    >>> queue = shmres.RandomShuffleQueue(8, 0, "int64", ())
+    >>> queue.enqueue_many([1, 2, 3])
+    >>> sorted(queue.dequeue_many(3).tolist())
+    [1, 2, 3]
 
     While it is open, `min_after_dequeue` elements always stay behind, so that there is a pool to
     draw from. The same `seed`, `seed2` and sequence of calls give TensorFlow's order, bit for bit;
@@ -82,6 +95,7 @@ class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")
         producers: int | None = None,
         on_worker_error: OnWorkerError = "raise",
         max_bytes: int | None = None,
+        max_deliveries: int | None = 3,
         container: str = "",
         shared_name: str = "",
         persist: bool = False,
@@ -90,7 +104,7 @@ class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")
     ) -> None:
         identity = self._identify(container, shared_name)
         attributes = self._declare(
-            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes
+            capacity, dtypes, shapes, names, producers, on_worker_error, max_bytes, max_deliveries
         )
         attributes |= self._declare_shuffle(attributes["capacity"], min_after_dequeue, seed, seed2)
         self._open(identity, attributes, persist, if_exists, timeout)

@@ -38,6 +38,8 @@ class Kind(Generic[R]):
     """The attributes that it has had from the start."""
     defaults: Mapping[str, Any] = {}
     """Those added since, each with the value that it has in whatever was stored without it."""
+    later_state: tuple[str, ...] = ()
+    """Keys that `save` gives only at times, and that release 0.1 would overlook."""
     holds_data = False
     """Whether it can be saved."""
 

@@ -29,12 +29,12 @@ cdef struct Ticket:
     uint32_t first          # it has `claimed` elements, linked by SIBLING from this cell
     uint32_t claimed
     uint32_t cells_needed   # by an enqueuer's next element, while max_bytes holds it up
-    uint32_t ending         # of a producer block
+    uint32_t ending         # of a producer block or a lease
     uint32_t ordinal        # with `ending`: how many blocks have ended that way, this one included
     uint32_t topic          # in a WaitingRoom: what it waits for
-    uint32_t at_least       # reserved: the fewest elements that a dequeue settles for
+    uint32_t last           # of a lease's elements
     uint32_t waker          # the socket of an event loop, which cannot sleep on the bell; or 0
-    uint32_t[2] spare
+    uint64_t owner          # the thread that holds a lease, or that waits with no timeout
 
 cdef struct Line:
     uint32_t head

@@ -19,7 +19,7 @@ cdef enum Index:
     FREE        # a ring: the unused cells
     NEXT        # by cell: the next cell of the same element
     SIBLING     # by first cell: the next element of the same claim
-    DELIVERIES  # reserved for leases, and 0 until then; by first cell: its failures and its holder
+    DELIVERIES  # by first cell: what leases have recorded of the element
     INDEXES
 
 cdef extern from *:

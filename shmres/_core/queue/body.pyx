@@ -10,7 +10,7 @@ from libc.string cimport memcpy
 from shmres._core.base.line cimport LINE_HEAD_BYTES, TICKETS, Line, has_sound_room, start_line
 from shmres._core.base.lock cimport Lock
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, whole_pages
-from shmres._core.base.system cimport load32
+from shmres._core.base.system cimport commit32, load32
 from shmres._core.elements.cells cimport (
     DELIVERIES,
     NEXT,
@@ -22,8 +22,6 @@ from shmres._core.elements.cells cimport (
 )
 from shmres._core.queue.sizing cimport follow_cell_size
 from shmres._core.queue.state cimport LINES, UNDECIDED, Shared, keep_failure_text, line_at
-
-from shmres.errors import FailedPreconditionError
 
 
 cdef Mapping open_body(Queue* queue, Segment segment, geometry, bint create):
@@ -48,9 +46,10 @@ cdef Mapping open_body(Queue* queue, Segment segment, geometry, bint create):
             segment.allocate(offset_of(queue, line_at(shared, index)), LINE_HEAD_BYTES)
     elif not segment.reaches(offset_of(queue, line_at(shared, LINES - 1)) + LINE_HEAD_BYTES):
         raise segment.error_for(BEYOND_REPAIR)
-    if shared.outlet.leases.in_use:
-        raise FailedPreconditionError(
-            f"a newer shmres has taken leases on {segment.label}; upgrade shmres")
+    if load32(&shared.outlet.leases.in_use) and (is_old or not (
+            segment.reaches(offset_of(queue, &shared.holders) + LINE_HEAD_BYTES)
+            and is_in_place(queue, &shared.holders))):
+        raise segment.error_for(BEYOND_REPAIR)
     if not (is_old and segment.onlooker):
         open_lines(queue, create or is_old, TICKETS if is_old else 0)
 
@@ -74,8 +73,25 @@ cdef int open_lines(Queue* queue, bint start, uint32_t least_room) except -1:
         if start:
             start_line(line, segment, offset_of(queue, line))
             line.room = max(line.room, least_room)
-        if not (has_sound_room(line, segment) and line.offset == offset_of(queue, line)):
+        if not is_in_place(queue, line):
             raise segment.error_for(BEYOND_REPAIR)
+    return 0
+
+
+cdef inline bint is_in_place(Queue* queue, Line* line) noexcept:
+    return has_sound_room(line, <Segment>queue.segment) and line.offset == offset_of(queue, line)
+
+
+cdef int open_holders(Queue* queue) except -1:
+    """Before the first lease, so that a queue without leases has no memory for them."""
+    cdef Segment segment = <Segment>queue.segment
+    cdef Line* line = &queue.shared.holders
+    segment.allocate(offset_of(queue, line), LINE_HEAD_BYTES)
+    start_line(line, segment, offset_of(queue, line))
+    if not is_in_place(queue, line):
+        raise segment.error_for(BEYOND_REPAIR)
+    # Commit. Killed before: the next to lease does the same. After: the line is in use.
+    commit32(&queue.shared.outlet.leases.in_use, True)
     return 0
 
 

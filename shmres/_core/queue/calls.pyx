@@ -13,7 +13,6 @@ from shmres._core.base.call cimport (
     end_call,
     resume,
     run_call,
-    start_call,
 )
 from shmres._core.base.line cimport Line, line_length
 from shmres._core.base.segment cimport (
@@ -36,9 +35,9 @@ from shmres._core.elements.unpacking cimport (
     unpack_batch,
     unpack_element,
 )
-from shmres._core.queue cimport steps
+from shmres._core.queue cimport leasing, steps
 from shmres._core.queue.awaited cimport describe_once
-from shmres._core.queue.body cimport copy_body, open_body
+from shmres._core.queue.body cimport copy_body, open_body, open_holders
 from shmres._core.queue.errors cimport explain
 from shmres._core.queue.job cimport (
     CLAIMED,
@@ -48,8 +47,11 @@ from shmres._core.queue.job cimport (
     Portion,
     free_claim,
     run_action,
+    run_soon,
     run_under_both,
+    start_job,
 )
+from shmres._core.queue.lease cimport BATCH, ELEMENT, LIST, deliver
 from shmres._core.queue.sizing cimport choose_cell_size, follow_cell_size, suits_small_cells
 from shmres._core.queue.state cimport (
     FAILED,
@@ -63,11 +65,13 @@ from shmres._core.queue.state cimport (
     free_count,
     is_closed,
 )
+from shmres._core.queue.tasks cimport new_tasks
 from shmres._core.queue.transfer cimport (
     Save,
     Summary,
     load_cells,
     load_chain,
+    load_set_aside,
     load_summary,
     next_size,
     save_elements,
@@ -104,6 +108,8 @@ cdef class QueueCore:
         queue.floor = settings.get("min_after_dequeue", 0)
         queue.producers = settings["producers"] or 0
         queue.strict = settings["on_worker_error"] == "raise"
+        queue.max_deliveries = settings.get("max_deliveries") or 0
+        queue.joinable = settings.get("joinable", False)
         queue.components, queue.component_count = self.layout.pointers, self.layout.count
         queue.chained = self.layout.chained
         queue.generator.seed, queue.generator.seed2 = geometry.get("seeds", (0, 0))
@@ -166,14 +172,15 @@ cdef class QueueCore:
         self.become_consumer()
         self.run_on_own_side(&job, steps.try_dequeue)
         if job.should_shrink:
-            self.run_soon(steps.give_memory_back)
+            run_soon(&self.queue, steps.give_memory_back)
         return finish_fixed_element(self.layout, arrays, columns)
 
-    def dequeue_batch(self, count, Portion portion, plan, timeout):
+    def dequeue_batch(self, count, Portion portion, plan, timeout, at_least=None):
         """Return the batch and how many elements it holds."""
         cdef Job job
         self.begin(&job, &self.shared.dequeuers, timeout)
         job.wanted, job.portion = min(count, MOST_AT_ONCE), portion
+        job.least = job.wanted if at_least is None else min(at_least, job.wanted)
         if job.wanted == 0:
             return unpack_batch(self.layout, &self.queue.cells, NULL, 0, plan), 0
         self.populate()
@@ -182,6 +189,50 @@ cdef class QueueCore:
         finally:
             free_claim(&job)
         return batch, job.claimed
+
+    def lease(self, timeout):
+        cdef Job job
+        self.begin_leasing(&job, timeout)
+        job.wanted = 1
+        self.become_consumer()
+        self.run_on_own_side(&job, steps.try_dequeue)
+        return deliver(self, self.layout, &job, ELEMENT, None)
+
+    def lease_batch(self, count, at_least, plan, timeout):
+        cdef Job job
+        self.begin_leasing(&job, timeout)
+        job.wanted, job.portion = min(count, MOST_AT_ONCE), Portion.UP_TO
+        job.least = min(at_least, job.wanted)
+        self.become_consumer()
+        self.populate()
+        try:
+            self.run_on_own_side(&job, steps.try_dequeue)
+            return deliver(self, self.layout, &job, BATCH, plan)
+        finally:
+            free_claim(&job)
+
+    def failed(self, timeout):
+        cdef Job job
+        self.begin(&job, &self.shared.dequeuers, timeout)
+        job.call.patience = LAST_TRY    # A holder's death may be the failure that counts.
+        try:
+            self.run(&job, leasing.lease_set_aside)
+            if job.claimed == 0:
+                return []
+            with deliver(self, self.layout, &job, LIST, None) as elements:
+                return elements
+        finally:
+            free_claim(&job)
+
+    def tasks(self):
+        return new_tasks(self, &self.queue)
+
+    def task_done(self):
+        cdef Job job
+        self.begin_leasing(&job, None)
+        self.run_on_own_side(&job, leasing.task_done)
+        if job.should_shrink:
+            run_soon(&self.queue, steps.give_memory_back)
 
     def set_floor(self, int64_t floor):
         """Use another min_after_dequeue in this process from now on."""
@@ -236,15 +287,18 @@ cdef class QueueCore:
             job.call.step, job.action = run_action, save_elements
             if run_call(&job.call) != NEEDS_CATCHING_UP:
                 break
-        return save.summary
+        return dict(save.summary, set_aside=save.set_aside) if save.set_aside else save.summary
 
-    def load(self, Source source, Summary summary):
+    def load(self, Source source, Summary summary, uint64_t set_aside):
         load_summary(&self.queue, &summary, source)
-        if summary.size and self.shared.cell_size == UNDECIDED:
+        if set_aside > source.left // 8:
+            raise ValueError("a count is out of range")
+        cdef uint64_t count = summary.size + set_aside
+        if count and self.shared.cell_size == UNDECIDED:
             # What fitted its limit in small cells may not in large ones.
-            most = source.left + summary.size * self.queue.cells.cell_bytes
+            most = source.left + count * self.queue.cells.cell_bytes
             choose_cell_size(&self.queue, most > self.byte_limit()
-                             or suits_small_cells(&self.queue, source.left // summary.size))
+                             or suits_small_cells(&self.queue, source.left // count))
         self.reserve(summary.size)
         if self.layout.chained:
             for _ in range(summary.size):
@@ -255,6 +309,12 @@ cdef class QueueCore:
         else:
             load_cells(&self.queue, source, summary.size)
         admit(&self.queue)  # as saving did to the original, whose next draws depend on it
+        if set_aside:
+            open_holders(&self.queue)
+        for _ in range(set_aside):
+            size = next_size(source) if self.layout.chained else summary.stride
+            self.reserve(cells_for_bytes(&self.queue, size))
+            load_set_aside(&self.queue, source, size)
 
     def take_over(self, QueueCore old):
         """Become a copy of a queue of an older version, to which nobody is attached."""
@@ -293,7 +353,7 @@ cdef class QueueCore:
     def stats(self):
         check_usable(self.segment)
         cdef Shared* shared = self.shared
-        self.run_soon(steps.catch_up)
+        run_soon(&self.queue, steps.catch_up)
         follow_cell_size(&self.queue)
         enqueued, dequeued = self.totals()
         cdef int64_t cells_used = shared.cell_count - (shared.outlet.freed - shared.inlet.taken)
@@ -311,6 +371,9 @@ cdef class QueueCore:
             "producers_finished": shared.endings[<int>FINISHED],
             "producers_failed": shared.endings[<int>FAILED],
             "consumers_lost": shared.desertions,
+            "leased": shared.outlet.leases.leased,
+            "redelivered": shared.outlet.leases.redeliveries,
+            "set_aside": shared.outlet.leases.set_aside,
         }
 
     def check(self, timeout=None, bint distrust=False):
@@ -328,19 +391,15 @@ cdef class QueueCore:
         check_usable(self.segment)
         return self.prepare(job, line, timeout)
 
+    cdef inline int begin_leasing(self, Job* job, timeout) except -1:
+        self.begin(job, &self.shared.dequeuers, timeout)
+        job.leasing = True
+        return 0 if self.shared.outlet.leases.in_use else open_holders(&self.queue)
+
     cdef inline int prepare(self, Job* job, Line* line, timeout) except -1:
-        cdef Shared* shared = self.shared
-        cdef Call* call = &job.call
-        start_call(call, self.segment,
-                   &shared.outlet.lock if line == &shared.dequeuers else &shared.inlet.lock,
-                   run_action, deadline_after(timeout, self.segment.label))
-        call.outer_lock, call.inner_lock = &shared.inlet.lock, &shared.outlet.lock
-        call.line, call.give_up = line, give_up
-        accept_waiter(call, timeout, self)
-        job.queue, job.portion, job.quick = &self.queue, Portion.ALL, False
-        job.wanted = job.done = job.claimed = job.spoiled = 0
-        job.should_shrink = False
-        job.claim, job.claim_room = &job.single, 1
+        start_job(job, &self.queue, line, deadline_after(timeout, self.segment.label))
+        job.call.give_up = give_up
+        accept_waiter(&job.call, timeout, self)
         return 0
 
     cdef inline int run_on_own_side(self, Job* job, Action action) except -1:
@@ -377,7 +436,7 @@ cdef class QueueCore:
             job.action = steps.finish_dequeue
             end_call(&job.call, run_action)
             if job.should_shrink:
-                self.run_soon(steps.give_memory_back)
+                run_soon(&self.queue, steps.give_memory_back)
             return result
         self.give_back(job)
         raise error
@@ -385,13 +444,6 @@ cdef class QueueCore:
     cdef int give_back(self, Job* job) except -1:
         job.call.deadline = NEVER   # Abandoning the claim would lose its elements.
         return self.run(job, steps.give_up)
-
-    cdef int run_soon(self, Action action) except -1:
-        """Look for the dead and then act, unless a stopped process has a lock."""
-        cdef Job job
-        self.prepare(&job, &self.shared.watchers, None)
-        job.action, job.call.patience, job.call.is_long = action, LAST_TRY, True
-        return end_call(&job.call, run_under_both)
 
     cdef uint64_t measure(self, Job* job) except? 0:
         """The bytes of an enqueue's elements, up to LONG_COPY. Each must be able to fit."""

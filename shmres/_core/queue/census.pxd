@@ -1,6 +1,6 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
-from shmres._core.base.line cimport Line
+from shmres._core.base.line cimport Line, Ticket
 from shmres._core.queue.state cimport Queue
 
 
@@ -12,6 +12,8 @@ cdef struct Census:
 cdef Census new_census(Queue* queue) noexcept nogil
 cdef uint64_t count_element(Census* census, uint32_t cell) noexcept nogil
 cdef uint32_t count_claims(Census* census, Line* line) noexcept nogil
+cdef void count_leases(Census* census, uint32_t* leased, uint32_t* set_aside) noexcept nogil
+cdef bint has_sound_claim(Queue* queue, Ticket* ticket) noexcept nogil
 cdef bint has_sound_counts(Queue* queue) noexcept nogil
 cdef int find_fault(Queue* queue) noexcept nogil
 cdef uint64_t measure(Queue* queue, uint32_t cell, uint64_t most) noexcept nogil

@@ -7,6 +7,7 @@ from shmres._core.base.line cimport is_sound
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
 from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL, SIBLING, entry, stream_at
 from shmres._core.elements.measuring cimport MALFORMED, measure_element
+from shmres._core.queue.holders cimport ASIDE, OUT, record_of
 from shmres._core.queue.state cimport (
     FAILED,
     FAILURE_BYTES,
@@ -14,6 +15,8 @@ from shmres._core.queue.state cimport (
     Shared,
     admit,
     line_at,
+    most_queued,
+    places_leased,
     pool_entry,
     pool_size,
     ring_entry,
@@ -57,10 +60,40 @@ cdef uint32_t count_claims(Census* census, Line* line) noexcept nogil:
     return total
 
 
+cdef void count_leases(Census* census, uint32_t* leased, uint32_t* set_aside) noexcept nogil:
+    """Count the elements that are leased and those that are set aside, after all others."""
+    cdef Queue* queue = census.queue
+    cdef uint32_t held = 0, aside = 0, cell, record
+    if queue.shared.outlet.leases.in_use:
+        held = count_claims(census, &queue.shared.holders)
+        for cell in range(queue.shared.cell_count):
+            record = record_of(queue, cell)[0] & (ASIDE | OUT)
+            if record == ASIDE:
+                aside += count_element(census, cell) != 0
+            elif record == ASIDE | OUT and census.used[cell]:
+                held, aside = held - 1, aside + 1
+        census.is_sound &= held <= queue.shared.cell_count
+    leased[0], set_aside[0] = held, aside
+
+
+cdef bint has_sound_claim(Queue* queue, Ticket* ticket) noexcept nogil:
+    """Whether its elements can be walked, and sent back."""
+    cdef uint32_t cell = ticket.first, cells = queue.shared.cell_count
+    if ticket.claimed > cells:
+        return False
+    for _ in range(ticket.claimed):
+        if cell >= cells:
+            return False
+        cell = entry(&queue.cells, SIBLING, cell)[0]
+    return True
+
+
 cdef bint has_sound_counts(Queue* queue) noexcept nogil:
     """What holds at every moment, whoever was killed."""
     cdef Shared* shared = queue.shared
-    cdef uint64_t most = min(<int64_t>shared.cell_count, queue.capacity)
+    cdef uint64_t most = min(<int64_t>shared.cell_count, most_queued(queue))
+    if shared.outlet.leases.in_use and not is_sound(&shared.holders, <Segment>queue.segment):
+        return False
     for index in range(<int>LINES):
         if not is_sound(line_at(shared, index), <Segment>queue.segment):
             return False
@@ -77,7 +110,8 @@ cdef int find_fault(Queue* queue) noexcept nogil:
     """0 if every invariant holds, as it must once any repair is done; else an error."""
     cdef Shared* shared = queue.shared
     cdef uint64_t total, length, free_cells = shared.outlet.freed - shared.inlet.taken
-    if not has_sound_counts(queue) or room(queue) < 0 or free_cells > shared.cell_count:
+    if (not has_sound_counts(queue) or free_cells > shared.cell_count
+            or (room(queue) < 0 and not queue.joinable)):
         return BEYOND_REPAIR
     cdef Census census = new_census(queue)
     if census.used == NULL:
@@ -90,7 +124,11 @@ cdef int find_fault(Queue* queue) noexcept nogil:
             census.is_sound = measure(queue, cell, length * queue.cells.cell_bytes) != MALFORMED
     if (count_claims(&census, &shared.enqueuers) != shared.inlet.filling
             or count_claims(&census, &shared.dequeuers)
-            != shared.outlet.dequeued - shared.outlet.released):
+            != shared.outlet.dequeued - shared.outlet.released - places_leased(queue)):
+        census.is_sound = False
+    cdef uint32_t leased = 0, set_aside = 0
+    count_leases(&census, &leased, &set_aside)
+    if leased != shared.outlet.leases.leased or set_aside != shared.outlet.leases.set_aside:
         census.is_sound = False
     for total in range(shared.inlet.taken, shared.outlet.freed):
         count_cell(&census, ring_entry(queue, FREE, total)[0])

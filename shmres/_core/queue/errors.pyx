@@ -1,5 +1,7 @@
 """The exception for each way that a call on a queue can fail."""
 
+from libc.stdint cimport uint32_t
+
 from shmres._core.base.call cimport TIMED_OUT
 from shmres._core.base.line cimport line_length
 from shmres._core.base.segment cimport Segment
@@ -8,10 +10,13 @@ from shmres._core.queue.job cimport (
     CONSUMERS_GONE,
     END_OF_DATA,
     IS_CLOSED,
+    NO_TASK,
+    OWN_LEASE,
     PRODUCER_FAILED,
+    SOME_SET_ASIDE,
     TOO_MANY_PRODUCERS,
 )
-from shmres._core.queue.state cimport FAILED, FINISHED, Queue, Shared, size_of
+from shmres._core.queue.state cimport FAILED, FINISHED, Queue, Shared, size_of, unfinished
 
 from shmres import errors
 from shmres.wording import counted
@@ -39,16 +44,32 @@ cdef object explain(Outcome outcome, Job* job):
             f"too many producers: the queue has producers={queue.producers}, and that many "
             f"producer() blocks are running or have finished; create it with a larger producers= "
             f"[{label}]")
+    cdef uint32_t leased = queue.shared.outlet.leases.leased
+    cdef uint32_t set_aside = queue.shared.outlet.leases.set_aside
+    if outcome == OWN_LEASE:
+        return errors.FailedPreconditionError(
+            f"this call would wait for ever, for the end of a lease that its own thread holds; "
+            f"make it after that `with` block, or if the queue is full, give it more room: {label} "
+            f"holds {size_of(queue):,} and has {leased:,} leased")
+    if outcome == SOME_SET_ASIDE:
+        return errors.WorkerError(
+            f"{label} has set aside {counted(set_aside, 'task' if queue.joinable else 'element')} "
+            f"after {counted(queue.max_deliveries, 'failed attempt')}; failed() takes out what "
+            f"was set aside")
+    if outcome == NO_TASK:
+        return errors.InvalidArgumentError(f"task_done() called too many times [{label}]")
     if outcome == BATCH_TOO_LARGE:
         return errors.InvalidArgumentError(
-            f"the queue can never give {counted(job.wanted, 'element')} at once: its capacity "
+            f"the queue can never give {counted(job.least, 'element')} at once: its capacity "
             f"is {queue.capacity:,} and min_after_dequeue {queue.floor:,}; ask for at most "
             f"{queue.capacity - queue.floor:,} [{label}]")
     batch = f" and a batch of {job.wanted:,}" if job.call.line == &queue.shared.dequeuers else ""
+    remedy = f", or take out the {set_aside:,} set aside with failed()" if set_aside else ""
     return errors.ResourceExhaustedError(
         f"the queue reached its limit of {queue.cells.limit * queue.cells.cell_bytes:,} bytes "
         f"with {counted(size_of(queue), 'element')}, too few for "
-        f"min_after_dequeue={queue.floor:,}{batch}; create it with a larger max_bytes= [{label}]")
+        f"min_after_dequeue={queue.floor:,}{batch}; create it with a larger max_bytes={remedy} "
+        f"[{label}]")
 
 
 cdef str describe_timeout(Queue* queue, Job* job, str label):
@@ -56,12 +77,16 @@ cdef str describe_timeout(Queue* queue, Job* job, str label):
     if job.call.line == &queue.shared.enqueuers:
         goal = f"for room, with {job.done:,} of {counted(job.wanted, 'element')} enqueued"
     elif job.call.line == &queue.shared.dequeuers:
-        goal = f"for {counted(job.wanted, 'element')}"
+        goal = f"for {counted(job.least, 'element')}"
         if queue.floor:
             goal += f" beyond min_after_dequeue={queue.floor:,}"
+    elif queue.joinable:
+        goal = f"for {counted(unfinished(queue), 'task')} to be done"
     else:
         goal = "for it to be closed and empty"
     text = f"timed out waiting {goal}; {label} holds {size_of(queue):,}"
+    if shared.outlet.leases.leased:
+        text += f" and has {shared.outlet.leases.leased:,} leased"
     if queue.producers:
         started = (shared.endings[<int>FINISHED] + shared.endings[<int>FAILED]
                    + line_length(&shared.producers))

@@ -1,11 +1,12 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 
-from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome
-from shmres._core.base.line cimport Ticket
+from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome, start_call
+from shmres._core.base.line cimport Line, Ticket
+from shmres._core.base.segment cimport Segment
 from shmres._core.base.system cimport load32
 from shmres._core.elements.layout cimport Column
-from shmres._core.queue.state cimport CANCELLED, Queue, is_closed
+from shmres._core.queue.state cimport CANCELLED, Queue, Shared, is_closed
 
 # Lines are first come, first served by reservation: a call may take only what is left once those
 # ahead of it have what they need. Nobody is starved, and nobody waits for another to be scheduled.
@@ -21,6 +22,9 @@ cdef enum:
     TOO_MANY_PRODUCERS
     BATCH_TOO_LARGE
     BYTE_LIMIT
+    OWN_LEASE
+    SOME_SET_ASIDE
+    NO_TASK
 
 cdef enum Portion:
     ALL             # dequeue_many
@@ -37,6 +41,7 @@ cdef struct Job:
     Queue* queue
     Action action
     int64_t wanted          # elements
+    int64_t least           # a dequeue waits for no more than this many
     int64_t done
     Portion portion
     uint32_t claimed        # elements
@@ -44,6 +49,8 @@ cdef struct Job:
     uint32_t claim_room
     uint32_t single         # where `claim` points until it needs more room
     uint32_t spoiled        # how many at the start of the claim must not go back
+    bint leasing
+    uint32_t holder         # the ticket of the lease that it took
     bint should_shrink
     bint quick              # small enough to copy under the lock
     Column* columns
@@ -54,6 +61,20 @@ cdef struct Job:
 
 cdef Outcome run_action(Call* call) noexcept nogil
 cdef Outcome run_under_both(Call* call) noexcept nogil
+cdef bint run_soon(Queue* queue, Action action) except -1
+
+
+cdef inline void start_job(Job* job, Queue* queue, Line* line, int64_t deadline) noexcept:
+    cdef Shared* shared = queue.shared
+    cdef Call* call = &job.call
+    cdef bint takes_out = line == &shared.dequeuers or line == &shared.holders
+    start_call(call, <Segment>queue.segment,
+               &shared.outlet.lock if takes_out else &shared.inlet.lock, run_action, deadline)
+    call.outer_lock, call.inner_lock = &shared.inlet.lock, &shared.outlet.lock
+    call.line, job.queue, job.portion = line, queue, ALL
+    job.wanted = job.done = job.claimed = job.spoiled = 0
+    job.quick = job.leasing = job.should_shrink = False
+    job.least, job.claim, job.claim_room = 1, &job.single, 1
 
 
 cdef inline bint holds_both(Job* job) noexcept nogil:

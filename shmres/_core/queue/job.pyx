@@ -4,14 +4,24 @@ Only the first waiter of a line is woken, and it wakes the next in turn. Waking 
 element would slow the waker so much that there was never more than one element to be had.
 """
 
-from shmres._core.base.call cimport FAULT, LAST_TRY, RETRY_SLOWLY, fault, ring
-from shmres._core.base.line cimport NO_TICKET, Line
-from shmres._core.base.segment cimport NO_MEMORY, Segment
+from shmres._core.base.call cimport (
+    BLOCKED,
+    FAULT,
+    LAST_TRY,
+    RETRY_SLOWLY,
+    TIMED_OUT,
+    fault,
+    ring,
+    run_step_soon,
+)
+from shmres._core.base.line cimport NO_TICKET
+from shmres._core.base.segment cimport NO_MEMORY
 from shmres._core.base.system cimport commit32, fence, load64
+from shmres._core.base.waiting cimport NEVER
 from shmres._core.elements.cells cimport map_cells
-from shmres._core.queue.repair cimport patrol, probe_producers, repair
+from shmres._core.queue.repair cimport patrol, probe_at_the_outlet, repair
 from shmres._core.queue.sizing cimport follow_cell_size
-from shmres._core.queue.state cimport Shared, floor_now, has_failed, read_outlet, size_of
+from shmres._core.queue.state cimport FINISHED, floor_now, has_failed, read_outlet, unfinished
 
 
 cdef Outcome run_action(Call* call) noexcept nogil:
@@ -21,8 +31,9 @@ cdef Outcome run_action(Call* call) noexcept nogil:
         return run_under_both(call)
     cdef Queue* queue = job.queue
     cdef Shared* shared = queue.shared
-    if call.line == &shared.dequeuers and shared.producers.head and queue.strict:
-        probe_producers(queue)  # A dequeue must report a death even if it need not wait.
+    if call.line == &shared.dequeuers and (
+            (shared.producers.head and queue.strict) or shared.outlet.leases.leased):
+        probe_at_the_outlet(queue)  # A dequeue must notice a death even if it need not wait.
     if call.lock.damaged or queue.cells.mapped < shared.cell_count:
         return RETRY_SLOWLY if call.outer_lock != NULL else NEEDS_CATCHING_UP
     return act(queue, job)
@@ -46,6 +57,14 @@ cdef Outcome run_under_both(Call* call) noexcept nogil:
     return act(queue, job)
 
 
+cdef bint run_soon(Queue* queue, Action action) except -1:
+    """Look for the dead and then act. False if a stopped process has a lock."""
+    cdef Job job
+    start_job(&job, queue, &queue.shared.watchers, NEVER)
+    job.action, job.call.patience, job.call.is_long = action, LAST_TRY, True
+    return run_step_soon(&job.call, run_under_both) != TIMED_OUT
+
+
 cdef inline bint is_damaged(Shared* shared) noexcept nogil:
     return shared.inlet.lock.damaged or shared.outlet.lock.damaged
 
@@ -55,14 +74,16 @@ cdef inline Outcome act(Queue* queue, Job* job) noexcept nogil:
     cdef Outcome outcome = job.action(queue, job)
     if holds_both(job) or job.call.line == &shared.enqueuers:
         set_alarm(queue, &shared.enqueuers)
-    if holds_both(job) or job.call.line == &shared.dequeuers:
+    if holds_both(job) or job.call.lock == &shared.outlet.lock:
         set_alarm(queue, &shared.dequeuers)
+        if shared.outlet.leases.in_use and shared.watchers.head and unfinished(queue) <= 0:
+            ring_watchers(queue, job)
     # Each side writes its total and its alarm before it reads the other's, so one sees the other.
     fence()
     sound_alarm(&shared.enqueuers, &shared.outlet.released, job)
     sound_alarm(&shared.dequeuers, &shared.inlet.enqueued, job)
     if is_closed(queue) or has_failed(queue):
-        ring_at_the_end(queue, job)
+        ring_at_the_end(queue, job, outcome)
     return outcome
 
 
@@ -91,13 +112,24 @@ cdef inline void sound_alarm(Line* line, uint64_t* total, Job* job) noexcept nog
         ring(&job.call, &line.tickets[number])
 
 
-cdef void ring_at_the_end(Queue* queue, Job* job) noexcept nogil:
+cdef void ring_watchers(Queue* queue, Job* job) noexcept nogil:
+    """Nothing is left to do, which those who join must learn even if more comes at once."""
+    cdef Line* line = &queue.shared.watchers
+    cdef uint32_t number = line.head
+    while number and (queue.joinable or queue.shared.outlet.leases.set_aside):
+        line.tickets[number].ending = FINISHED
+        ring(&job.call, &line.tickets[number])
+        number = line.tickets[number].next
+
+
+cdef void ring_at_the_end(Queue* queue, Job* job, Outcome outcome) noexcept nogil:
     """The first of each line whose wait is over for good; it needs no lock to ring a bell."""
     cdef Shared* shared = queue.shared
     cdef bint failed = has_failed(queue), complete = is_complete(queue)
     if failed or shared.closing == CANCELLED:
         ring(&job.call, &shared.enqueuers.tickets[shared.enqueuers.alarm_ticket])
-    if failed or complete:
+    # A lease that is out keeps dequeues waiting, and those must not keep waking each other.
+    if failed or (complete and not (outcome == BLOCKED and shared.outlet.leases.leased)):
         ring(&job.call, &shared.dequeuers.tickets[shared.dequeuers.alarm_ticket])
-    if failed or (complete and size_of(queue) == 0):
+    if failed or (complete and unfinished(queue) == 0):
         ring(&job.call, &shared.watchers.tickets[shared.watchers.head])

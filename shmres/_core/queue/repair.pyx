@@ -1,20 +1,23 @@
 """Finding the dead, and rebuilding a queue from what was committed. All under both locks."""
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t
 from libc.stdlib cimport free
 
-from shmres._core.base.line cimport Line, first_dead, leave_line
+from shmres._core.base.line cimport TICKETS, Line, Ticket, first_dead, leave_line
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
-from shmres._core.base.system cimport commit32, now
+from shmres._core.base.system cimport commit32, load32, now
 from shmres._core.base.waiting cimport MILLISECOND
 from shmres._core.elements.cells cimport FREE, release_cells
 from shmres._core.queue.census cimport (
     Census,
     count_claims,
     count_element,
+    count_leases,
+    has_sound_claim,
     has_sound_counts,
     new_census,
 )
+from shmres._core.queue.holders cimport leave_for_good, record_of
 from shmres._core.queue.state cimport (
     FAILED,
     LINES,
@@ -23,6 +26,7 @@ from shmres._core.queue.state cimport (
     end_producer,
     is_closed,
     line_at,
+    places_leased,
     pool_entry,
     pool_size,
     read_outlet,
@@ -59,14 +63,19 @@ cdef void patrol(Queue* queue, bint force) noexcept nogil:
     if force or is_due(shared.patrol_due, start) or could_end_quietly(queue):
         for index in range(<int>LINES):
             probe(queue, line_at(shared, index))
+        if shared.outlet.leases.in_use:
+            probe(queue, &shared.holders)
         shared.patrol_due = next_probe(start)
 
 
-cdef void probe_producers(Queue* queue) noexcept nogil:
-    """The same for producer blocks alone. The outlet's lock is enough for this."""
+cdef void probe_at_the_outlet(Queue* queue) noexcept nogil:
+    """The same for producer blocks and leases alone. The outlet's lock is enough for this."""
     cdef int64_t start = now()
     if is_due(queue.shared.outlet.probe_due, start) or could_end_quietly(queue):
-        probe(queue, &queue.shared.producers)
+        if queue.strict:
+            probe(queue, &queue.shared.producers)
+        if queue.shared.outlet.leases.leased:
+            probe(queue, &queue.shared.holders)
         queue.shared.outlet.probe_due = next_probe(start)
 
 
@@ -86,11 +95,17 @@ cdef int repair(Queue* queue) noexcept nogil:
         if place[0] < shared.cell_count and census.used[place[0]]:
             commit32(place, shared.outlet.displaced)
         count_element(&census, place[0])
+    if shared.outlet.leases.in_use and census.is_sound:
+        end_dead_leases(queue, &census)
     shared.inlet.filling = count_claims(&census, &shared.enqueuers)
-    shared.outlet.released = shared.outlet.dequeued - count_claims(&census, &shared.dequeuers)
+    cdef uint32_t claimed = count_claims(&census, &shared.dequeuers)
+    count_leases(&census, &shared.outlet.leases.leased, &shared.outlet.leases.set_aside)
+    shared.outlet.released = shared.outlet.dequeued - claimed - places_leased(queue)
     shared.outlet.freed = shared.inlet.taken
     for cell in range(shared.cell_count):
         if not census.used[cell]:
+            if shared.outlet.leases.in_use and record_of(queue, cell)[0]:
+                record_of(queue, cell)[0] = 0
             ring_entry(queue, FREE, shared.outlet.freed)[0] = cell
             shared.outlet.freed += 1
     free(census.used)
@@ -101,6 +116,33 @@ cdef int repair(Queue* queue) noexcept nogil:
     commit32(&shared.inlet.lock.damaged, False)
     commit32(&shared.outlet.lock.damaged, False)
     return 0
+
+
+cdef void end_dead_leases(Queue* queue, Census* census) noexcept nogil:
+    """The newest first, so that what goes back to the front keeps its order."""
+    cdef Line* line = &queue.shared.holders
+    cdef uint16_t[TICKETS] dead
+    cdef uint32_t count = 0, number = line.head, member
+    cdef Ticket* ticket
+    while number != 0:
+        ticket = &line.tickets[number]
+        member = load32(&ticket.member)
+        if member == 0 or ticket.claimed == 0:   # It was half joined, or half left.
+            leave_line(line, number)
+        # A task's ticket passes from one member of its process to another without the lock.
+        elif not (<Segment>queue.segment).is_alive(member) and load32(&ticket.member) == member:
+            dead[count] = number
+            count += 1
+        number = ticket.next
+    cdef int64_t before, place
+    while count and census.is_sound:
+        count -= 1
+        census.is_sound = has_sound_claim(queue, &line.tickets[dead[count]])
+        if census.is_sound:
+            before = pool_size(queue)
+            leave_for_good(queue, dead[count], census.used)
+            for place in range(pool_size(queue) - before):
+                count_element(census, pool_entry(queue, place + before * queue.shuffled)[0])
 
 
 cdef void drop_dead_tickets(Queue* queue) noexcept nogil:

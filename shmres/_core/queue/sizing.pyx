@@ -50,6 +50,8 @@ cdef Outcome grow(Queue* queue, Call* call, uint64_t cells_needed) noexcept nogi
     cdef uint64_t least = min(old + cells_needed - free_count(queue), queue.cells.limit)
     cdef uint64_t spare = min(max(old * cell_bytes // 4, <uint64_t>LEAST_GROWTH),
                               <uint64_t>MOST_GROWTH) // cell_bytes
+    if least == <uint64_t>queue.capacity and not queue.chained:
+        spare = 0   # It needs no more, until elements are set aside.
     cdef uint64_t count = min(least + spare, queue.cells.limit)
     if allocate_cells(&queue.cells, <Segment>queue.segment, old, count) != 0:
         count = least

@@ -1,18 +1,26 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from shmres._core.base.line cimport Line
 from shmres._core.base.lock cimport Lock
 from shmres._core.base.philox cimport Philox
 from shmres._core.base.system cimport load32, load64
-from shmres._core.elements.cells cimport ARRIVALS, POOL, Cells, Index, entry, positions_for
+from shmres._core.elements.cells cimport (
+    ARRIVALS,
+    MAX_CELLS,
+    POOL,
+    Cells,
+    Index,
+    entry,
+    positions_for,
+)
 
 # A queue has two sides, each with its own lock, so that producers and consumers share few cache
 # lines. They meet in two rings: elements go one way through ARRIVALS, and cells back through FREE.
 # Whatever is rare, repair and growth included, takes both locks, the inlet's first.
 #
 # The truth is `enqueued`, `admitted`, `dequeued`, the entries between them, the chains, and live
-# members' tickets. Every cell is queued, claimed or free, and only one of these. Zeroes are an
-# empty, open queue. Each group of fields fills a pair of cache lines.
+# members' tickets; holders.pxd adds to it. Every cell is queued, claimed, set aside or free, and
+# only one of these. Zeroes are an empty, open queue. Each group of fields fills two cache lines.
 
 cdef enum:
     FAILURE_BYTES = 16384
@@ -22,8 +30,10 @@ cdef enum:
 cdef enum:
     OPEN, CLOSED, CANCELLED
 
-cdef enum Ending:    # of a producer block
+cdef enum Ending:    # of a producer block or a lease
     RUNNING, FINISHED, FAILED
+    GIVEN_UP        # a lease, through no fault of its elements
+    DISOWNED        # tasks, whose process is exiting normally
 
 cdef enum:
     LARGE_CELLS, SMALL_CELLS, UNDECIDED
@@ -34,14 +44,13 @@ cdef struct Usage:              # hints for shrinking
     uint32_t peak               # cells, in that time
     uint32_t shrinks
 
-# Reserved for leases. A leased element is in the claim of a ticket in `holders`. One that came back
-# or was set aside is in a list here, linked by SIBLING. DELIVERIES has its count of failures.
 cdef struct Leases:
-    uint32_t in_use             # once set, `holders` has memory and this release keeps out
-    uint32_t leased
-    uint32_t first_returned, returned
-    uint32_t first_set_aside, set_aside
-    uint64_t redeliveries
+    uint32_t in_use             # once set, `holders` has memory
+    uint32_t leased             # derived: elements
+    uint32_t set_aside          # derived: likewise
+    int32_t ownerless           # unfinished tasks without cells, less those done before their get
+    uint64_t redeliveries       # a kill may leave it short
+    uint64_t spare
 
 cdef struct Inlet:
     Lock lock
@@ -65,7 +74,7 @@ cdef struct Outlet:
     uint64_t[4] spare
 
     uint64_t freed              # derived
-    uint64_t released           # derived: `dequeued`, less the elements that dequeuers still claim
+    uint64_t released           # derived: `dequeued`, less the elements that still take a place
     uint64_t[14] spare_published
 
 cdef struct Shared:
@@ -90,7 +99,7 @@ cdef struct Shared:
     Line dequeuers              # under the outlet's
     Line watchers               # wait_drained(), under both
     Line producers              # open producer() blocks, under both
-    Line holders                # reserved for leases; it has no memory, and is not among the LINES
+    Line holders                # leases, under the outlet's lock; not among the LINES
 
 # One process's view of a queue: the shared bytes, and what never changes about them.
 cdef struct Queue:
@@ -106,6 +115,8 @@ cdef struct Queue:
     int64_t capacity
     int64_t floor               # min_after_dequeue
     uint32_t producers          # 0 if the queue does not close itself
+    uint32_t max_deliveries     # 0 if nothing is ever set aside
+    bint joinable               # leases are tasks: they take no place, and end by `task_done`
     bint shuffled
     bint seeded
     bint chained                # elements vary in size
@@ -116,6 +127,8 @@ cdef uint32_t take_free_chain(Queue* queue, uint64_t length) noexcept nogil
 cdef void publish(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void admit(Queue* queue) noexcept nogil
 cdef void withdraw(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
+cdef uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nogil
+cdef uint32_t swap_to_end(Queue* queue, uint32_t place, uint32_t left) noexcept nogil
 cdef uint32_t likely_next(Queue* queue) noexcept nogil
 cdef void put_back(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void free_cells(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
@@ -132,6 +145,21 @@ cdef inline Line* line_at(Shared* shared, int index) noexcept nogil:
 
 cdef inline int64_t size_of(Queue* queue) noexcept nogil:
     return load64(&queue.shared.inlet.enqueued) - queue.shared.outlet.dequeued
+
+
+cdef inline int64_t unfinished(Queue* queue) noexcept nogil:
+    """Elements that are neither done with nor set aside."""
+    cdef Leases* leases = &queue.shared.outlet.leases
+    return size_of(queue) + leases.leased + leases.ownerless
+
+
+cdef inline int64_t places_leased(Queue* queue) noexcept nogil:
+    return 0 if queue.joinable else queue.shared.outlet.leases.leased
+
+
+cdef inline int64_t most_queued(Queue* queue) noexcept nogil:
+    """Tasks that come back may find their places taken."""
+    return MAX_CELLS if queue.joinable else queue.capacity
 
 
 cdef inline int64_t room(Queue* queue) noexcept nogil:

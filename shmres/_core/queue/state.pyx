@@ -9,7 +9,7 @@ from shmres._core.base.line cimport Ticket, leave_line
 from shmres._core.base.philox cimport draw
 from shmres._core.base.segment cimport Segment
 from shmres._core.base.system cimport commit32, commit64
-from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL
+from shmres._core.elements.cells cimport DELIVERIES, FREE, NEXT, NO_CELL
 
 
 # Under the inlet's lock.
@@ -69,10 +69,15 @@ cdef void withdraw(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogi
 
 
 cdef inline uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nogil:
-    cdef Outlet* outlet = &queue.shared.outlet
     cdef uint32_t left = pool_size(queue) - drawn
+    cdef uint32_t place = draw(&queue.generator, queue.shared.outlet.dequeued + drawn) % left
+    return swap_to_end(queue, place, left)
+
+
+cdef inline uint32_t swap_to_end(Queue* queue, uint32_t place, uint32_t left) noexcept nogil:
+    """To the last of the pool's first `left` places."""
+    cdef Outlet* outlet = &queue.shared.outlet
     cdef uint32_t* last = pool_entry(queue, left - 1)
-    cdef uint32_t place = draw(&queue.generator, outlet.dequeued + drawn) % left
     cdef uint32_t* chosen = pool_entry(queue, place)
     cdef uint32_t cell = chosen[0]
     commit32(&outlet.displaced, cell)
@@ -104,6 +109,8 @@ cdef void free_cells(Queue* queue, uint32_t* firsts, uint32_t count) noexcept no
     cdef uint32_t cell
     for index in range(count):
         cell = firsts[index]
+        if queue.shared.outlet.leases.in_use:
+            entry(&queue.cells, DELIVERIES, cell)[0] = 0
         while cell != NO_CELL:
             ring_entry(queue, FREE, freed)[0] = cell
             freed += 1

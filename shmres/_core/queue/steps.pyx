@@ -19,25 +19,29 @@ from shmres._core.base.line cimport Ticket, line_length
 from shmres._core.base.segment cimport KIND_TOKENS, NO_MEMORY, Segment
 from shmres._core.base.system cimport commit32, commit64, finish_streaming
 from shmres._core.base.tokens cimport is_held
+from shmres._core.base.waiting cimport NEVER
 from shmres._core.elements.cells cimport FREE, SIBLING, entry, prefetch_cell, prefetch_chain
 from shmres._core.elements.layout cimport element_bytes, read_fixed_element, write_element
 from shmres._core.queue.census cimport find_fault
 from shmres._core.queue.job cimport (
-    ALL,
     BATCH_TOO_LARGE,
     BYTE_LIMIT,
     CLAIMED,
     CONSUMERS_GONE,
     END_OF_DATA,
     IS_CLOSED,
+    OWN_LEASE,
     PRODUCER_FAILED,
+    SOME_SET_ASIDE,
     TOO_MANY_PRODUCERS,
     UP_TO,
+    UP_TO_AT_END,
     holds_both,
     is_complete,
     make_room_to_claim,
     reserved_ahead,
 )
+from shmres._core.queue.leasing cimport is_suspect_next, leases_held_up, start_lease, thread_of
 from shmres._core.queue.sizing cimport (
     choose_cell_size,
     grow,
@@ -72,6 +76,7 @@ from shmres._core.queue.state cimport (
     room,
     size_of,
     take_free_chain,
+    unfinished,
     withdraw,
 )
 
@@ -91,7 +96,10 @@ cdef Outcome wait_for(Job* job, uint32_t cells_needed) noexcept nogil:
     if not take_ticket(&job.call):
         return FAULT
     cdef Ticket* ticket = ticket_of(&job.call)
-    ticket.need, ticket.cells_needed = job.wanted - job.done, cells_needed
+    cdef bint is_dequeue = job.call.line == &job.queue.shared.dequeuers
+    ticket.need = job.least if is_dequeue else job.wanted - job.done
+    ticket.cells_needed = cells_needed
+    ticket.owner = thread_of(job) if job.call.deadline == NEVER else 0
     return block(&job.call)
 
 
@@ -168,11 +176,7 @@ cdef Outcome try_enqueue(Queue* queue, Job* job) noexcept nogil:
             return FAULT
         count = count_fitting(queue, job)
     if count == 0:
-        if job.cells_needed == 0:
-            return wait_for_consumers(queue, job, 0)
-        if is_idle(queue, job) and size_of(queue) <= floor_now(queue):
-            return BYTE_LIMIT
-        return wait_for_consumers(queue, job, cells_for(queue, job, job.done))
+        return wait_for_room(queue, job)
 
     cdef bint at_once = job.quick and job.done + count == job.wanted
     if not at_once and not take_ticket(&job.call):
@@ -217,11 +221,21 @@ cdef Outcome finish_enqueue(Queue* queue, Job* job) noexcept nogil:
     return leave(&job.call) if job.done == job.wanted else try_enqueue(queue, job)
 
 
-cdef inline bint is_idle(Queue* queue, Job* job) noexcept nogil:
-    """Whether no copy is under way. Only a call that holds both locks can tell."""
+cdef inline bint is_idle(Queue* queue, Job* job, uint32_t held_up) noexcept nogil:
+    """Whether no copy is under way, and no lease can end. It takes both locks to tell."""
     cdef Shared* shared = queue.shared
     return (holds_both(job) and shared.inlet.filling == 0
-            and shared.outlet.released == shared.outlet.dequeued)
+            and shared.outlet.released + held_up == shared.outlet.dequeued)
+
+
+cdef Outcome wait_for_room(Queue* queue, Job* job) noexcept nogil:
+    cdef uint32_t held_up = leases_held_up(queue, job)
+    if is_idle(queue, job, held_up) and size_of(queue) <= floor_now(queue):
+        if job.cells_needed:
+            return OWN_LEASE if held_up else BYTE_LIMIT
+        if held_up and room(queue) == 0:
+            return OWN_LEASE
+    return wait_for_consumers(queue, job, job.cells_needed and cells_for(queue, job, job.done))
 
 
 cdef Outcome wait_for_consumers(Queue* queue, Job* job, uint32_t cells_needed) noexcept nogil:
@@ -241,7 +255,8 @@ cdef Outcome wait_for_consumers(Queue* queue, Job* job, uint32_t cells_needed) n
 cdef bint is_deserted(Queue* queue) noexcept nogil:
     # Without declared producers, consumers are free to come and go.
     return ((queue.producers or queue.shared.producers.head)
-            and queue.shared.outlet.dequeued != queue.shared.restored_at
+            and (queue.shared.outlet.dequeued != queue.shared.restored_at
+                 or queue.shared.outlet.leases.redeliveries)
             and not is_held((<Segment>queue.segment).fd, KIND_TOKENS + CONSUMER_TOKEN))
 
 
@@ -265,22 +280,20 @@ cdef Outcome try_dequeue(Queue* queue, Job* job) noexcept nogil:
         admit(queue)
     cdef int64_t count = pool_size(queue) - withheld
     if complete:
-        if count < (job.wanted if job.portion == ALL else 1):
-            return END_OF_DATA
-    elif job.wanted > queue.capacity - queue.floor and not is_closed(queue):
+        if count < job.least and not (count > 0 and takes_the_rest(queue, job)):
+            return wait_for_leases(queue, job)
+    elif job.least > queue.capacity - queue.floor and not is_closed(queue):
         return BATCH_TOO_LARGE
-    elif count < job.wanted and not (count > 0 and settles_for_less(queue, job)):
-        if count > 0 and withheld == floor_now(queue) and is_stuck(queue, job):
-            return BATCH_TOO_LARGE if job.wanted > queue.capacity else BYTE_LIMIT
-        if is_waiting_idly(queue, job) and has_grown(queue) and note_idle_nap(queue):
-            shrink(queue)
-        return wait_for(job, 0)
+    elif count < job.least and not (count > 0 and settles_for_less(queue, job)):
+        return wait_for_elements(queue, job, count > 0, withheld == floor_now(queue))
 
-    if not job.quick and not take_ticket(&job.call):
-        return FAULT
     job.claimed = min(count, job.wanted)
     if not make_room_to_claim(job, job.claimed):
         return fault(&job.call, NO_MEMORY, 0)
+    if job.leasing:
+        return start_lease(queue, job)
+    if not job.quick and not take_ticket(&job.call):
+        return FAULT
     withdraw(queue, job.claim, job.claimed)
     if not job.quick:
         return record_claim(job, 0)
@@ -298,6 +311,34 @@ cdef Outcome finish_dequeue(Queue* queue, Job* job) noexcept nogil:
     return leave(&job.call)
 
 
+cdef Outcome wait_for_elements(Queue* queue, Job* job, bint has_some, bint is_first) noexcept nogil:
+    """Block, unless enough can never come."""
+    cdef uint32_t held_up = leases_held_up(queue, job)
+    cdef int64_t most = queue.capacity - floor_now(queue) - held_up
+    if (is_first or pool_size(queue) <= floor_now(queue)) and is_stuck(queue, job, held_up):
+        if has_some and not held_up:
+            return BATCH_TOO_LARGE if job.least > queue.capacity else BYTE_LIMIT
+        most = pool_size(queue) - floor_now(queue)
+    if held_up and most < (1 if job.portion == UP_TO and job.call.deadline != NEVER else job.least):
+        return OWN_LEASE
+    if is_waiting_idly(queue, job) and has_grown(queue) and note_idle_nap(queue):
+        shrink(queue)
+    return wait_for(job, 0)
+
+
+cdef Outcome wait_for_leases(Queue* queue, Job* job) noexcept nogil:
+    """Too few are left, and none can be added. But the data ends only once none can come back."""
+    cdef uint32_t leased = queue.shared.outlet.leases.leased
+    if leased == 0:
+        return END_OF_DATA
+    return OWN_LEASE if leases_held_up(queue, job) == leased else wait_for(job, 0)
+
+
+cdef inline bint takes_the_rest(Queue* queue, Job* job) noexcept nogil:
+    return job.portion == UP_TO or (
+        job.portion == UP_TO_AT_END and queue.shared.outlet.leases.leased == 0)
+
+
 cdef inline bint is_waiting_idly(Queue* queue, Job* job) noexcept nogil:
     """Whether this call is the first in line, and has had a whole nap at an empty queue."""
     return (job.call.patience == OVERDUE and holds_both(job) and job.call.ahead == 0
@@ -311,21 +352,32 @@ cdef inline bint must_see_arrivals(Queue* queue, Job* job) noexcept nogil:
 
 cdef bint settles_for_less(Queue* queue, Job* job) noexcept nogil:
     return job.portion == UP_TO and (
-        job.call.patience == LAST_TRY or (is_closed(queue) and is_stuck(queue, job)))
+        job.call.patience == LAST_TRY or (job.leasing and is_suspect_next(queue))
+        or (is_closed(queue) and is_stuck(queue, job, leases_held_up(queue, job))))
 
 
-cdef bint is_stuck(Queue* queue, Job* job) noexcept nogil:
+cdef bint is_stuck(Queue* queue, Job* job, uint32_t held_up) noexcept nogil:
     """Whether nothing can be added until something is dequeued."""
     cdef Ticket* first = &queue.shared.enqueuers.tickets[queue.shared.enqueuers.head]
-    return is_idle(queue, job) and (room(queue) == 0 or (
+    return is_idle(queue, job, held_up) and (room(queue) == 0 or (
         first.cells_needed > free_count(queue) and (<Segment>queue.segment).is_alive(first.member)))
 
 
 # Closing.
 
 cdef Outcome try_drained(Queue* queue, Job* job) noexcept nogil:
-    if is_complete(queue) and size_of(queue) == 0 and not has_failed(queue):
-        return leave(&job.call)
+    """For a JoinableQueue, which never closes, this is `join`."""
+    cdef bint is_empty = unfinished(queue) <= 0
+    if job.call.ticket and ticket_of(&job.call).ending:     # It was, when it rang.
+        is_empty |= queue.joinable
+    if not has_failed(queue):
+        if queue.shared.outlet.leases.set_aside and (
+                is_empty or (job.call.patience == LAST_TRY and not queue.joinable)):
+            return SOME_SET_ASIDE
+        if is_empty and (queue.joinable or is_complete(queue)):
+            return leave(&job.call)
+        if leases_held_up(queue, job):
+            return OWN_LEASE
     return wait_for_consumers(queue, job, 0)
 
 

@@ -3,18 +3,22 @@
 from libc.stdint cimport int64_t
 
 from shmres._core.base.call cimport DONE
+from shmres._core.base.line cimport Ticket
 from shmres._core.base.system cimport prefetch
 from shmres._core.base.transfer cimport Sink
 from shmres._core.elements.cells cimport (
+    SIBLING,
     Cells,
     Stream,
     cell_data,
+    entry,
     next_run,
     positions_for,
     stream_at,
 )
 from shmres._core.elements.measuring cimport MALFORMED
 from shmres._core.queue.census cimport measure
+from shmres._core.queue.holders cimport ASIDE, record_of
 from shmres._core.queue.state cimport (
     CANCELLED,
     FINISHED,
@@ -23,6 +27,7 @@ from shmres._core.queue.state cimport (
     admit,
     cells_for_bytes,
     has_failed,
+    most_queued,
     pool_entry,
     pool_size,
     publish,
@@ -41,19 +46,43 @@ cdef Outcome save_elements(Queue* queue, Job* job) noexcept nogil:
     cdef int64_t count = pool_size(queue), place
     # A failure is not saved, so that its producer can run again, and must not become a quiet end.
     cdef uint32_t closing = OPEN if has_failed(queue) else shared.closing
-    save.summary = Summary(count, shared.outlet.dequeued, closing, shared.endings[<int>FINISHED],
-                           stride_of(queue))
-    cdef uint64_t size = stride_of(queue)
-    cdef uint32_t cell
+    cdef uint32_t leased = save_leased(queue, save) if shared.outlet.leases.leased else 0, cell
+    save.summary = Summary(leased + count, shared.outlet.dequeued - leased, closing,
+                           shared.endings[<int>FINISHED], stride_of(queue))
     for place in range(count):
         if place + AHEAD < count:
             prefetch(cell_data(&queue.cells, pool_entry(queue, place + AHEAD)[0]))
-        cell = pool_entry(queue, place)[0]
-        if queue.chained:
-            size = measure(queue, cell, MALFORMED)
-            (<Sink>save.sink).put(<char*>&size, sizeof(size))
-        put_element(&queue.cells, cell, size, <Sink>save.sink)
+        save_element(queue, save, pool_entry(queue, place)[0])
+    save.set_aside = 0
+    for cell in range(shared.cell_count if shared.outlet.leases.set_aside else 0):
+        if record_of(queue, cell)[0] & ASIDE:
+            save_element(queue, save, cell)
+            save.set_aside += 1
     return DONE
+
+
+cdef uint32_t save_leased(Queue* queue, Save* save) noexcept nogil:
+    """As if they had all come back. Returns how many there are."""
+    cdef uint32_t count = 0, number = queue.shared.holders.head, cell
+    cdef Ticket* ticket
+    while number != 0:
+        ticket = &queue.shared.holders.tickets[number]
+        cell = ticket.first
+        if ticket.ending != FINISHED and not record_of(queue, cell)[0] & ASIDE:
+            for _ in range(ticket.claimed):
+                save_element(queue, save, cell)
+                cell = entry(&queue.cells, SIBLING, cell)[0]
+            count += ticket.claimed
+        number = ticket.next
+    return count
+
+
+cdef inline void save_element(Queue* queue, Save* save, uint32_t cell) noexcept nogil:
+    cdef uint64_t size = stride_of(queue)
+    if queue.chained:
+        size = measure(queue, cell, MALFORMED)
+        (<Sink>save.sink).put(<char*>&size, sizeof(size))
+    put_element(&queue.cells, cell, size, <Sink>save.sink)
 
 
 cdef inline uint64_t stride_of(Queue* queue) noexcept nogil:
@@ -72,7 +101,7 @@ cdef inline void put_element(Cells* cells, uint32_t cell, uint64_t size, Sink si
 cdef int load_summary(Queue* queue, Summary* summary, Source source) except -1:
     """Into a new queue, which nobody else can reach yet."""
     cdef Shared* shared = queue.shared
-    if (summary.size > <uint64_t>queue.capacity or summary.dequeued >> 62
+    if (summary.size > <uint64_t>most_queued(queue) or summary.dequeued >> 62
             or summary.closing > CANCELLED or summary.producers_finished >> 31
             or summary.stride != stride_of(queue)
             or summary.size > source.left // max(summary.stride, sizeof(uint64_t))):
@@ -106,6 +135,20 @@ cdef uint64_t next_size(Source source) except 0:
 
 cdef int load_chain(Queue* queue, Source source, uint64_t size) except -1:
     """One element of a size that varies. The caller has seen to it that enough cells are free."""
+    cdef uint32_t cell = read_chain(queue, source, size)
+    publish(queue, &cell, 1)
+    return 0
+
+
+cdef int load_set_aside(Queue* queue, Source source, uint64_t size) except -1:
+    """Likewise, of either sort."""
+    cdef uint32_t cell = read_chain(queue, source, size)
+    record_of(queue, cell)[0] = ASIDE
+    queue.shared.outlet.leases.set_aside += 1
+    return 0
+
+
+cdef int64_t read_chain(Queue* queue, Source source, uint64_t size) except -1:
     cdef uint32_t cell = take_free_chain(queue, cells_for_bytes(queue, size))
     cdef Stream stream = stream_at(&queue.cells, cell)
     cdef uint64_t left = size, run
@@ -113,7 +156,6 @@ cdef int load_chain(Queue* queue, Source source, uint64_t size) except -1:
         run = next_run(&queue.cells, &stream, left)
         source.get(stream.at, run)
         stream.left, left = 0, left - run
-    if measure(queue, cell, size) != size:
+    if queue.chained and measure(queue, cell, size) != size:
         raise ValueError("an element does not have the queue's shapes")
-    publish(queue, &cell, 1)
-    return 0
+    return cell

@@ -1,0 +1,166 @@
+"""What the calls that deal in leases do while they hold a lock."""
+
+from libc.stdint cimport int32_t
+
+from shmres._core.base.call cimport DONE, FAULT, fault, leave
+from shmres._core.base.line cimport Line, Ticket, join_line, leave_line
+from shmres._core.base.segment cimport NO_MEMORY, Segment
+from shmres._core.base.system cimport commit32
+from shmres._core.elements.cells cimport prefetch_chain
+from shmres._core.queue.holders cimport (
+    SUSPECT,
+    TASKS,
+    end_lease,
+    end_oldest_task,
+    is_of_this_process,
+    lend,
+    lend_set_aside,
+    merge_tasks,
+    record_of,
+    this_thread,
+)
+from shmres._core.queue.job cimport NO_TASK, holds_both, make_room_to_claim
+from shmres._core.queue.sizing cimport has_grown, note_emptied
+from shmres._core.queue.state cimport DISOWNED, likely_next, pool_entry, pool_size, unfinished
+
+
+cdef uint64_t thread_of(Job* job) noexcept nogil:
+    """The thread that can do nothing else while this call waits, or 0 if it is awaited."""
+    return this_thread() if job.call.waiter == NULL else 0
+
+
+cdef inline Ticket* new_holder(Queue* queue, Job* job) noexcept nogil:
+    """NULL is a FAULT."""
+    cdef Line* line = &queue.shared.holders
+    if fault(&job.call, join_line(line, <Segment>queue.segment, &job.holder), sizeof(Ticket)):
+        return NULL
+    line.tickets[job.holder].owner = this_thread() if queue.joinable else thread_of(job)
+    return &line.tickets[job.holder]
+
+
+cdef Outcome start_lease(Queue* queue, Job* job) noexcept nogil:
+    """The end of `try_dequeue`, once it has room for a claim."""
+    if queue.joinable:
+        merge_tasks(queue, this_thread())
+    cdef Ticket* ticket = new_holder(queue, job)
+    if ticket == NULL:
+        return FAULT
+    job.claimed = lend(queue, ticket, job.claim, job.claimed)
+    if job.wanted == 1 and pool_size(queue):
+        prefetch_chain(&queue.cells, likely_next(queue), queue.chained)
+    return leave(&job.call)
+
+
+cdef bint is_suspect_next(Queue* queue) noexcept nogil:
+    return not queue.shuffled and record_of(queue, pool_entry(queue, 0)[0])[0] & SUSPECT
+
+
+cdef Outcome finish_lease(Queue* queue, Job* job) noexcept nogil:
+    end_lease(queue, job.call.ticket)
+    job.call.ticket = 0
+    return note_freed(queue, job)
+
+
+cdef inline Outcome note_freed(Queue* queue, Job* job) noexcept nogil:
+    if pool_size(queue) == 0 and queue.shared.outlet.leases.leased == 0:
+        job.should_shrink = has_grown(queue) and note_emptied(queue)
+    return DONE
+
+
+cdef Outcome lease_set_aside(Queue* queue, Job* job) noexcept nogil:
+    cdef uint32_t most = queue.shared.outlet.leases.set_aside
+    if most == 0:
+        return DONE
+    if not make_room_to_claim(job, most):
+        return fault(&job.call, NO_MEMORY, 0)
+    cdef Ticket* ticket = new_holder(queue, job)
+    if ticket == NULL:
+        return FAULT
+    job.claimed = lend_set_aside(queue, ticket, job.claim)
+    if job.claimed == 0:    # Another call is taking them.
+        leave_line(&queue.shared.holders, job.holder)
+    return DONE
+
+
+cdef uint32_t leases_held_up(Queue* queue, Job* job) noexcept nogil:
+    """How many leased elements cannot be let go while this call waits.
+
+    They are its own thread's, if it has any, and then also those of threads that wait beside it
+    without a timeout. Only a call that holds both locks looks.
+    """
+    if not (holds_both(job) and queue.shared.outlet.leases.leased) or queue.joinable:
+        return 0
+    cdef uint64_t thread = thread_of(job)
+    cdef Line* line = &queue.shared.holders
+    cdef uint32_t number = line.head, own = 0, others = 0
+    cdef Ticket* ticket
+    while number != 0 and thread != 0:
+        ticket = &line.tickets[number]
+        if ticket.owner == thread:
+            own += 0 if ticket.ending else ticket.claimed
+        elif (ticket.owner and waits_beside(job, ticket.owner)
+              and (<Segment>queue.segment).is_alive(ticket.member)):
+            others += ticket.claimed
+        number = ticket.next
+    return own + others if own else 0
+
+
+cdef inline bint waits_beside(Job* job, uint64_t owner) noexcept nogil:
+    """For no less than this call does, so that it cannot be served while this one cannot."""
+    cdef Line* line = job.call.line
+    cdef uint32_t number = line.head
+    while number != 0 and line.tickets[number].owner != owner:
+        number = line.tickets[number].next
+    return number != 0 and line.tickets[number].need >= job.least
+
+
+# A JoinableQueue's tasks.
+
+cdef Outcome task_done(Queue* queue, Job* job) noexcept nogil:
+    if unfinished(queue) <= 0:
+        return NO_TASK
+    cdef Line* line = &queue.shared.holders
+    cdef uint32_t number = line.head, ours = 0, anyones = 0
+    cdef Ticket* ticket
+    while number != 0:
+        ticket = &line.tickets[number]
+        if ticket.topic == TASKS:
+            if ticket.owner == this_thread():
+                break
+            ours = ours or (number if is_of_this_process(ticket.owner) else 0)
+            anyones = anyones or number
+        number = ticket.next
+    cdef int32_t* ownerless = &queue.shared.outlet.leases.ownerless
+    if number := number or ours or (0 if ownerless[0] > 0 else anyones):
+        end_oldest_task(queue, number)
+    else:
+        commit32(<uint32_t*>ownerless, ownerless[0] - 1)     # Commit. Killed after: it is done.
+    return note_freed(queue, job)
+
+
+cdef Outcome disown_tasks(Queue* queue, Job* job) noexcept nogil:
+    """Keep nothing of this process's tasks but that they are unfinished."""
+    cdef Line* line = &queue.shared.holders
+    cdef uint32_t number = line.head
+    cdef Ticket* ticket
+    while number != 0:
+        ticket = &line.tickets[number]
+        if ticket.topic == TASKS and is_of_this_process(ticket.owner):
+            ticket.ordinal = queue.shared.outlet.leases.ownerless + ticket.claimed
+            # Commit. Killed before: they go back. After: repair does the rest, counting them once.
+            commit32(&ticket.ending, DISOWNED)
+            end_lease(queue, number)
+        number = ticket.next
+    return DONE
+
+
+cdef Outcome fail_tasks(Queue* queue, Job* job) noexcept nogil:
+    """Send back this thread's."""
+    merge_tasks(queue, this_thread())
+    cdef Line* line = &queue.shared.holders
+    cdef uint32_t number = line.head
+    while number != 0:
+        if line.tickets[number].topic == TASKS and line.tickets[number].owner == this_thread():
+            end_lease(queue, number)
+        number = line.tickets[number].next
+    return DONE
