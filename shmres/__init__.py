@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from shmres.kinds import attach
     from shmres.list import SharedList
     from shmres.loader import Loader
-    from shmres.queue import FIFOQueue, Queue, RandomShuffleQueue
+    from shmres.queue import FIFOQueue, JoinableQueue, Queue, RandomShuffleQueue
     from shmres.reader import FixedLengthRecordReader, Records
     from shmres.replay import ReplayBuffer, ReplaySample
     from shmres.store.directory import gc, list_resources, reset
@@ -51,6 +51,7 @@ __all__ = [
     "FixedLengthRecordReader",
     "HashTable",
     "InvalidArgumentError",
+    "JoinableQueue",
     "Loader",
     "Lock",
     "MutableHashTable",
@@ -89,7 +90,7 @@ _NAMES = {
     "kinds": ("attach",),
     "list": ("SharedList",),
     "loader": ("Loader",),
-    "queue": ("FIFOQueue", "Queue", "RandomShuffleQueue"),
+    "queue": ("FIFOQueue", "JoinableQueue", "Queue", "RandomShuffleQueue"),
     "reader": ("FixedLengthRecordReader", "Records"),
     "replay": ("ReplayBuffer", "ReplaySample"),
     "store.directory": ("gc", "list_resources", "reset"),

@@ -12,7 +12,7 @@ __all__ = ["attach", "find_kind"]
 register("shmres.cache", "Cache")
 register("shmres.list", "SharedList")
 register("shmres.loader.workers.board", "Loader")
-register("shmres.queue", "FIFOQueue", "Queue", "RandomShuffleQueue")
+register("shmres.queue", "FIFOQueue", "JoinableQueue", "Queue", "RandomShuffleQueue")
 register("shmres.reader", "FixedLengthRecordReader")
 register("shmres.replay", "ReplayBuffer")
 register("shmres.sync", "Barrier", "Counter", "Event", "Lock", "Semaphore")

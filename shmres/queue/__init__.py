@@ -1,6 +1,7 @@
 """Queues of arrays, strings and objects between processes."""
 
+from shmres.queue.joinable import JoinableQueue
 from shmres.queue.queues import FIFOQueue, RandomShuffleQueue
 from shmres.queue.standard import Queue
 
-__all__ = ["FIFOQueue", "Queue", "RandomShuffleQueue"]
+__all__ = ["FIFOQueue", "JoinableQueue", "Queue", "RandomShuffleQueue"]

@@ -59,7 +59,7 @@ class FIFOQueue(Kind):
     cls = shmres.FIFOQueue
     arguments: ClassVar = {"capacity": 2, "dtypes": int, "shapes": (None,)}
     disagreement = ("capacity", 5)
-    waits = ("dequeue", "dequeue_many", "batches", "enqueue", "wait_drained")
+    waits = ("dequeue", "dequeue_many", "batches", "lease", "enqueue", "wait_drained")
     arrange = staticmethod(list)
 
     def element(self, number):
@@ -94,6 +94,9 @@ class FIFOQueue(Kind):
 
     def batches(self, queue):
         return lambda timeout: next(queue.batches(2, timeout=timeout))
+
+    def lease(self, queue):
+        return queue.lease
 
     def enqueue(self, queue):
         self.mark(queue, 1), self.mark(queue, 2)
@@ -155,6 +158,30 @@ class Queue(PythonValues, Kind):
             for number in range(count):
                 self.mark(queue, number)
             assert [self.number_in(queue.get_nowait()) for _ in range(count)] == list(range(count))
+
+
+class JoinableQueue(Queue):
+    cls = shmres.JoinableQueue
+    waits = ("join",)
+
+    def mark_of(self, queue):
+        if number := super().mark_of(queue):
+            queue.task_done()
+        return number
+
+    def churn(self):
+        queue = self.make(maxsize=0)
+        for count in (300, 5, 40):
+            for number in range(count):
+                self.mark(queue, number)
+            assert [self.number_in(queue.get_nowait()) for _ in range(count)] == list(range(count))
+            for _ in range(count):
+                queue.task_done()
+            queue.join(timeout=0)
+
+    def join(self, queue):
+        self.mark(queue, 1)
+        return queue.join
 
 
 class HashTable(Kind):
@@ -469,6 +496,7 @@ KINDS = [
     RandomShuffleQueue(),
     RandomShuffleQueueOfValues(),
     Queue(),
+    JoinableQueue(),
     HashTable(),
     MutableHashTable(),
     Variable(),
