@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable
+from multiprocessing.context import get_spawning_popen
 from numbers import Real
 from queue import Empty, Full
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -169,6 +170,10 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
         schema = Schema(self._label, settings)
         schema.components = [Message(self._label)]
         self._core = QueueCore(segment, schema, settings, self._spec.details, create)
+
+    def _keeper_of_pickle(self) -> object:
+        """The child that is being started, if any: a program may start thousands, a queue each."""
+        return get_spawning_popen()
 
     def _on_last_detach(self) -> Callable[[], None] | None:
         if self.shared_name.startswith("_"):  # Nobody could have come for its values later.

@@ -9,6 +9,7 @@ from shmres.store.segment_file import SegmentFile
 
 _attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 _kept: set["Attachment"] = set()
+_kept_by: "weakref.WeakKeyDictionary[object, set[Attachment]]" = weakref.WeakKeyDictionary()
 
 
 class Attachment:
@@ -24,13 +25,13 @@ class Attachment:
         self.file = file
         _attachments.add(self)
 
-    def keep(self) -> None:
-        """Stay until `release` or exit, even if nothing refers to this object."""
+    def keep(self, keeper: object = None) -> None:
+        """Stay until `release`, exit or the end of `keeper`, even if nothing refers to this."""
         if self.file is not None:
-            _kept.add(self)
+            (_kept if keeper is None else _kept_by.setdefault(keeper, set())).add(self)
 
     def release_unless_kept(self) -> None:
-        if self not in _kept:
+        if not any(self in kept for kept in (_kept, *_kept_by.values())):
             self.release()
 
     def release(self) -> None:

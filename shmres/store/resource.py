@@ -124,7 +124,7 @@ class Resource:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Process.start() drops its arguments before the child has attached to them.
-        self._attachment.keep()
+        self._attachment.keep(self._keeper_of_pickle())
         return _unpickle, (type(self), self.handle.serialize())
 
     def __repr__(self) -> str:
@@ -151,6 +151,10 @@ class Resource:
         """The attributes that forbid attaching, each with its live and its given value."""
         live = self._spec.attributes
         return {key: (live[key], given) for key, given in attributes.items() if live[key] != given}
+
+    def _keeper_of_pickle(self) -> object:
+        """What a pickle made now keeps it alive for. None means until this process exits."""
+        return None
 
     def _on_last_detach(self) -> Callable[[], None] | None:
         """What to call if the resource ends as this object leaves. It must not refer to `self`."""

@@ -1,6 +1,5 @@
 """The type of the values of a `Queue`: whatever `multiprocessing` can send."""
 
-import functools
 import io
 import sys
 import warnings
@@ -17,7 +16,7 @@ class Message(AnyValue):
 
     def __init__(self, label: str) -> None:
         super().__init__(label)
-        self.reducers = _reducers
+        self.reducers = _Reducers()
 
     def dumps(self, value: Any) -> tuple[bytes, list[memoryview]]:
         data, views = super().dumps(value)
@@ -41,12 +40,20 @@ def _owners(views: list[memoryview]) -> Iterator[Any]:
         yield from owner if isinstance(owner, list) else [owner]
 
 
-def _reducers() -> pickling.Reducers:
-    """But not torch's, with which a tensor could be received only while its sender lived."""
-    table = ForkingPickler(io.BytesIO()).dispatch_table
-    return {cls: reduce for cls, reduce in table.items() if not _is_torchs(reduce)}
+class _Reducers:
+    """multiprocessing's, but not torch's, whose tensors arrive only while their sender lives."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, pickling.Reducers] = None, {}
+
+    def __call__(self) -> pickling.Reducers:
+        table = ForkingPickler(io.BytesIO()).dispatch_table
+        seen, ours = self._last
+        if table != seen:  # Any import may register more.
+            ours = {cls: reduce for cls, reduce in table.items() if not _is_torchs(reduce)}
+            self._last = table, ours
+        return ours
 
 
-@functools.cache
 def _is_torchs(reduce: Any) -> bool:
     return getattr(reduce, "__module__", None) == "torch.multiprocessing.reductions"

@@ -1,6 +1,8 @@
 """Programs give the same results with shmres.Queue as with multiprocessing.Queue."""
 
 import multiprocessing
+import multiprocessing.reduction
+import multiprocessing.resource_sharer
 import os
 import socket
 import time
@@ -192,6 +194,13 @@ def test_it_can_be_an_argument_of_a_pools_task_and_a_value_of_another():
         pool.apply(put_all, (requests, [replies]))
         pool.apply(put_all, (requests.get_nowait(), ["reply"]))
     assert replies.get_nowait() == "reply"
+
+
+def test_a_queue_that_was_given_to_a_child_ends_with_it():
+    child = Child(shmres.Queue.qsize, shmres.Queue(), method="forkserver")
+    assert child.result() == 0
+    del child
+    assert shmres.list_resources() == []
 
 
 def test_killing_those_who_wait_holds_up_nobody():
