@@ -1,11 +1,13 @@
 """`queue.aio`: the calls of a queue that can wait, for asyncio."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
+from shmres._core.queue.lease import Lease
 from shmres.errors import OutOfRangeError
+from shmres.queue.joinable import JoinableQueue
 from shmres.queue.standard import Queue, seconds
 from shmres.store.access import label_of
 from shmres.store.awaiting import awaited, new_waiter
@@ -54,10 +56,31 @@ class AsyncQueueCalls:
         call = partial(self._queue.dequeue_many, n, **options)
         return await _in_line(self._queue, "out", call, timeout)
 
-    async def dequeue_up_to(self, n: int, *, timeout: float | None = None, **options: Any) -> Any:
+    async def dequeue_up_to(
+        self, n: int, at_least: int | None = None, *, timeout: float | None = None, **options: Any
+    ) -> Any:
         """Remove and return a batch of at most `n` elements."""
-        call = partial(self._queue.dequeue_up_to, n, **options)
+        call = partial(self._queue.dequeue_up_to, n, at_least, **options)
         return await _in_line(self._queue, "out", call, timeout)
+
+    def lease(self, *, timeout: float | None = None) -> "AsyncLease":
+        """For `async with`: one element, which goes back if the block raises or is cancelled."""
+        return AsyncLease(partial(_in_line, self._queue, "out", self._queue.lease, timeout))
+
+    def lease_up_to(
+        self, n: int, at_least: int | None = None, *, timeout: float | None = None, **options: Any
+    ) -> "AsyncLease":
+        """Like `lease`, for the batch that `dequeue_up_to` would give."""
+        call = partial(self._queue.lease_up_to, n, at_least, **options)
+        return AsyncLease(partial(_in_line, self._queue, "out", call, timeout))
+
+    def leases(self, *, timeout: float | None = None) -> AsyncIterator["AsyncLease"]:
+        """For `async for`: a lease of each element, until the end of the data."""
+        return _UntilEnd(partial(self.lease, timeout=timeout))
+
+    async def failed(self, *, timeout: float | None = None) -> list[Any]:
+        """Remove the elements that were set aside. It waits only for the queue's lock."""
+        return await _in_line(self._queue, "lock", self._queue.failed, timeout)
 
     def batches(
         self, n: int, drop_last: bool = False, *, timeout: float | None = None, **options: Any
@@ -113,6 +136,50 @@ class AsyncQueue(Generic[Value]):
     async def get(self, block: bool = True, timeout: float | None = None) -> Value:
         """Take the oldest value, waiting if `block`. Raises `queue.Empty` if none came in time."""
         return await _in_line(self._queue, "out", self._queue.get, seconds(block, timeout))
+
+
+class AsyncJoinableQueue(AsyncQueue[Value]):
+    """The same of a `JoinableQueue`, with `join`."""
+
+    _queue: JoinableQueue[Value]
+
+    async def join(self, *, timeout: float | None = None) -> None:
+        """Wait until every task is done."""
+        await _in_line(self._queue, "drained", self._queue.join, timeout)
+
+    async def failed(self, *, timeout: float | None = None) -> list[Value]:
+        """Remove the tasks that were set aside. It waits only for the queue's lock."""
+        return await _in_line(self._queue, "lock", self._queue.failed, timeout)
+
+
+class AsyncLease:
+    """`async with` waits for the lease and gives its element. Once awaited, `with` does too."""
+
+    def __init__(self, take: Callable[[], Awaitable[Lease]]) -> None:
+        self._take = take
+        self._lease: Lease | None = None
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        if self._lease is None:
+            self._lease = yield from self._take().__await__()
+        return self
+
+    async def __aenter__(self) -> Any:
+        return (await self).__enter__()
+
+    async def __aexit__(self, *exception: Any) -> None:
+        self.__exit__(*exception)
+
+    def __enter__(self) -> Any:
+        return self._taken().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._taken().__exit__(*exception)
+
+    def _taken(self) -> Lease:
+        if self._lease is None:
+            raise TypeError("this lease has not been awaited; use `async with`")
+        return self._lease
 
 
 def _in_line(

@@ -1,15 +1,19 @@
 """JoinableQueue: the interface of `multiprocessing.JoinableQueue`, on a FIFOQueue's leases."""
 
 from queue import Empty
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.segment import Segment
 from shmres._core.queue.tasks import Tasks
 from shmres.errors import DeadlineExceededError
+from shmres.importing import import_module
 from shmres.queue.calls import checked_deliveries
 from shmres.queue.standard import Queue, StandardQueueKind, Value, seconds
 from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
+
+if TYPE_CHECKING:
+    from shmres.queue.aio import AsyncJoinableQueue
 
 
 class JoinableQueueKind(StandardQueueKind):
@@ -76,6 +80,11 @@ class JoinableQueue(Queue[Value], kind=JoinableQueueKind("JoinableQueue")):
     def failed(self, *, timeout: float | None = None) -> list[Value]:
         """Remove the tasks that were set aside, and return a list of them, in no set order."""
         return self._core.failed(timeout)
+
+    @property
+    def aio(self) -> "AsyncJoinableQueue[Value]":
+        """`put`, `get` and `join` for asyncio: `await tasks.aio.join()`."""
+        return import_module("shmres.queue.aio").AsyncJoinableQueue(self)  # type: ignore[no-any-return]
 
     def __exit__(self, *exception: Any) -> None:
         if exception[0] is not None and isinstance(self._tasks, Tasks):

@@ -14,7 +14,13 @@ from test_aio.loops import in_a_loop, waiting
 
 def full_queue():
     queue = shmres.FIFOQueue(1, int, ())
-    queue.enqueue_many([0]), queue.dequeue(), queue.enqueue(0)
+    queue.enqueue(0), queue.dequeue(), queue.enqueue(0)  # so that it does not end as never read
+    return queue
+
+
+def queue_with_a_task():
+    queue = shmres.JoinableQueue()
+    queue.put("task")
     return queue
 
 
@@ -27,6 +33,8 @@ WAITS = {
         lambda aio, **kw: aio.dequeue_up_to(2, **kw),
     ),
     "batches": (lambda: shmres.FIFOQueue(4), lambda aio, **kw: anext(aio.batches(2, **kw))),
+    "lease": (lambda: shmres.FIFOQueue(4), lambda aio, **kw: aio.lease(**kw).__aenter__()),
+    "join": (queue_with_a_task, lambda aio, **kw: aio.join(**kw)),
     "enqueue": (full_queue, lambda aio, **kw: aio.enqueue(1, **kw)),
     "enqueue_many": (full_queue, lambda aio, **kw: aio.enqueue_many([1, 2], **kw)),
     "wait_drained": (full_queue, lambda aio, **kw: aio.wait_drained(**kw)),
@@ -119,6 +127,9 @@ async def test_dequeue_up_to_settles_for_less_at_its_timeout():
     queue = shmres.FIFOQueue(9)
     queue.enqueue("only")
     assert await queue.aio.dequeue_up_to(5, timeout=0.01) == ["only"]
+    (task,) = await waiting(queue.aio.dequeue_up_to(5, at_least=2))
+    queue.enqueue_many([1, 2, 3])
+    assert await task == [1, 2, 3]
 
 
 @pytest.mark.parametrize("cancel", [False, True])

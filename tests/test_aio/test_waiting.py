@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import threading
+import time
 
 import pytest
 from support import (
@@ -42,7 +43,7 @@ async def cancel_at_random(call, times, chance):
             return await call()
 
     while times:
-        seconds = chance.choice([0, 0, 1e-9, chance.random() / 5000])
+        seconds = chance.choice([1e-9, chance.random() / 5000])  # At 0 the call might not start.
         way = chance.randrange(3)
         try:
             if way == 0:
@@ -78,12 +79,16 @@ def test_cancellations_at_random_moments_lose_and_double_nothing(cancellations):
         tasks = [cancel_at_random(call, cancellations // 8, random.Random(n)) for n in range(4)]
         return [n for results in await asyncio.gather(*tasks) for some in results for n in some]
 
+    def pause():
+        """The side that is through goes on slowly, so that the other still has to wait."""
+        time.sleep(0.001)
+
     def produce():
         with queue.producer():
             sent = run(harass(send))
             while not finished.is_initialized():
                 sent += [next(numbers)]
-                queue.enqueue(sent[-1])
+                queue.enqueue(sent[-1]), pause()
         return sent
 
     finished = shmres.Variable()
@@ -92,8 +97,7 @@ def test_cancellations_at_random_moments_lose_and_double_nothing(cancellations):
     finished.assign(True)
     for element in queue:
         received.append(element)
-        if len(received) % 2:
-            threading.Event().wait(0.0005)  # so that the producer, too, has to wait
+        pause()
     assert sorted(received) == sorted(child.result())
     stats = queue.stats()
     assert (stats["enqueues_pending"], stats["dequeues_pending"], stats["bytes_used"]) == (0, 0, 0)

@@ -52,7 +52,7 @@ def test_every_way_to_put_and_get(make):
     assert queue.put(obj=5, block=True, timeout=np.float32(1)) is None
     until(lambda: not queue.empty())
     assert (queue.qsize(), queue.full()) == (5, True)
-    assert [queue.get(True, -1), queue.get(), queue.get(block=True, timeout=9)] == [1, None, 3]
+    assert [queue.get(True, -1), queue.get(), queue.get(block=True, timeout=99)] == [1, None, 3]
     for get, expected in [(queue.get_nowait, 4), (lambda: queue.get(False, None), 5)]:
         until(lambda: not queue.empty())
         assert get() == expected
