@@ -86,6 +86,12 @@ def shmres_queue_of_values(work):
 
 
 @contextlib.contextmanager
+def shmres_standard_queue(work, depth):
+    with shmres.Queue(depth) as queue:
+        yield _calls(work, queue.put, queue.get)
+
+
+@contextlib.contextmanager
 def multiprocessing_queue(work, depth, raw=False):
     queue = multiprocessing.get_context("fork").Queue(depth)
     if raw:
@@ -121,6 +127,14 @@ def faster_fifo_queue(work, group, megabytes):
             queue.put_many(some, timeout=60)
 
     yield send, lambda: len(queue.get_many(timeout=60, max_messages_to_get=256))
+
+
+@contextlib.contextmanager
+def faster_fifo_of_values(work, megabytes):
+    import faster_fifo
+
+    queue = faster_fifo.Queue(megabytes << 20)
+    yield _calls(work, queue.put, queue.get)
 
 
 @contextlib.contextmanager
