@@ -27,7 +27,10 @@ def call_at_exit(function: Callable[[], None]) -> None:
 
 
 def call_at_normal_exit(function: Callable[[], None]) -> None:
-    """Not after an uncaught exception, nor in a multiprocessing child whose exit code is not 0."""
+    """Not after an uncaught exception, nor in a multiprocessing child whose exit code is not 0.
+
+    As with `call_at_exit`, a forked child of a later Python may call it twice.
+    """
     import multiprocessing
 
     def call_unless_failed() -> None:

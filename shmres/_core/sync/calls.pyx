@@ -2,6 +2,7 @@
 
 from threading import BrokenBarrierError
 
+cimport cython
 from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint32_t, uint64_t
 from posix.unistd cimport getpid
 
@@ -25,7 +26,8 @@ from shmres._core.base.segment cimport (
     rejoin_after_fork,
     whole_pages,
 )
-from shmres._core.base.system cimport exchange32, load32, load64, now, wake_all
+from shmres._core.base.system cimport exchange32, load32, load64, now
+from shmres._core.base.waiter cimport wake
 from shmres._core.base.waiting cimport NEVER, deadline_after
 from shmres._core.sync cimport steps
 from shmres._core.sync.state cimport (
@@ -56,6 +58,7 @@ cdef dict CAUSES = {
 }
 
 
+@cython.final
 cdef class Claims:
     """The body as one process sees it. The member of `segment` stands for that process."""
 
@@ -118,6 +121,7 @@ cdef class Claims:
                     break
 
 
+@cython.final
 cdef class SyncCore:
     cdef Segment segment
     cdef Claims claims
@@ -192,13 +196,13 @@ cdef class SyncCore:
         self.claims.heir = self.claims.member if outcome == INHERITED else 0
         return True
 
-    def release_lock(self):
+    cpdef release_lock(self):
         cdef Job job
         self.begin(&job, steps.release_lock, NEVER)
         if self.run_surely(&job) == REFUSED:
             raise ValueError(f"semaphore or lock released too many times [{self.segment.label}]")
 
-    def release_permit(self, bint is_holding):
+    cpdef release_permit(self, bint is_holding):
         cdef Job job
         self.begin(&job, steps.release_permit, NEVER)
         job.is_holding = is_holding
@@ -228,7 +232,7 @@ cdef class SyncCore:
                 waiter = &waiters.tickets[number]
                 if waiter.member and waiter.need <= new and exchange32(
                         &waiter.bell, RUNG) == ASLEEP:
-                    wake_all(&waiter.bell)
+                    wake(waiter)
         return True
 
     def add(self, int64_t n):
@@ -265,7 +269,8 @@ cdef class SyncCore:
             return None
         self.begin(&job, steps.reach, deadline)
         job.number = at_least
-        return job.number if self.run_to_deadline(&job) == DONE else None
+        value = job.number if self.run_to_deadline(&job) == DONE else self.value
+        return value if value >= at_least else None
 
     # Barriers.
 
@@ -326,16 +331,23 @@ cdef class SyncCore:
 # Methods for the public classes. No bytecode runs in them, so Ctrl-C cannot fall between taking a
 # permit and the `with` block that returns it.
 
+cdef inline SyncCore core_of(resource):
+    core = resource._core
+    if type(core) is not SyncCore:
+        core.check()    # It has been detached, so this raises.
+    return <SyncCore>core
+
+
 def enter(resource):
     """Acquire it, however long that takes."""
-    return resource._core.acquire(True, None, True)
+    return core_of(resource).acquire(True, None, True)
 
 
 def exit_lock(resource, kind, error, traceback):
     """Release it."""
-    resource._core.release_lock()
+    core_of(resource).release_lock()
 
 
 def exit_semaphore(resource, kind, error, traceback):
     """Release it."""
-    resource._core.release_permit(True)
+    core_of(resource).release_permit(True)
