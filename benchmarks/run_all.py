@@ -18,6 +18,7 @@ SUITES = [
     "table",
     "variable",
     "replay",
+    "sync",
     "checkpoint",
     "contention",
 ]
