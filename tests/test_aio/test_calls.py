@@ -1,6 +1,7 @@
 """Each awaited call gives what the blocking one gives."""
 
 import asyncio
+import time
 from queue import Empty, Full
 
 import numpy as np
@@ -56,13 +57,12 @@ def calls_in_line(resource):
 @in_a_loop
 async def test_a_wait_ends_at_its_timeout_even_behind_another(wait):
     resource, call = wait
-    clock = asyncio.get_running_loop().time
     for _ in range(2):
         for timeout in (0, 0.01):
-            start = clock()
+            start = time.monotonic()
             with pytest.raises(DeadlineExceededError):
                 await call(timeout=timeout)
-            assert clock() - start >= timeout
+            assert time.monotonic() - start >= timeout
         (task,) = await waiting(call())
         with pytest.raises(DeadlineExceededError):
             await call(timeout=0.01)

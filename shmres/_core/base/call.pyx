@@ -3,6 +3,7 @@
 from shmres._core.base.line cimport NO_TICKET
 from shmres._core.base.lock cimport (
     LOCK_BUSY,
+    Work,
     lock_timeout,
     run_if_free_by,
     run_locked,
@@ -101,7 +102,7 @@ cdef inline Outcome take_step(Call* call, bint is_slow) except -1:
     if not is_slow and take_if_quiet(<Segment>call.segment, call.lock):
         outcome = repair_and_step(call)
         unlock(call.lock)
-    elif call.waiter != NULL and not (call.ticket and ticket_of(call).claimed):
+    elif can_park(call):
         outcome = take_step_or_park(call)
     elif is_slow and call.outer_lock != NULL:
         outcome = take_step_under_both(call)
@@ -162,19 +163,29 @@ cdef inline void wake_sleepers(Call* call) noexcept nogil:
 
 cdef Outcome run_step_soon(Call* call, Step step) except -1:
     """Take `step` once. It gives TIMED_OUT if another process keeps a lock for a whole nap."""
-    cdef Segment segment = <Segment>call.segment
     cdef Outcome outcome = RETRY_SLOWLY
     call.step, call.is_slow = step, False
     if not call.is_long:
-        outcome = run_locked_soon(segment, call.lock, repair_and_step, call)
+        outcome = take_step_soon(call)
     if outcome == RETRY_SLOWLY:
         call.is_slow = True
-        if call.outer_lock == NULL:
-            outcome = run_locked_soon(segment, call.lock, repair_and_step, call, True)
-        else:
-            outcome = run_locked_soon(segment, call.outer_lock, take_both_soon, call, True)
+        outcome = take_step_soon(call)
     wake_sleepers(call)
     return TIMED_OUT if outcome == LOCK_BUSY else outcome
+
+
+cdef Outcome take_step_soon(Call* call) except -1:
+    """LOCK_BUSY after a nap, or after a millisecond if an event loop is held up meanwhile."""
+    cdef Segment segment = <Segment>call.segment
+    cdef Lock* lock = call.lock
+    cdef Work work = repair_and_step
+    if call.is_slow and call.outer_lock != NULL:
+        lock, work = call.outer_lock, take_both_soon
+    if not can_park(call):
+        return run_locked_soon(segment, lock, work, call, call.is_slow)
+    rejoin_after_fork(segment)
+    with nogil:
+        return run_if_free_by(segment, lock, work, call, now() + MILLISECOND)
 
 
 cdef int take_both_soon(void* argument) noexcept nogil:
@@ -232,6 +243,11 @@ cdef inline bint rings_soon(uint32_t* bell, int64_t start) noexcept nogil:
 
 # Calls that are awaited. See waiter.pyx.
 
+cdef inline bint can_park(Call* call) noexcept:
+    """One that has claimed elements must see them through."""
+    return call.waiter != NULL and not (call.ticket and ticket_of(call).claimed)
+
+
 cdef int resume(Call* call) except -1:
     """Take back the ticket with which the call was parked, if it was."""
     cdef Waiter waiter = <Waiter>call.waiter
@@ -262,20 +278,12 @@ cdef int spin_or_park(Call* call, bint is_next, int64_t nap) except -1:
 
 
 cdef Outcome take_step_or_park(Call* call) except -1:
-    """Wait only briefly for a lock, whose holder may be stopped or saving a checkpoint."""
-    cdef Segment segment = <Segment>call.segment
+    """The holder of a lock may be stopped, or saving a checkpoint."""
     cdef Waiter waiter = <Waiter>call.waiter
-    cdef Outcome outcome
-    rejoin_after_fork(segment)
-    with nogil:
-        if call.is_slow and call.outer_lock != NULL:
-            outcome = run_if_free_by(segment, call.outer_lock, take_both_soon, call,
-                                     now() + MILLISECOND)
-        else:
-            outcome = run_if_free_by(segment, call.lock, repair_and_step, call, now() + MILLISECOND)
+    cdef Outcome outcome = take_step_soon(call)
     if outcome != LOCK_BUSY:
         return outcome
     waiter.locked_out_at = waiter.locked_out_at or now()
     if now() >= max(call.deadline, waiter.locked_out_at + GRACE):
-        raise lock_timeout(segment)
+        raise lock_timeout(<Segment>call.segment)
     return park(call, LOCKED_OUT_NAP)
