@@ -14,6 +14,7 @@ SUITES = [
     "loader",
     "datasets",
     "queue",
+    "messages",
     "reader",
     "table",
     "variable",

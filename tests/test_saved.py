@@ -100,6 +100,18 @@ def test_queues_of_version_2():
         saved["failed"].dequeue()
 
 
+@pytest.mark.parametrize("form", ["segment", "checkpoint"])
+def test_a_standard_queue(form, container):
+    if form == "segment":
+        saved = attach_to_samples("standard_queue_1.tar.xz")
+    else:
+        path = SAVED / "standard_queue_1.ckpt"
+        saved = shmres.restore(path, container=container, allow_pickle=True)
+    queue = saved["messages"]
+    assert (queue.full(), queue.get(), queue.get()) == (True, {"step": 1}, {Path("é")})
+    assert (queue.get().tolist(), queue.empty()) == (list(range(500)), True)
+
+
 def test_tables_and_variables_with_waiting_lines():
     saved = attach_to_samples("segments_2.tar.xz")
     assert dict(saved["vocabulary"]) == {f"word{n}": n for n in range(50)}

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import random
+from functools import partial
 from pathlib import Path
+from queue import Empty, Full
 from threading import BrokenBarrierError
 from typing import ClassVar
 
@@ -137,11 +139,11 @@ class RandomShuffleQueueOfValues(PythonValues, RandomShuffleQueue):
 
 
 class Queue(PythonValues, Kind):
-    """Its waits end in the standard library's errors, so tests/test_queue covers them."""
-
     cls = shmres.Queue
     arguments: ClassVar = {"maxsize": 2}
     disagreement = ("maxsize", 5)
+    waits = ("get", "put")
+    has_standard_waits = True
 
     def mark(self, queue, number):
         queue.put(self.element(number))
@@ -159,10 +161,26 @@ class Queue(PythonValues, Kind):
                 self.mark(queue, number)
             assert [self.number_in(queue.get_nowait()) for _ in range(count)] == list(range(count))
 
+    def get(self, queue):
+        return self.or_timed_out(queue, queue.get, Empty)
+
+    def put(self, queue):
+        self.mark(queue, 1), self.mark(queue, 2)
+        return self.or_timed_out(queue, partial(queue.put, 3), Full)
+
+    def or_timed_out(self, queue, call, error):
+        def wait(timeout):
+            with contextlib.suppress(error):
+                return call(timeout=timeout)
+            raise shmres.DeadlineExceededError(repr(queue))
+
+        return wait
+
 
 class JoinableQueue(Queue):
     cls = shmres.JoinableQueue
     waits = ("join",)
+    has_standard_waits = False
 
     def mark_of(self, queue):
         if number := super().mark_of(queue):
