@@ -26,19 +26,23 @@ extensions = [
     for source in sorted(CORE.glob("*/*.pyx"))
 ]
 
-setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build",
-        compiler_directives={
-            "language_level": 3,
-            "infer_types": True,
-            # Code under a lock must never need the GIL, as these checks would in order to raise.
-            "boundscheck": False,
-            "wraparound": False,
-            "cdivision": True,
-            "auto_pickle": False,
-        },
-    ),
-    options={"build_ext": {"parallel": os.cpu_count()}},
-)
+if __name__ == "__main__":  # Cython's workers may import this file.
+    setup(
+        ext_modules=cythonize(
+            extensions,
+            build_dir="build",
+            nthreads=os.cpu_count(),
+            compiler_directives={
+                "language_level": 3,
+                "infer_types": True,
+                # Code under a lock must never need the GIL, as these checks would to raise.
+                "boundscheck": False,
+                "wraparound": False,
+                "cdivision": True,
+                "auto_pickle": False,
+                # The GIL guards each process's own state, so importing the core turns it on.
+                "freethreading_compatible": False,
+            },
+        ),
+        options={"build_ext": {"parallel": os.cpu_count()}},
+    )
