@@ -33,6 +33,9 @@ PYTEST = [
     "-p",
     "no:hypothesispytest",
 ]
+needs_small_pages = pytest.mark.skipif(
+    os.sysconf("SC_PAGE_SIZE") != 4096, reason="its sizes are chosen for pages of 4 KiB"
+)
 
 
 class Child:

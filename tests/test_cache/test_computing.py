@@ -10,7 +10,18 @@ import zlib
 from functools import partial
 
 import pytest
-from support import DEADLINE, FORK, Child, in_thread, ledger, started, stuck, until, until_stat
+from support import (
+    DEADLINE,
+    FORK,
+    Child,
+    in_thread,
+    ledger,
+    needs_small_pages,
+    started,
+    stuck,
+    until,
+    until_stat,
+)
 
 from shmres import Cache, InvalidArgumentError
 
@@ -167,6 +178,7 @@ def test_a_caller_that_is_computing_never_waits_even_in_another_cache():
     assert not started(partial(first.get_or_compute, "taken", int, timeout=5)).done()
 
 
+@needs_small_pages
 def test_beyond_the_limit_of_calls_a_value_is_computed_and_not_stored():
     cache = Cache(32_768)
 
@@ -176,6 +188,7 @@ def test_beyond_the_limit_of_calls_a_value_is_computed_and_not_stored():
     assert (nested(80), sorted(cache)) == (80, list(range(18, 81)))
 
 
+@needs_small_pages
 def test_the_claims_of_the_dead_do_not_use_up_the_line():
     cache = Cache(32_768)
     live = Computation(cache, "key")

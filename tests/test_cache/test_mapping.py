@@ -13,7 +13,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from support import DEADLINE, FORK, Child, ledger, run_with_small_shm, segment_path
+from support import (
+    DEADLINE,
+    FORK,
+    Child,
+    ledger,
+    needs_small_pages,
+    run_with_small_shm,
+    segment_path,
+)
 
 import shmres
 from shmres import Cache, DataLossError, InvalidArgumentError
@@ -157,6 +165,7 @@ def test_stats_count_every_process_and_only_real_reads():
 
 
 @pytest.mark.parametrize("evict", ["lru", None])
+@needs_small_pages
 def test_a_value_that_does_not_fit_costs_only_its_keys_old_value(evict):
     cache = Cache(MB, evict=evict)
     assert [cache.put(key, bytes(1000)) for key in "ab"] == [True, True]
@@ -175,6 +184,7 @@ def test_one_value_can_fill_a_cache_that_was_in_small_pieces(evict):
     cache._core.check()
 
 
+@needs_small_pages
 def test_without_eviction_it_keeps_what_it_has_and_uses_what_is_freed():
     cache = Cache(MB, evict=None)
     kept = [key for key in range(1500) if cache.put(key, bytes(1000))]
@@ -205,6 +215,7 @@ def test_overwriting_takes_no_more_memory_and_evicts_nothing():
 
 @pytest.mark.parametrize("evict", ["lru", None])
 @pytest.mark.parametrize("max_bytes", [32_768, 250_001, 5 * MB])
+@needs_small_pages
 def test_random_calls_agree_with_a_dict_and_stay_within_the_budget(evict, max_bytes):
     cache, model, chance = Cache(max_bytes, evict=evict), {}, random.Random(max_bytes)
     for turn in range(6000):
@@ -274,6 +285,7 @@ def test_a_hit_does_not_wait_for_the_lock():
     assert (cache.get(7, timeout=0), cache.get(-1, timeout=0), 7 in cache) == (7, None, True)
 
 
+@needs_small_pages
 def test_a_nearly_full_dev_shm_gives_one_warning_and_a_smaller_cache():
     result = run_with_small_shm("""
         import warnings
@@ -300,6 +312,7 @@ def test_a_checkpoint_holds_a_full_cache_whole(tmp_path):
     assert list(copy.items()) == list(cache.items())
 
 
+@needs_small_pages
 def test_damage_is_an_error_and_never_a_crash():
     with Cache(32_768, shared_name="it", persist=True) as cache:
         for turn in range(300):
