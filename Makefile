@@ -8,7 +8,7 @@ TEST_VENV := .venv-$(EXTRA)
 PYTEST := $(TEST_VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadgroup --max-worker-restart 0
 CORE := $(wildcard shmres/_core/*/*.pyx shmres/_core/*/*.pxd shmres/_core/*/*.h) setup.py pyproject.toml
 
-.PHONY: demo test frameworks prove soak sanitize lint dist matrix bench clean
+.PHONY: demo test frameworks prove soak sanitize cross lint dist matrix bench clean
 .SECONDARY:
 
 demo: .venv-examples/ready
@@ -38,6 +38,10 @@ soak: $(TEST_VENV)/ready
 
 sanitize:
 	.ci/sanitize $(PYTHON)
+
+# For aarch64. `make cross TESTS=tests/test_contract` also runs those under qemu-user.
+cross: $(TEST_VENV)/ready
+	.ci/cross $(TEST_VENV)/bin/python $(TESTS)
 
 lint: export PATH := $(CURDIR)/.venv-lint/bin:$(PATH)
 lint: .venv-lint/ready
