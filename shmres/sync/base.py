@@ -1,5 +1,6 @@
 """What the five classes share: the core, and the list of who waits."""
 
+from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from shmres._core.base.segment import Segment
@@ -24,6 +25,10 @@ class Synchronizer(Resource):
 
     def _first_value(self) -> int:
         return 0
+
+    def _keeper_of_pickle(self) -> object:
+        """The child that is being started, if any: a program may make an event for each."""
+        return get_spawning_popen()
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         value = self._first_value() if create else None

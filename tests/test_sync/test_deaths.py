@@ -246,3 +246,11 @@ def test_a_process_gives_up_a_lock_by_detaching_its_last_object():
     assert second.locked()
     second.detach()
     assert not Lock(shared_name="it").locked()
+
+
+def test_what_was_made_for_a_child_ends_with_it():
+    child = Child(Event.set, Event(), method="forkserver")
+    child.result()
+    del child
+    gc.collect()
+    assert segment_paths() == []
