@@ -22,7 +22,7 @@ from shmres._core.base.segment cimport (
     check_usable,
     rejoin_after_fork,
 )
-from shmres._core.base.system cimport LONG_COPY, commit32, load64
+from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
 from shmres._core.base.transfer cimport Sink, Source
 from shmres._core.base.waiter cimport Waiter
 from shmres._core.base.waiting cimport NEVER, deadline_after
@@ -394,7 +394,7 @@ cdef class QueueCore:
     cdef inline int begin_leasing(self, Job* job, timeout) except -1:
         self.begin(job, &self.shared.dequeuers, timeout)
         job.leasing = True
-        return 0 if self.shared.outlet.leases.in_use else open_holders(&self.queue)
+        return 0 if load32(&self.shared.outlet.leases.in_use) else open_holders(&self.queue)
 
     cdef inline int prepare(self, Job* job, Line* line, timeout) except -1:
         start_job(job, &self.queue, line, deadline_after(timeout, self.segment.label))

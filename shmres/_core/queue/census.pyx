@@ -5,6 +5,7 @@ from libc.stdlib cimport calloc, free
 
 from shmres._core.base.line cimport is_sound
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
+from shmres._core.base.system cimport load32
 from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL, SIBLING, entry, stream_at
 from shmres._core.elements.measuring cimport MALFORMED, measure_element
 from shmres._core.queue.holders cimport ASIDE, OUT, record_of
@@ -92,7 +93,8 @@ cdef bint has_sound_counts(Queue* queue) noexcept nogil:
     """What holds at every moment, whoever was killed."""
     cdef Shared* shared = queue.shared
     cdef uint64_t most = min(<int64_t>shared.cell_count, most_queued(queue))
-    if shared.outlet.leases.in_use and not is_sound(&shared.holders, <Segment>queue.segment):
+    if load32(&shared.outlet.leases.in_use) and not is_sound(&shared.holders,
+                                                             <Segment>queue.segment):
         return False
     for index in range(<int>LINES):
         if not is_sound(line_at(shared, index), <Segment>queue.segment):
