@@ -123,6 +123,11 @@ SUITE = Suite(
         against("100-2,000 int32 tokens, one per call", TOKENS, fifo(TOKENS)),
         python_values("Small dicts in order, one per call", SmallDicts()),
         Comparison(
+            "3 KB image and label, one per lease",
+            ours(IMAGE, leased=True),
+            {"shmres, dequeue": [ours(IMAGE)]},
+        ),
+        Comparison(
             "Eight producers, 3 KB, batches of 256",
             ours(IMAGE_BATCH, producers=8),
             {"shmres, one producer": [ours(IMAGE_BATCH)]},

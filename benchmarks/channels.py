@@ -69,14 +69,22 @@ def _calls(work, put, get):
 
 
 @contextlib.contextmanager
-def shmres_queue(work):
+def shmres_queue(work, leased=False):
     dtypes = [work.dtype, "int64"][: 1 + work.labelled]
     shapes = [work.shape, ()][: 1 + work.labelled]
     with shmres.RandomShuffleQueue(work.pool, work.pool // 2, dtypes, shapes) as queue:
         if work.batch:
             yield _calls(work, queue.enqueue_many, lambda: queue.dequeue_many(work.batch))
         else:
-            yield _calls(work, queue.enqueue, queue.dequeue)
+            yield _calls(work, queue.enqueue, _leasing(queue) if leased else queue.dequeue)
+
+
+def _leasing(queue):
+    def get():
+        with queue.lease() as element:
+            return element
+
+    return get
 
 
 @contextlib.contextmanager

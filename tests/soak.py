@@ -126,6 +126,61 @@ class StandardQueueLoad:
         return f"{stats['dequeued']:,} records delivered"
 
 
+class TaskLoad:
+    """A producer and two workers. Each task is done, and again only if a victim held it."""
+
+    def __init__(self, queue):
+        self.queue, self.started, self.in_hand, self.forgiven = queue, *map(ledger, (1, 2, 2))
+        self.acknowledged, self.done = ledger(IDS, dtype="u1"), ledger(2, IDS, dtype="u1")
+        self.is_joinable = isinstance(queue, shmres.JoinableQueue)
+        self.roles = [self.produce(), self.work(0), self.work(1)]
+
+    def produce(self):
+        put = self.queue.put if self.is_joinable else self.queue.enqueue
+        while True:
+            self.started[0] += 1
+            number = int(self.started[0])
+            put(record(number, number * 37 % 12_000))
+            self.acknowledged[number] = True
+            yield
+
+    def work(self, place):
+        self.forgiven[place] += self.in_hand[place]
+        for count in itertools.cycle([1, BATCH]):
+            self.in_hand[place] = count
+            self.do(place, count)
+            self.in_hand[place] = 0
+            yield
+
+    def do(self, place, count):
+        if self.is_joinable:
+            for task in [self.queue.get() for _ in range(count)]:
+                self.done[place, number_in(task)] += 1
+                self.queue.task_done()
+            return
+        with contextlib.suppress(KeyError), self.queue.lease_up_to(count, 1) as tasks:
+            if random.random() < 0.1:
+                raise KeyError
+            for task in tasks:
+                self.done[place, number_in(task)] += 1
+
+    def verify(self):
+        if not self.is_joinable:
+            self.queue.close()
+        while self.queue.stats()["size"]:
+            self.do(0, 1)
+        for task in (failed := self.queue.failed()):
+            self.done[0, number_in(task)] += 1
+        self.queue._core.check()
+        stats, end = self.queue.stats(), self.started[0] + 1
+        assert stats["bytes_used"] == stats["leased"] == 0, f"slots have leaked: {stats}"
+        done = self.done[:, :end].sum(0)
+        assert (done >= self.acknowledged[:end]).all(), "a task was lost"
+        again, forgiven = done.sum() - np.count_nonzero(done), (self.forgiven + self.in_hand).sum()
+        assert again <= forgiven, f"{again} tasks were done again, and the victims held {forgiven}"
+        return f"{np.count_nonzero(done):,} done, {again:,} again, {len(failed):,} set aside"
+
+
 class TableLoad:
     """Two writers each fill and empty a range of keys, over and over, so the table is rebuilt."""
 
@@ -447,6 +502,8 @@ def soak(kills, seed):
         ),
         "FIFO queue": QueueLoad(shmres.FIFOQueue(40, shapes=(64,), **options), lambda _: 52),
         "Queue": StandardQueueLoad(shmres.Queue(40)),
+        "leases": TaskLoad(shmres.RandomShuffleQueue(40, 5, bytes, max_deliveries=2)),
+        "JoinableQueue": TaskLoad(shmres.JoinableQueue(40)),
         "table": TableLoad(shmres.MutableHashTable(str, bytes), str),
         "variable": VariableLoad(shmres.Variable()),
         "replay of small steps": ReplayLoad(52),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import checkpoint_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
+import lease_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import pytest
 import queue_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)

@@ -2,8 +2,8 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from shmres._core.base.line cimport Line
 from shmres._core.base.lock cimport Lock
-from shmres._core.base.philox cimport Philox
-from shmres._core.base.system cimport load32, load64
+from shmres._core.base.philox cimport Philox, draw
+from shmres._core.base.system cimport commit32, load32, load64
 from shmres._core.elements.cells cimport (
     ARRIVALS,
     MAX_CELLS,
@@ -127,8 +127,6 @@ cdef uint32_t take_free_chain(Queue* queue, uint64_t length) noexcept nogil
 cdef void publish(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void admit(Queue* queue) noexcept nogil
 cdef void withdraw(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
-cdef uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nogil
-cdef uint32_t swap_to_end(Queue* queue, uint32_t place, uint32_t left) noexcept nogil
 cdef uint32_t likely_next(Queue* queue) noexcept nogil
 cdef void put_back(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
 cdef void free_cells(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogil
@@ -205,3 +203,21 @@ cdef inline uint32_t* pool_entry(Queue* queue, int64_t place) noexcept nogil:
     if queue.shuffled:
         return entry(&queue.cells, POOL, place)
     return ring_entry(queue, ARRIVALS, queue.shared.outlet.dequeued + place)
+
+
+cdef inline uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nogil:
+    cdef uint32_t left = pool_size(queue) - drawn
+    cdef uint32_t place = draw(&queue.generator, queue.shared.outlet.dequeued + drawn) % left
+    return swap_to_end(queue, place, left)
+
+
+cdef inline uint32_t swap_to_end(Queue* queue, uint32_t place, uint32_t left) noexcept nogil:
+    """To the last of the pool's first `left` places."""
+    cdef Outlet* outlet = &queue.shared.outlet
+    cdef uint32_t* last = pool_entry(queue, left - 1)
+    cdef uint32_t* chosen = pool_entry(queue, place)
+    cdef uint32_t cell = chosen[0]
+    commit32(&outlet.displaced, cell)
+    commit32(chosen, last[0])   # Killed here: repair finds one listed twice, and restores ours.
+    commit32(last, cell)
+    return cell

@@ -68,24 +68,6 @@ cdef void withdraw(Queue* queue, uint32_t* firsts, uint32_t count) noexcept nogi
     commit64(&queue.shared.outlet.dequeued, queue.shared.outlet.dequeued + count)
 
 
-cdef inline uint32_t swap_draw_to_end(Queue* queue, uint32_t drawn) noexcept nogil:
-    cdef uint32_t left = pool_size(queue) - drawn
-    cdef uint32_t place = draw(&queue.generator, queue.shared.outlet.dequeued + drawn) % left
-    return swap_to_end(queue, place, left)
-
-
-cdef inline uint32_t swap_to_end(Queue* queue, uint32_t place, uint32_t left) noexcept nogil:
-    """To the last of the pool's first `left` places."""
-    cdef Outlet* outlet = &queue.shared.outlet
-    cdef uint32_t* last = pool_entry(queue, left - 1)
-    cdef uint32_t* chosen = pool_entry(queue, place)
-    cdef uint32_t cell = chosen[0]
-    commit32(&outlet.displaced, cell)
-    commit32(chosen, last[0])   # Killed here: repair finds one listed twice, and restores ours.
-    commit32(last, cell)
-    return cell
-
-
 cdef uint32_t likely_next(Queue* queue) noexcept nogil:
     """The element that the next dequeue gets, unless it looks for arrivals first."""
     if not queue.shuffled:
