@@ -112,6 +112,21 @@ def test_a_standard_queue(form, container):
     assert (queue.get().tolist(), queue.empty()) == (list(range(500)), True)
 
 
+def test_segments_with_a_dead_holders_leases():
+    saved = attach_to_samples("leases_1.tar.xz")
+    queue, tasks = saved["leased"], saved["tasks"]
+    # The death is the second failure of 1.
+    assert (queue.dequeue_up_to(3, 1).tolist(), sorted(queue.failed())) == ([2, 3], [1, 9])
+    assert [tasks.get_nowait() for _ in range(tasks.qsize())] == ["b", "c"]
+
+
+def test_a_checkpoint_with_leases(container):
+    saved = shmres.restore(SAVED / "leases_1.ckpt", container=container, allow_pickle=True)
+    queue, tasks = saved["leased"], saved["tasks"]
+    assert (queue.dequeue_many(3).tolist(), queue.failed()) == ([1, 2, 3], [9])
+    assert [tasks.get_nowait() for _ in range(tasks.qsize())] == ["b", "c"]
+
+
 def test_tables_and_variables_with_waiting_lines():
     saved = attach_to_samples("segments_2.tar.xz")
     assert dict(saved["vocabulary"]) == {f"word{n}": n for n in range(50)}
