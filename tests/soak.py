@@ -174,7 +174,7 @@ class TaskLoad:
         self.queue._core.check()
         stats, end = self.queue.stats(), self.started[0] + 1
         assert stats["bytes_used"] == stats["leased"] == 0, f"slots have leaked: {stats}"
-        done = self.done[:, :end].sum(0)
+        done = self.done[:, :end].sum(0, dtype=int)
         assert (done >= self.acknowledged[:end]).all(), "a task was lost"
         again, forgiven = done.sum() - np.count_nonzero(done), (self.forgiven + self.in_hand).sum()
         assert again <= forgiven, f"{again} tasks were done again, and the victims held {forgiven}"

@@ -14,7 +14,7 @@ import pytest
 import queue_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import sync_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-from scenarios import SCENARIOS
+from scenarios import FURTHER, SCENARIOS
 
 import shmres
 
@@ -55,14 +55,16 @@ def assert_passes(result):
     print(f"{int(result.stdout)} kills")
 
 
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in FURTHER)) for name in SCENARIOS]
+)
 def test_a_killed_operation_happened_wholly_or_not_at_all(name, walk):
     assert_passes(walk(name))
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize("name", [name for name in SCENARIOS if name not in FURTHER])
 def test_repair_can_be_killed_too(name, walk):
     assert_passes(walk(name, "--repairs"))
 

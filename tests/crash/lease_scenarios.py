@@ -23,7 +23,7 @@ def contents(numbers):
     return numbers.contents(), aside
 
 
-@scenario(("fifo", "small"), ("shuffled", "varying"))
+@scenario(("fifo", "small"), ("shuffled", "varying"), further=True)
 def lease_finishing(order, size):
     numbers, twin = Numbers(order, size), Numbers(order, size)
     twin.queue.dequeue_many(2)
@@ -33,7 +33,7 @@ def lease_finishing(order, size):
     )
 
 
-@scenario(("fifo",), ("shuffled",))
+@scenario(("fifo",), ("shuffled",), further=True)
 def lease_failing_as_a_batch_and_then_singly(order):
     numbers = Numbers(order, max_deliveries=1)
     numbers.queue.dequeue_many(2)
@@ -69,7 +69,7 @@ def a_failure_counts_once():
     return Case(lambda: use(queue.lease(), KeyError), observe, [(3, [1]), (2, [1])], queue.stats)
 
 
-@scenario()
+@scenario(further=True)
 def taking_what_is_set_aside():
     numbers = Numbers(size="varying", max_deliveries=1)
     use(numbers.queue.lease(), KeyError), use(numbers.queue.lease(), KeyError)
@@ -87,7 +87,7 @@ def returning_the_leases_of_the_dead():
     return numbers.case(numbers.queue.stats, [([2, 3, 4], [1])], partial(contents, numbers))
 
 
-@scenario()
+@scenario(further=True)
 def tasks_of_a_worker_that_exits():
     queue = shmres.JoinableQueue(4, max_deliveries=2)
     for task in HELD:

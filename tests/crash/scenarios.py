@@ -30,14 +30,19 @@ class Case(NamedTuple):
 
 
 SCENARIOS = {}
+FURTHER = set()
+"""Those that are left to the slow tests, and whose repair only `walk.py --repairs` kills."""
 
 
-def scenario(*variants):
+def scenario(*variants, further=False):
     """Register a function that sets up a Case, once for each variant of its arguments."""
 
     def register(make):
         for words in variants or [()]:
-            SCENARIOS["-".join([make.__name__, *words])] = partial(make, *words)
+            name = "-".join([make.__name__, *words])
+            SCENARIOS[name] = partial(make, *words)
+            if further:
+                FURTHER.add(name)
         return make
 
     return register
