@@ -77,7 +77,7 @@ def taking_what_is_set_aside():
     return numbers.case(numbers.queue.failed, outcomes, partial(contents, numbers))
 
 
-@scenario()
+@scenario(further=True)
 def returning_the_leases_of_the_dead():
     numbers = Numbers(max_deliveries=1)
     if not (pid := os.fork()):
