@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from functools import partial
+from queue import Full
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from shmres._core.queue.lease import Lease
 from shmres.errors import OutOfRangeError
 from shmres.queue.joinable import JoinableQueue
-from shmres.queue.standard import Queue, seconds
+from shmres.queue.standard import Queue, moments_with_room, seconds
 from shmres.store.access import label_of
 from shmres.store.awaiting import awaited, new_waiter
 from shmres.store.resource import Resource
@@ -131,7 +132,15 @@ class AsyncQueue(Generic[Value]):
 
     async def put(self, obj: Value, block: bool = True, timeout: float | None = None) -> None:
         """Add a value, waiting for room if `block`. Raises `queue.Full` if none came in time."""
-        await _in_line(self._queue, "in", partial(self._queue.put, obj), seconds(block, timeout))
+        queue, timeout = self._queue, seconds(block, timeout)
+        put = partial(queue.put, obj)
+        if timeout != 0:
+            return await _in_line(queue, "in", put, timeout)
+        queue._check_open()
+        for moment in moments_with_room(queue):
+            with contextlib.suppress(Full):
+                return await _in_line(queue, "in", put, moment)
+        raise Full
 
     async def get(self, block: bool = True, timeout: float | None = None) -> Value:
         """Take the oldest value, waiting if `block`. Raises `queue.Empty` if none came in time."""

@@ -1,8 +1,10 @@
 """Queue: the interface of `multiprocessing.Queue`, on the core of a FIFOQueue."""
 
+import contextlib
 import os
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from numbers import Real
 from queue import Empty, Full
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from shmres.queue.aio import AsyncQueue
 
 Value = TypeVar("Value")
+
+_LONGEST_GET = 0.25  # seconds for which `put_nowait` waits for a `get` that is under way
 
 
 class StandardQueueKind(QueueKind):
@@ -79,7 +83,10 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
             self._check_open()
         if timeout is not None or not block:
             timeout = seconds(block, timeout)
-            if timeout == 0 and self.full():  # before pickling, which may duplicate descriptors
+            if timeout == 0:
+                for moment in moments_with_room(self):
+                    with contextlib.suppress(DeadlineExceededError):
+                        return self._core.enqueue(obj, False, moment)
                 raise Full
         try:
             self._core.enqueue(obj, False, timeout)
@@ -191,6 +198,20 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
                 )
 
         return warn_if_never_read
+
+
+def moments_with_room(queue: Queue[Any]) -> Iterator[float]:
+    """The timeout of each try of a `put` that may not wait for room.
+
+    `full()` is false once a `get` has begun, so that must count as room, though its place is free
+    only when it ends. A full queue gets no try, since pickling may duplicate descriptors.
+    """
+    end, moment = time.monotonic() + _LONGEST_GET, 0.001
+    while not queue.full():
+        yield moment
+        if time.monotonic() >= end or queue.stats()["enqueues_pending"]:  # The place is another's.
+            return
+        moment *= 2
 
 
 def seconds(block: bool, timeout: float | None) -> float | None:

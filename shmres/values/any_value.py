@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from shmres.errors import OutOfRangeError
+from shmres.errors import DeadlineExceededError, OutOfRangeError
 from shmres.values import pickling
 from shmres.values.value_type import ValueType
 
@@ -29,8 +29,10 @@ class AnyValue(ValueType):
             ) from error
 
     def failure(self, error: BaseException) -> BaseException:
-        """What to raise for an error in unpickling, which must not pass for the end of the data."""
-        if isinstance(error, OutOfRangeError | StopIteration | GeneratorExit):
+        """What to raise for an error in unpickling, which must not pass for an empty queue."""
+        if isinstance(
+            error, DeadlineExceededError | OutOfRangeError | StopIteration | GeneratorExit
+        ):
             return self.damaged(error)
         error.add_note(f"A value failed to unpickle, and only it was dropped from {self.label}.")
         return error

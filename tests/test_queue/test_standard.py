@@ -1,5 +1,6 @@
 """Programs give the same results with shmres.Queue as with multiprocessing.Queue."""
 
+import asyncio
 import multiprocessing
 import multiprocessing.reduction
 import multiprocessing.resource_sharer
@@ -11,9 +12,20 @@ from queue import Empty, Full
 
 import numpy as np
 import pytest
-from support import DEADLINE, FORK, START_METHODS, Child, run_script, started, until, until_stat
+from support import (
+    DEADLINE,
+    FORK,
+    START_METHODS,
+    Child,
+    hang,
+    run_script,
+    started,
+    until,
+    until_stat,
+)
 
 import shmres
+from shmres.queue import standard
 
 
 @pytest.fixture(params=["multiprocessing", "shmres"])
@@ -245,11 +257,61 @@ def test_tensors_are_copied_and_outlive_their_sender():
         assert not queue.get()[0].is_shared()
 
 
-def test_a_refused_put_keeps_no_descriptor():
+@pytest.fixture(params=["blocking", "awaited"])
+def put_nowait(request):
+    if request.param == "blocking":
+        return shmres.Queue.put_nowait
+    return lambda queue, value: asyncio.run(queue.aio.put(value, False))
+
+
+class Calling:
+    """Unpickling it makes a call."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def test_a_queue_that_is_not_full_has_room_though_a_get_is_under_way(put_nowait, monkeypatch):
+    monkeypatch.setattr(standard, "_LONGEST_GET", DEADLINE)
+    queue = shmres.Queue(1)
+    queue.put(Calling(until_stat, queue, "enqueues_pending", 1))
+    getter = Child(queue.get)
+    until(lambda: not queue.full())
+    put_nowait(queue, "next")
+    assert (getter.result(), queue.get_nowait()) == (None, "next")
+
+
+def test_a_put_that_may_not_wait_gives_up_on_a_get_that_never_ends(put_nowait, monkeypatch):
+    monkeypatch.setattr(standard, "_LONGEST_GET", 0.01)
+    queue = shmres.Queue(1)
+    queue.put(Calling(hang))
+    Child(queue.get)
+    until(lambda: not queue.full())
+    with pytest.raises(Full):
+        put_nowait(queue, "refused")
+
+
+def time_out():
+    shmres.FIFOQueue(1).dequeue(timeout=0)
+
+
+@pytest.mark.parametrize("kind", [shmres.Queue, shmres.JoinableQueue])
+def test_a_timeout_in_unpickling_does_not_pass_for_an_empty_queue(kind):
+    queue = kind()
+    put_all(queue, [Calling(time_out), "next"])
+    with pytest.raises(shmres.DataLossError, match="timed out"):
+        queue.get()
+    assert queue.get() == "next"
+
+
+def test_a_refused_put_keeps_no_descriptor(put_nowait):
     queue, (near, far) = shmres.Queue(1), FORK.Pipe()
     queue.put("filling")
     with near, far:
         before = set(os.listdir("/proc/self/fd"))
         with pytest.raises(Full):
-            queue.put_nowait(far)
+            put_nowait(queue, far)
         assert set(os.listdir("/proc/self/fd")) <= before
