@@ -17,8 +17,8 @@ from shmres._core.base.waiting import deadline_after
 Result = TypeVar("Result")
 _Line = OrderedDict[Waiter, None]
 
-_MOST_TICKETS = 128  # of a loop, in one shared line; further tasks get theirs when they are first
-_MOST_WOKEN = 16  # in one pass of the loop
+_MOST_TICKETS = 128  # of a loop, in one shared line; further tasks get theirs later
+_MOST_WOKEN = 8  # in one pass of the loop, which may give each a whole turn
 _TURN = 0.0005  # seconds for which a task may make calls without giving way
 _LONGEST_NAP = 1.0
 _FOR_EVER = deadline_after(None, "")
@@ -40,21 +40,28 @@ async def awaited(call: Callable[[Any], Result], waiter: Waiter, topic: Hashable
     try:
         while True:
             waiter.is_behind = next(iter(line)) is not waiter
-            if not waiter.is_behind or _may_try_early(waiter, line):
+            if (
+                not waiter.is_behind
+                or waiter is _next_to_take_a_ticket(line)
+                or time.monotonic_ns() >= waiter.deadline
+            ):
                 try:
                     return call(waiter)
                 except Parked:
-                    pass
+                    if follower := _next_to_take_a_ticket(line):
+                        listener.wake(follower)
             await listener.sleep(waiter)
     finally:
         listener.leave(topic, waiter)
 
 
-def _may_try_early(waiter: Waiter, line: _Line) -> bool:
-    """For its last try, or to take a ticket, which must not stand before an earlier task's."""
-    return time.monotonic_ns() >= waiter.deadline or (
-        len(line) <= _MOST_TICKETS and all(one.has_ticket or one is waiter for one in line)
-    )
+def _next_to_take_a_ticket(line: _Line) -> Waiter | None:
+    """Tickets stand in the tasks' order, and enough must be left for the first of every loop."""
+    if 1 < len(line) <= _MOST_TICKETS:
+        for waiter in line:
+            if not waiter.has_ticket:
+                return waiter if next(iter(line)).sees_tickets_to_spare() else None
+    return None
 
 
 class _Listener:
@@ -93,19 +100,19 @@ class _Listener:
         if not line:
             del self._lines[topic]
         elif was_first and not self._loop.is_closed():
-            self._wake(next(iter(line)))
+            self.wake(next(iter(line)))
         waiter.leave()
 
     async def sleep(self, waiter: Waiter) -> None:
         """Until its bell rings, it becomes the first of its line, or it is time to look again."""
         woken = self._sleepers[waiter] = self._loop.create_future()
         seconds = self._longest_sleep(waiter)
-        timer = None if seconds is None else self._loop.call_later(seconds, self._wake, waiter)
+        timer = None if seconds is None else self._loop.call_later(seconds, self.wake, waiter)
         try:
             if waiter.has_ticket and not (waiter.is_behind or waiter.is_locked_out):
                 self._listening.add(waiter)
                 if not waiter.listen(self._waker):
-                    self._wake(waiter)
+                    self.wake(waiter)
             await woken
         finally:
             self._last_task = None
@@ -114,6 +121,13 @@ class _Listener:
             if timer:
                 timer.cancel()
 
+    def wake(self, waiter: Waiter) -> None:
+        self._listening.discard(waiter)
+        if (woken := self._sleepers.pop(waiter, None)) is not None:
+            self._due.append(woken)
+            if not self._is_waking:
+                self._wake_some()
+
     def leave_all(self) -> None:
         for waiter in [waiter for line in self._lines.values() for waiter in line]:
             waiter.leave()
@@ -121,7 +135,7 @@ class _Listener:
     def answer(self) -> None:
         self._waker.drain()
         for waiter in [waiter for waiter in self._listening if waiter.has_rung()]:
-            self._wake(waiter)
+            self.wake(waiter)
 
     def _longest_sleep(self, waiter: Waiter) -> float | None:
         if waiter.is_locked_out:
@@ -131,13 +145,6 @@ class _Listener:
             return None if waiter.deadline == _FOR_EVER else left
         # Naps are only for wake-ups that a kill has lost, so many of them must not fill the loop.
         return min(left, waiter.nap / 1e9 * (1 + len(self._listening) // 8), _LONGEST_NAP)
-
-    def _wake(self, waiter: Waiter) -> None:
-        self._listening.discard(waiter)
-        if (woken := self._sleepers.pop(waiter, None)) is not None:
-            self._due.append(woken)
-            if not self._is_waking:
-                self._wake_some()
 
     def _wake_some(self) -> None:
         """A few in each pass, so that the loop's other work goes on however many are due."""

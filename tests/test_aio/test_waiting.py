@@ -6,6 +6,7 @@ import os
 import random
 import threading
 import time
+from queue import Full
 
 import pytest
 from support import (
@@ -148,6 +149,49 @@ def test_more_tasks_may_wait_than_a_line_has_tickets():
     queue = shmres.FIFOQueue(1)
     queue.enqueue(0)
     assert asyncio.run(main()) == list(range(2200))
+
+
+def test_the_tasks_of_many_loops_leave_a_place_for_each():
+    async def get_many():
+        return await asyncio.gather(*(queue.aio.get() for _ in range(128)))
+
+    queue, loops = shmres.Queue(), [asyncio.new_event_loop() for _ in range(17)]
+    try:
+        tasks = [loop.create_task(get_many()) for loop in loops]
+        for loop in loops:
+            loop.run_until_complete(asyncio.sleep(0))
+        assert queue.stats()["dequeues_pending"] == 8 * 128 + 9
+        for number in range(17 * 128):
+            queue.put(number)
+        got = [n for task in tasks for n in task.get_loop().run_until_complete(task)]
+        assert sorted(got) == list(range(17 * 128))
+    finally:
+        for loop in loops:
+            loop.close()
+
+
+@in_a_loop
+async def test_tasks_that_found_no_place_take_one_when_the_crowd_has_gone(no_naps):
+    queue = shmres.FIFOQueue(1)
+    queue.enqueue(127)
+    tasks = await waiting(*map(queue.aio.enqueue, range(131)))
+    for task in tasks[:128]:
+        task.cancel()
+    await until(lambda: queue.stats()["enqueues_pending"] == 3)
+    queue.close()
+    assert [element async for element in queue.aio] == [127, 128, 129, 130]
+
+
+@in_a_loop
+async def test_put_nowait_does_not_wait_for_the_room_that_is_a_tasks(monkeypatch):
+    monkeypatch.setattr("shmres.queue.standard._LONGEST_GET", float("inf"))
+    queue = shmres.Queue(1)
+    queue.put(1)
+    (task,) = await waiting(queue.aio.put(2))
+    assert queue.get() == 1
+    with pytest.raises(Full):
+        queue.put_nowait(3)
+    assert (await task, queue.get()) == (None, 2)
 
 
 @in_a_loop

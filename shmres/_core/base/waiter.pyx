@@ -14,7 +14,7 @@ from libc.errno cimport EADDRINUSE, errno
 from libc.stdio cimport snprintf
 from posix.unistd cimport close
 
-from shmres._core.base.line cimport ASLEEP, LISTENING, RUNG
+from shmres._core.base.line cimport ASLEEP, LISTENING, RUNG, line_length
 from shmres._core.base.segment cimport rejoin_after_fork
 from shmres._core.base.system cimport add64, load32, now, replace32, wake_all
 
@@ -52,6 +52,10 @@ cdef class Waiter:
     @property
     def is_locked_out(self):
         return self.locked_out_at != 0
+
+    def sees_tickets_to_spare(self):
+        """Whether it stands in a line that is less than half full."""
+        return self.ticket != 0 and line_length(self.line) < self.line.limit // 2
 
     def listen(self, Waker waker):
         """Have `waker` told when the bell rings. False if it has rung already."""
