@@ -88,23 +88,25 @@ def against_to_thread(title, work):
     )
 
 
-def send_bursts(queue):
+def send_bursts(queues):
     while True:
         time.sleep(0.2)
         for number in range(TASKS):
-            queue.put(number)
+            queues[number % len(queues)].put(number)
 
 
-def loop_holds():
-    """Tasks wait on one queue, and five times a second there is a value for each of them."""
+def loop_holds(queue_count):
+    """Tasks wait, and five times a second there is a value for each of them.
 
-    async def consume():
+    One queue is the easiest case, since its tasks wake one after another.
+    """
+
+    async def consume(queue):
         while True:
             await queue.aio.get()
 
     async def measure():
-        tasks = [asyncio.create_task(consume()) for _ in range(TASKS)]
-        await asyncio.sleep(0.05)
+        tasks = [asyncio.create_task(consume(queues[n % queue_count])) for n in range(TASKS)]
         passes, end = [], time.perf_counter() + 3
         while (start := time.perf_counter()) < end:
             await asyncio.sleep(0)
@@ -112,13 +114,15 @@ def loop_holds():
         assert not any(task.done() for task in tasks)
         return passes
 
-    queue = shmres.Queue()
-    with running(send_bursts, queue):
-        passes = asyncio.run(measure())
+    queues = [shmres.Queue() for _ in range(queue_count)]
+    with running(send_bursts, queues):
+        first, *passes = asyncio.run(measure())
+    arrived = sum(queue.stats()["dequeued"] for queue in queues)
     usual = statistics.quantiles(passes, n=1000)[-1]
     return (
         f"{max(passes) * 1e3:.2f} ms at most and {usual * 1e3:.3f} ms at the 99.9th percentile, "
-        f"while {queue.stats()['dequeued']:,} values arrived in bursts"
+        f"while {arrived:,} values arrived in bursts; the pass that started all the tasks took "
+        f"{first * 1e3:.0f} ms"
     )
 
 
@@ -147,7 +151,10 @@ SUITE = Suite(
         against_to_thread("A round trip whose answer takes 50 us, so the loop sleeps", 50e-6),
     ],
     ["faster-fifo"],
-    {f"One pass of a loop with {TASKS:,} tasks waiting": loop_holds},
+    {
+        f"One pass of a loop with {TASKS:,} tasks waiting on {name}": partial(loop_holds, count)
+        for name, count in [("one queue", 1), ("100 queues", 100)]
+    },
 )
 
 if __name__ == "__main__":
