@@ -9,7 +9,6 @@ from shmres.store.segment_file import SegmentFile
 
 _attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
 _kept: set["Attachment"] = set()
-_kept_by: "weakref.WeakKeyDictionary[object, set[Attachment]]" = weakref.WeakKeyDictionary()
 
 
 class Attachment:
@@ -21,17 +20,27 @@ class Attachment:
 
     def __init__(self, file: SegmentFile) -> None:
         self.is_first = not file.segment.is_attended()
+        self._keeper_ids: set[int] = set()
         self._life = file.segment.take_life()
         self.file = file
         _attachments.add(self)
 
     def keep(self, keeper: object = None) -> None:
         """Stay until `release`, exit or the end of `keeper`, even if nothing refers to this."""
-        if self.file is not None:
-            (_kept if keeper is None else _kept_by.setdefault(keeper, set())).add(self)
+        if self.file is None:
+            return
+        if keeper is None:
+            _kept.add(self)
+        else:
+            self._keeper_ids.add(id(keeper))
+            # The finalizer's reference to this object is what keeps it.
+            weakref.finalize(keeper, self._forget_keeper, id(keeper)).atexit = False
+
+    def _forget_keeper(self, keeper_id: int) -> None:
+        self._keeper_ids.discard(keeper_id)
 
     def release_unless_kept(self) -> None:
-        if not any(self in kept for kept in (_kept, *_kept_by.values())):
+        if not (self in _kept or self._keeper_ids):
             self.release()
 
     def release(self) -> None:
