@@ -5,6 +5,8 @@ from typing import Any
 
 from shmres._core.base.segment import Segment
 from shmres._core.sync.calls import Claims, SyncCore
+from shmres.errors import ShmresError
+from shmres.store.line import Reading
 from shmres.store.resource import Resource
 
 _MOST_PIDS_SHOWN = 8
@@ -19,6 +21,14 @@ class Synchronizer(Resource):
         waiters = sorted(pid for pid, _, is_alive in self._core.waiters() if is_alive)
         pending = {"waits_pending": len(waiters), "waiter_pids": waiters}
         return Resource.stats(self) | self._state() | pending
+
+    def __repr__(self) -> str:
+        """With its state, as `shmres ls` shows it."""
+        try:
+            reading = Reading(self._spec.attributes, self.stats(), {}, 0)
+        except (AttributeError, ShmresError):  # It is not attached.
+            return Resource.__repr__(self)
+        return f"<{self._label}: {self._kind.line(reading).fill}>"
 
     def _state(self) -> dict[str, Any]:
         raise NotImplementedError

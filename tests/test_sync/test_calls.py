@@ -103,6 +103,17 @@ def test_no_bytecode_runs_between_a_block_and_its_permit(cls):
     assert calls == []
 
 
+def test_a_repr_shows_the_state_while_there_is_one():
+    resources = Lock(), Semaphore(2), Event(shared_name="it"), Barrier(3), Counter(4)
+    states = [repr(resource).partition(": ")[2] for resource in resources]
+    assert states == ["free>", "2 free>", "unset>", "0 of 3>", "4>"]
+    event = resources[2]
+    event.set()
+    assert repr(event).endswith("': set>")
+    event.detach()
+    assert repr(event) == f"<Event 'it' in container {event.container!r}>"
+
+
 def test_the_command_line_names_who_holds_and_who_waits():
     lock, barrier = Lock(shared_name="lock"), Barrier(2, shared_name="barrier")
     first = Child(barrier.wait)
