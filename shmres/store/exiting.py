@@ -1,7 +1,8 @@
-"""Calling a function as late as a process's normal end allows, however the process was started."""
+"""Calling a function as a process ends, however the process was started."""
 
 import atexit
 import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -14,16 +15,9 @@ _failed: set[int] = set()  # has this process's pid, once it is known to be endi
 
 def call_at_exit(function: Callable[[], None]) -> None:
     """After the `atexit` handlers, threads and children, in this process and in its forks."""
-    from multiprocessing import util
-
-    def arm(_: object = None) -> None:
-        # A negative priority runs after children are joined, so that we are the last to leave.
-        util.Finalize(None, _in_forked_child, (function,), exitpriority=-100)
-
+    # A negative priority runs after children are joined, so that we are the last to leave.
+    _add_finalizer(functools.partial(_in_forked_child, function), priority=-100)
     atexit.register(_AfterHandlers(function).make_due)
-    arm()
-    os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,
-    util.register_after_fork(function, arm)  # and multiprocessing clears them in a new child.
 
 
 def call_at_normal_exit(function: Callable[[], None]) -> None:
@@ -31,17 +25,49 @@ def call_at_normal_exit(function: Callable[[], None]) -> None:
 
     As with `call_at_exit`, a forked child of a later Python may call it twice.
     """
-    import multiprocessing
 
     def call_unless_failed() -> None:
-        is_main_program = multiprocessing.parent_process() is None
-        if not (os.getpid() in _failed or (is_main_program and hasattr(sys, "last_value"))):
+        if not _has_failed():
             function()
 
-    # The one hook that runs while a child's exit code is at hand, in every version of Python.
-    with contextlib.suppress(RuntimeError):  # It is too late: the process is ending already.
-        threading._register_atexit(_note_failure)  # type: ignore[attr-defined]
+    _call_before_threads_end(_note_failure)
     call_at_exit(call_unless_failed)
+
+
+def call_at_failure(function: Callable[[], None]) -> None:
+    """In those other cases, before threads and children are joined. It may be called twice."""
+
+    def call_if_failed() -> None:
+        _note_failure()
+        if _has_failed():
+            function()
+
+    _call_before_threads_end(call_if_failed)
+    _add_finalizer(call_if_failed, priority=100)  # Until 3.12.4, a child joins its own first.
+
+
+def _add_finalizer(function: Callable[[], None], priority: int) -> None:
+    from multiprocessing import util
+
+    def arm(_: object = None) -> None:
+        util.Finalize(None, function, exitpriority=priority)
+
+    arm()
+    os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,
+    util.register_after_fork(function, arm)  # and multiprocessing clears them in a new child.
+
+
+def _call_before_threads_end(function: Callable[[], None]) -> None:
+    """The one hook that runs while a child's exit code is at hand, in every version of Python."""
+    with contextlib.suppress(RuntimeError):  # It is too late: the process is ending already.
+        threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+def _has_failed() -> bool:
+    import multiprocessing
+
+    is_main_program = multiprocessing.parent_process() is None
+    return os.getpid() in _failed or (is_main_program and hasattr(sys, "last_value"))
 
 
 def _note_failure() -> None:

@@ -82,6 +82,11 @@ def presence_in(file: SegmentFile, make_claims: Callable[[], C]) -> Presence[C]:
     return presence
 
 
+def all_claims() -> list[Claims]:
+    """This process's, in every resource."""
+    return [presence.claims for presence in list(_all)]
+
+
 def _forget_the_needless() -> None:
     for presence in list(_lingering):
         _lingering.discard(presence)  # before the test, since another thread may be adding it
@@ -92,8 +97,8 @@ def _forget_the_needless() -> None:
 
 
 def _leave_all() -> None:
-    for presence in list(_all):
-        presence.claims.leave()
+    for claims in all_claims():
+        claims.leave()
 
 
 @functools.cache

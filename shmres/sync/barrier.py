@@ -1,12 +1,16 @@
 """A meeting point for a fixed number of callers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+from shmres._core.sync.calls import Claims
 from shmres.errors import InvalidArgumentError
 from shmres.store import arguments
+from shmres.store.exiting import call_at_failure
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
+from shmres.store.presence import all_claims
 from shmres.store.resource import IfExists, Resource
 from shmres.sync.base import Synchronizer, detail, naming
 
@@ -100,6 +104,9 @@ class Barrier(Synchronizer, kind=_BarrierKind("Barrier")):
     def __reduce__(self) -> tuple[Any, ...]:
         return *Resource.__reduce__(self), {"_action": self._action, "_timeout": self._timeout}
 
+    def _finish_constructor(self) -> None:
+        _break_at_failure()
+
     def _first_value(self) -> int:
         return self.parties
 
@@ -107,3 +114,15 @@ class Barrier(Synchronizer, kind=_BarrierKind("Barrier")):
         cause = self._core.why_broken()
         pids = sorted(pid for pid, _, is_alive in self._core.holders() if is_alive)
         return {"broken": cause is not None, "cause": cause, "party_pids": pids}
+
+
+def _break_all() -> None:
+    for claims in all_claims():
+        if isinstance(claims, Claims):
+            claims.forfeit()
+
+
+@functools.cache
+def _break_at_failure() -> None:
+    """A failing process joins its threads and children before it dies, and they may wait for it."""
+    call_at_failure(_break_all)

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 from threading import BrokenBarrierError
 
 import pytest
@@ -19,11 +20,13 @@ from support import (
     run_script,
     segment_paths,
     stuck,
+    until,
     until_stat,
 )
 
 import shmres
 from shmres import Barrier, Counter, Event, Lock, Semaphore
+from shmres.store.presence import all_claims
 
 
 def holder_of(resource):
@@ -88,7 +91,7 @@ def test_a_holders_child_does_not_keep_its_lock():
     def fork_and_stay(stay):
         with lock:
             if not os.fork():
-                lock.locked(), done.wait(DEADLINE), os._exit(0)
+                lock.locked(), done.wait(2 * DEADLINE), os._exit(0)
             stay()
 
     stuck(fork_and_stay).kill()
@@ -109,6 +112,25 @@ def test_only_the_permits_of_blocks_come_back():
     waiters = [waiter_at(semaphore, semaphore.acquire) for _ in range(2)]
     victim.kill()
     assert ([waiter.result() for waiter in waiters], semaphore.get_value()) == ([True] * 2, 0)
+
+
+def test_a_permit_comes_back_while_the_others_are_passed_round():
+    """No waiter then waits for long, so none has cause to look for the dead."""
+    semaphore, inside, together = Semaphore(2), Counter(), Event()
+    holder_of(semaphore).kill()
+
+    def take_turns():
+        while not together.is_set():
+            with semaphore:
+                if inside.add() == 2:
+                    together.set()
+                time.sleep(0.001)
+                inside.add(-1)
+
+    workers = [in_thread(take_turns) for _ in range(2)]
+    were_together = together.wait(DEADLINE)
+    together.set()
+    assert (were_together, [worker.result(DEADLINE) for worker in workers]) == (True, [None] * 2)
 
 
 def test_an_event_and_a_counter_go_on_past_dead_waiters():
@@ -183,6 +205,7 @@ def test_only_a_failure_of_a_child_breaks_a_barrier(method, ending):
     child = context.Process(target=wait_and_end, args=(barrier, ending))
     child.start(), child.join(DEADLINE)
     assert barrier.broken == ENDINGS[ending]
+    assert child.exitcode == {"return": 0, 0: 0, 3: 3, "SIGTERM": -signal.SIGTERM}.get(ending, 1)
 
 
 @pytest.mark.parametrize(("ending", "breaks"), [("raise SystemExit", False), ("1 / 0", True)])
@@ -190,6 +213,50 @@ def test_only_an_uncaught_exception_of_a_program_breaks_a_barrier(ending, breaks
     barrier = Barrier(1, shared_name="it")
     source = f"print(shmres.attach('it').wait()); {ending}"
     assert (run_script(source, check=False).stdout, barrier.broken) == ("0\n", breaks)
+
+
+FAILING_PARENT = """
+import multiprocessing, threading
+context = multiprocessing.get_context("fork")
+
+def follow(barrier):
+    try:
+        barrier.wait(), barrier.wait()
+    except threading.BrokenBarrierError as error:
+        print(error, flush=True)
+
+def fail():
+    barrier = shmres.Barrier(2)
+    {follower}(target=follow, args=(barrier,)).start()
+    barrier.wait()
+    print("pid", multiprocessing.current_process().pid, flush=True)
+    1 / 0
+
+{start}
+"""
+
+
+@pytest.mark.parametrize("follower", ["context.Process", "threading.Thread"])
+@pytest.mark.parametrize("start", ["fail()", "context.Process(target=fail).start()"])
+def test_a_failing_parent_breaks_a_barrier_before_it_joins_those_who_wait_there(start, follower):
+    source = FAILING_PARENT.format(start=start, follower=follower)
+    parent, error = run_script(source, check=False).stdout.splitlines()
+    assert error.endswith(f"{parent}, which had waited there, died")
+
+
+def test_a_thread_that_still_waits_does_not_make_a_normal_exit_a_death():
+    barrier = Barrier(2)
+
+    def exit_slowly(stay):
+        in_thread(barrier.wait)
+        until(lambda: barrier.n_waiting)
+        for claims in all_claims():
+            claims.leave()
+        time.sleep(0.12)  # The thread naps, and looks again.
+        stay()
+
+    stuck(exit_slowly).kill()
+    assert (barrier.broken, barrier.n_waiting) == (False, 0)
 
 
 def call(resource, name, *arguments):
@@ -246,6 +313,21 @@ def test_a_process_gives_up_a_lock_by_detaching_its_last_object():
     assert second.locked()
     second.detach()
     assert not Lock(shared_name="it").locked()
+
+
+def test_objects_may_be_dropped_while_another_thread_starts_children():
+    def race():
+        errors, event = [], Event()
+        sys.unraisablehook = errors.append
+        sys.setswitchinterval(1e-6)
+        children = [FORK.Process() for _ in range(300)]  # They stand for those being spawned.
+        starter = in_thread(lambda: [(event._attachment.keep(c), time.sleep(0)) for c in children])
+        while not starter.done():
+            Lock()
+        starter.result()
+        return [repr(error.exc_value) for error in errors]
+
+    assert Child(race).result() == []
 
 
 def test_what_was_made_for_a_child_ends_with_it():

@@ -113,11 +113,18 @@ cdef class Claims:
 
     def leave(self):
         """Permits need nothing, since they come back with the member's token."""
+        self.leave_barrier(steps.withdraw)
+
+    def forfeit(self):
+        """Permits stay, since other threads may still be in their blocks."""
+        self.leave_barrier(steps.forfeit)
+
+    cdef leave_barrier(self, Step step):
         cdef Job job
         if self.body.is_barrier and self.are_held():
-            self.begin(&job, self.segment, steps.withdraw, NEVER)
+            self.begin(&job, self.segment, step, NEVER)
             for _ in range(40):     # naps, in case another process is stopped inside a call
-                if run_step_soon(&job.call, steps.withdraw) != TIMED_OUT:
+                if run_step_soon(&job.call, step) != TIMED_OUT:
                     break
 
 

@@ -9,6 +9,7 @@ cdef enum:
 cdef Outcome repair(Call* call) noexcept nogil
 cdef Outcome check(Call* call) noexcept nogil
 cdef Outcome withdraw(Call* call) noexcept nogil
+cdef Outcome forfeit(Call* call) noexcept nogil
 
 cdef Outcome acquire(Call* call) noexcept nogil
 cdef Outcome stop_acquiring(Call* call) noexcept nogil

@@ -80,7 +80,6 @@ cdef inline void remove_holder(Line* holders, uint32_t number) noexcept nogil:
 cdef void patrol(Job* job) noexcept nogil:
     """Draw the consequences of every death."""
     cdef Line* holders = job.body.holders
-    job.body.shared.patrolled_at = now()
     drop_dead(job.body.waiters, <Segment>job.call.segment)
     cdef uint32_t number = first_dead(holders, <Segment>job.call.segment, holders.head)
     while number:
@@ -92,12 +91,13 @@ cdef void patrol(Job* job) noexcept nogil:
                 decide(job, DIED, holders.tickets[number].pid)
         remove_holder(holders, number)
         number = first_dead(holders, <Segment>job.call.segment, holders.tickets[number].next)
+    job.body.shared.patrolled_at = now()    # Last, so that long patrols leave time between them.
 
 
-cdef inline void patrol_if_due(Job* job) noexcept nogil:
+cdef inline void patrol_if_due(Job* job, bint is_held_up=False) noexcept nogil:
     """Waiters take turns at it, since it costs a system call for each process."""
     if job.call.patience == LAST_TRY or job.call.error == NO_TICKET or (
-            job.call.patience == OVERDUE
+            (is_held_up or job.call.patience == OVERDUE)
             and llabs(now() - job.body.shared.patrolled_at) > NAP * 4 // 5):
         patrol(job)
 
@@ -127,6 +127,14 @@ cdef Outcome withdraw(Call* call) noexcept nogil:
     if number := own_holder(<Job*>call):
         remove_holder((<Job*>call).body.holders, number)
     return DONE
+
+
+cdef Outcome forfeit(Call* call) noexcept nogil:
+    """Break a barrier now, as this process's death would."""
+    cdef Job* job = <Job*>call
+    if not job.body.shared.broken:
+        decide(job, DIED, job.pid)
+    return withdraw(call)
 
 
 cdef inline Outcome wait(Job* job) noexcept nogil:
@@ -162,7 +170,8 @@ cdef inline int64_t permits_owed(Job* job) noexcept nogil:
 
 cdef Outcome acquire(Call* call) noexcept nogil:
     cdef Job* job = <Job*>call
-    patrol_if_due(job)
+    # While the living pass other permits round, no waiter is ever overdue.
+    patrol_if_due(job, free_permits(&job.body) <= 0)
     cdef int64_t free = free_permits(&job.body)
     if call.deadline == 0:  # It may not wait.
         if free <= 0:
@@ -308,11 +317,12 @@ cdef Outcome meet(Call* call) noexcept nogil:
     """`number` is the timeout, which starts at the arrival, and then the caller's index."""
     cdef Job* job = <Job*>call
     patrol_if_due(job)
-    cdef Ticket* holder = enrol(job)
-    if holder == NULL or not take_ticket(call):
-        return FAULT
-    # Commit. Killed before: it had not come yet. After: the barrier breaks.
-    commit32(&holder.claimed, 1)
+    cdef Ticket* holder
+    if not call.ticket:     # Only once, or a daemon thread would undo its process's withdrawal.
+        if (holder := enrol(job)) == NULL or not take_ticket(call):
+            return FAULT
+        # Commit. Killed before: it had not come yet. After: the barrier breaks.
+        commit32(&holder.claimed, 1)
     cdef Ticket* ticket = ticket_of(call)
     ticket.pid = job.pid
     cdef bint is_action_running = count_in_round(&job.body, ACTING)
