@@ -85,6 +85,9 @@ def main():
         print(f"killed {name}, and went on to {steps['right'].value:,} steps")
     rate = steps["right"].value / (time.monotonic() - began)
     print(f"{rate:,.0f} steps/s, {steps['wrong'].value} wrong answers")
+    for process in processes.values():  # before us, so that we are the last and remove the queues
+        process.kill()
+        process.join()
 
 
 if __name__ == "__main__":
