@@ -69,8 +69,15 @@ class Counter(Synchronizer, kind=_CounterKind("Counter")):
 
     @property
     def value(self) -> int:
-        """The count. It cannot be assigned, since `value += 1` would lose others' changes."""
+        """The count, which only `add` and `set` change."""
         return self._core.value
+
+    @value.setter
+    def value(self, value: int) -> None:
+        raise AttributeError(
+            f"the value of {self._label} cannot be assigned, since `value += 1` would lose other "
+            f"processes' changes; call add(n), or set({value})"
+        )
 
     def add(self, n: int = 1) -> int:
         """Add `n`, which may be negative, and return the new value."""

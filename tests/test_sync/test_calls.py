@@ -140,3 +140,10 @@ def test_a_damaged_segment_is_data_loss(offset):
         file.truncate(8192) if offset == "cut" else os.pwrite(file.fileno(), b"\xff" * 4, offset)
     with pytest.raises(shmres.DataLossError, match="'it'"):
         shmres.attach("it")
+
+
+def test_assigning_the_value_names_the_way_to_change_it():
+    counter = Counter(4)
+    with pytest.raises(AttributeError, match=r"call add\(n\), or set\(5\)"):
+        counter.value += 1
+    assert counter.value == 4
