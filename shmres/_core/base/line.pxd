@@ -37,7 +37,7 @@ cdef struct Ticket:
     uint64_t owner          # the thread that holds a lease, or that waits with no timeout
 
 cdef struct Line:
-    uint32_t head
+    uint32_t head           # A cache line of its own for this was measured, and gained nothing.
     uint32_t alarm_ticket   # a hint for the other side: ring this ticket's bell, if it is not 0,
     int64_t alarm_at        # once your total reaches this
     uint64_t waited         # nanoseconds, by all who have stood here

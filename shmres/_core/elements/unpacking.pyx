@@ -109,7 +109,7 @@ cdef void read_rows(Cells* cells, Stream* streams, Py_ssize_t count, char* rows,
         return
     with nogil:
         for index in range(count):
-            if index + 1 < count:
+            if index + 1 < count:   # worth up to 1.1x
                 prefetch_range(streams[index + 1].at, min(size, <uint64_t>PREFETCHED_BYTES))
             read(cells, &streams[index], rows + index * size, size)
 

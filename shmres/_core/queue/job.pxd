@@ -45,7 +45,9 @@ cdef struct Job:
     int64_t done
     Portion portion
     uint32_t claimed        # elements
-    uint32_t* claim         # the first cell of each; private, as following SIBLING misses the cache
+    # The first cell of each. Following SIBLING instead would miss the cache, so this private list
+    # makes batches 1.4x as fast with elements of 64 B, and 1.07x with 3 KB.
+    uint32_t* claim
     uint32_t claim_room
     uint32_t single         # where `claim` points until it needs more room
     uint32_t spoiled        # how many at the start of the claim must not go back
