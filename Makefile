@@ -1,25 +1,27 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 KILLS ?= 10000
-JOBS ?= auto
-# The extra that the tests run with. `lint` has PyTorch too, and then one build serves both.
-EXTRA ?= test
-TEST_VENV := .venv-$(EXTRA)
+# Tests spend much of their time waiting for other processes, so one more than the cores.
+JOBS ?= $(shell expr $$(nproc) + 1)
+# With EXTRA=lint, which has PyTorch too, one build serves the tests, the demo and the linters.
+TEST_VENV := .venv-$(or $(EXTRA),test)
+DEMO_VENV := .venv-$(or $(EXTRA),examples)
 PYTEST := $(TEST_VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadgroup --max-worker-restart 0
 CORE := $(wildcard shmres/_core/*/*.pyx shmres/_core/*/*.pxd shmres/_core/*/*.h) setup.py pyproject.toml
 
 .PHONY: demo test frameworks prove soak sanitize cross lint dist matrix bench clean
 .SECONDARY:
 
-demo: .venv-examples/ready
-	.venv-examples/bin/python examples/train_classifier.py $(if $(DATA),"$(DATA)")
+demo: $(DEMO_VENV)/ready
+	$(DEMO_VENV)/bin/python examples/train_classifier.py $(if $(DATA),"$(DATA)")
 
 # The PyTorch tests are skipped unless it is installed, as by `make test TORCH=torch==2.13.0`.
 test: $(TEST_VENV)/ready
 	$(if $(TORCH),$(TEST_VENV)/bin/python -m pip install --quiet "$(TORCH)")
 	$(PYTEST)
 
-# The slow tests: kills inside repair, repairs broken on purpose, and sizes past 4 GiB.
+# The slow tests: kills inside repair, repairs broken on purpose, sizes past 4 GiB, and the models,
+# which need spin.
 prove: $(TEST_VENV)/ready
 	$(PYTEST) -m slow
 
