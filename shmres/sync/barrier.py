@@ -12,7 +12,8 @@ from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
 from shmres.store.presence import all_claims
 from shmres.store.resource import IfExists, Resource
-from shmres.sync.base import Synchronizer, detail, naming
+from shmres.sync.base import Synchronizer, detail
+from shmres.wording import naming
 
 _MOST_PARTIES = 2000  # A line has 2,047 tickets.
 

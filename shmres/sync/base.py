@@ -8,8 +8,7 @@ from shmres._core.sync.calls import Claims, SyncCore
 from shmres.errors import ShmresError
 from shmres.store.line import Reading
 from shmres.store.resource import Resource
-
-_MOST_PIDS_SHOWN = 8
+from shmres.wording import naming
 
 
 class Synchronizer(Resource):
@@ -49,14 +48,6 @@ class Synchronizer(Resource):
 def detail(stats: dict[str, Any], *before: str) -> str | None:
     """For `top`: those parts that are not empty, and then who waits."""
     return "; ".join(filter(None, [*before, naming("awaited by", stats["waiter_pids"])])) or None
-
-
-def naming(words: str, pids: list[int]) -> str:
-    if not (pids := sorted(set(pids))):
-        return ""
-    shown = ", ".join(map(str, pids[:_MOST_PIDS_SHOWN]))
-    more = f" and {len(pids) - _MOST_PIDS_SHOWN:,} more" if len(pids) > _MOST_PIDS_SHOWN else ""
-    return f"{words} pid{'s' * (len(pids) > 1)} {shown}{more}"
 
 
 def with_waiters(fill: str, stats: dict[str, Any]) -> str:

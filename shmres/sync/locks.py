@@ -7,7 +7,8 @@ from shmres.store import arguments
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
 from shmres.store.resource import IfExists
-from shmres.sync.base import Synchronizer, detail, naming, with_waiters
+from shmres.sync.base import Synchronizer, detail, with_waiters
+from shmres.wording import naming
 
 _MOST_PERMITS = 2**31 - 1  # as for a POSIX semaphore
 
