@@ -6,7 +6,7 @@ from functools import partial
 from queue import Full
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from shmres._core.queue.lease import Lease
+from shmres._core.queue.lease import Lease, Loop
 from shmres.errors import OutOfRangeError
 from shmres.queue.joinable import JoinableQueue
 from shmres.queue.standard import Queue, moments_with_room, seconds
@@ -77,7 +77,8 @@ class AsyncQueueCalls:
 
     def leases(self, *, timeout: float | None = None) -> AsyncIterator["AsyncLease"]:
         """For `async for`: a lease of each element, until the end of the data."""
-        return _UntilEnd(partial(self.lease, timeout=timeout))
+        take = Loop(self._queue, label_of(self._queue)).take
+        return _UntilEnd(lambda: AsyncLease(partial(_in_line, self._queue, "out", take, timeout)))
 
     async def failed(self, *, timeout: float | None = None) -> list[Any]:
         """Remove the elements that were set aside. It waits only for the queue's lock."""

@@ -4,11 +4,12 @@ import contextlib
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import ALL, CELL_LIMIT, UP_TO, UP_TO_AT_END, QueueCore
-from shmres._core.queue.lease import Lease
+from shmres._core.queue.lease import Lease, Loop
 from shmres.errors import InvalidArgumentError
 from shmres.importing import import_module
 from shmres.queue.geometry import plan_cells, with_room_to_set_aside
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from shmres.queue.aio import AsyncQueueCalls
 
 _MOST_DELIVERIES = 1_000_000
+_HOW_TO_KEEP = "use persist=True to keep them, or wait_drained() to wait for a consumer"
 
 
 class QueueCalls(Resource):
@@ -121,8 +123,11 @@ class QueueCalls(Resource):
         return self._core.lease_batch(n, least, plan, timeout)
 
     def leases(self, *, timeout: float | None = None) -> Iterator[Lease]:
-        """Iterate over a `lease()` of each element, until the end of the data."""
-        return UntilEnd(lambda: self._core.lease(timeout))
+        """Iterate over a `lease()` of each element, until the end of the data.
+
+        Each must be entered with `with`, or the loop raises `FailedPreconditionError`.
+        """
+        return _Leases(partial(Loop(self, self._label).take, timeout))
 
     def failed(self, *, timeout: float | None = None) -> list[Any]:
         """Remove the elements that were set aside, and return a list of them, in no set order."""
@@ -277,20 +282,27 @@ class QueueCalls(Resource):
         self._core = QueueCore(segment, self._schema, attributes, geometry, create)
 
     def _on_last_detach(self) -> Callable[[], None]:
-        core, label = self._core, self._label
+        return partial(warn_of_losses, self._core, self._label, _HOW_TO_KEEP)
 
-        def warn_if_never_read() -> None:
-            enqueued, dequeued = core.totals()
-            if enqueued and not dequeued:
-                warnings.warn(
-                    f"{label} ended with {counted(enqueued, 'element')} that nothing ever "
-                    f"dequeued, because its last process left; use persist=True to keep them, or "
-                    f"wait_drained() to wait for a consumer",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
 
-        return warn_if_never_read
+class _Leases(UntilEnd[Lease]):
+    def __aiter__(self) -> NoReturn:
+        raise TypeError("leases() is for a plain `for`; use `async for ... in queue.aio.leases()`")
+
+
+def warn_of_losses(core: QueueCore, label: str, remedy: str | None, noun: str = "element") -> None:
+    """As a queue ends. Without a `remedy`, it is no surprise if nothing was ever dequeued."""
+    (enqueued, dequeued), (redelivered, set_aside) = core.totals(), core.failures()
+    if set_aside:
+        lost = f"{counted(set_aside, noun)} set aside and never done; failed() takes those out"
+    elif remedy and enqueued and not (dequeued or redelivered):
+        lost = (
+            f"{counted(enqueued, noun)} that nothing ever dequeued, because its last process "
+            f"left; {remedy}"
+        )
+    else:
+        return
+    warnings.warn(f"{label} ended with {lost}", RuntimeWarning, stacklevel=1)
 
 
 def checked_deliveries(label: str, max_deliveries: int | None) -> int | None:

@@ -87,7 +87,9 @@ class JoinableQueue(Queue[Value], kind=JoinableQueueKind("JoinableQueue")):
         return import_module("shmres.queue.aio").AsyncJoinableQueue(self)  # type: ignore[no-any-return]
 
     def __exit__(self, *exception: Any) -> None:
-        if exception[0] is not None and isinstance(self._tasks, Tasks):
+        error = exception[1]
+        is_normal = error is None or (isinstance(error, SystemExit) and not error.code)
+        if not is_normal and isinstance(self._tasks, Tasks):
             self._tasks.fail()
         self.detach()
 

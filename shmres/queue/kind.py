@@ -12,6 +12,7 @@ from shmres.store.line import Line, Reading
 from shmres.store.segment_file import SegmentFile, rewrite
 from shmres.store.spec import Settings, Spec
 from shmres.values.schema import Schema
+from shmres.wording import naming
 
 if TYPE_CHECKING:
     from shmres.queue.calls import QueueCalls
@@ -88,7 +89,8 @@ def _core_of(file: SegmentFile, spec: Spec, *, create: bool) -> QueueCore:
 
 
 def _leases(stats: Settings) -> str | None:
-    names = {"leased": "leased", "redelivered": "redelivered", "set_aside": "set aside"}
+    leased = "leased" + naming(" by", stats["holder_pids"])
+    names = {"leased": leased, "redelivered": "redelivered", "set_aside": "set aside"}
     return ", ".join(f"{stats[key]:,} {name}" for key, name in names.items() if stats[key]) or None
 
 
@@ -102,7 +104,7 @@ def _bottleneck(reading: Reading) -> str:
     if max(producers_wait, consumers_wait) > _NOTABLE_WAIT:
         return "consumers" if producers_wait > consumers_wait else "producers"
     if not (enqueued or dequeued):
-        return "closed" if stats["closed"] else "idle"
+        return "consumers" if stats["leased"] else "closed" if stats["closed"] else "idle"
     if stats["closed"] or dequeued < _NEARLY * enqueued:
         return "consumers"
     if stats["capacity"] is None:

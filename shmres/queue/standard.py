@@ -3,8 +3,8 @@
 import contextlib
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing.context import get_spawning_popen
 from numbers import Real
 from queue import Empty, Full
@@ -14,6 +14,7 @@ from shmres._core.base.segment import Segment
 from shmres._core.queue.calls import CELL_LIMIT, QueueCore
 from shmres.errors import DeadlineExceededError
 from shmres.importing import import_module
+from shmres.queue.calls import warn_of_losses
 from shmres.queue.geometry import plan_cells
 from shmres.queue.kind import QueueKind
 from shmres.store import arguments
@@ -21,7 +22,6 @@ from shmres.store.resource import IfExists, Resource
 from shmres.store.spec import Settings
 from shmres.values.message import Message
 from shmres.values.schema import Schema, declare
-from shmres.wording import counted
 
 if TYPE_CHECKING:
     from shmres.queue.aio import AsyncQueue
@@ -182,22 +182,10 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
         """The child that is being started, if any: a program may start thousands, a queue each."""
         return get_spawning_popen()
 
-    def _on_last_detach(self) -> Callable[[], None] | None:
-        if self.shared_name.startswith("_"):  # Nobody could have come for its values later.
-            return None
-        core, label = self._core, self._label
-
-        def warn_if_never_read() -> None:
-            put, got = core.totals()
-            if put and not got:
-                warnings.warn(
-                    f"{label} ended with {counted(put, 'value')} that nothing ever dequeued, "
-                    f"because its last process left; use persist=True to keep them",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-
-        return warn_if_never_read
+    def _on_last_detach(self) -> Callable[[], None]:
+        # Nobody could have come later for the values of a queue without a name.
+        remedy = None if self.shared_name.startswith("_") else "use persist=True to keep them"
+        return partial(warn_of_losses, self._core, self._label, remedy, "value")
 
 
 def moments_with_room(queue: Queue[Any]) -> Iterator[float]:

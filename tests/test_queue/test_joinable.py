@@ -16,7 +16,6 @@ from support import (
     run_script,
     started,
     stuck,
-    until,
     until_stat,
 )
 
@@ -51,6 +50,11 @@ def holding(queue, count=1):
 def left_in(queue):
     queue._core.check()
     return [queue.get_nowait() for _ in range(queue.qsize())]
+
+
+class Unloadable:
+    def __reduce__(self):
+        return divmod, (1, 0)
 
 
 def square_until_the_sentinel(tasks, results):
@@ -176,6 +180,7 @@ def test_a_task_comes_back_unless_its_worker_ends_normally(method, ending, comes
         ("shmres.attach('it').get()", False),
         ("shmres.attach('it').get(); 1 / 0", True),
         ("with shmres.attach('it') as queue: queue.get()", False),
+        ("with shmres.attach('it') as queue: queue.get(); raise SystemExit(0)", False),
         ("with shmres.attach('it') as queue: queue.get(); 1 / 0", True),
     ],
 )
@@ -258,11 +263,35 @@ def test_as_the_argument_of_a_pools_tasks(method):
     assert left_in(queue) == []
 
 
-def test_a_pools_worker_that_is_killed_between_calls_gives_its_task_back():
+def test_a_pools_worker_that_dies_in_a_later_call_gives_its_task_back():
     queue = filled([1])
     with FORK.Pool(1) as pool:
-        assert pool.apply(get_one, [queue]) == 1
-    until(lambda: queue.stats()["size"] == 1)
+        assert (pool.apply(get_one, [queue]), queue.stats()["size"]) == (1, 0)
+        pool.apply_async(os._exit, [1])
+        until_stat(queue, "size", 1)
+
+
+def test_a_task_that_does_not_unpickle_is_not_taken_for_done():
+    queue = filled([Unloadable()])
+    with pytest.raises(ZeroDivisionError):
+        queue.get()
+    with pytest.raises(shmres.WorkerError, match="set aside 1 task"):
+        queue.join(timeout=0)
+    with pytest.warns(RuntimeWarning, match="1 value set aside"):
+        queue.detach()
+
+
+def test_the_timeout_of_join_says_where_the_tasks_are():
+    def complaint():
+        with pytest.raises(TimeoutError) as caught:
+            queue.join(timeout=0)
+        return str(caught.value)
+
+    queue = filled([1, 2])
+    assert complaint().endswith("holds 2, and no live process has any")
+    Child(queue.get).process.join(DEADLINE)
+    holder = holding(queue)
+    assert f"1 leased by pid {holder.process.pid}; 1 went to processes that exited" in complaint()
 
 
 def test_a_checkpoint_has_every_task_that_is_not_done(tmp_path):

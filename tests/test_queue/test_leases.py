@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import shmres
 from shmres import FailedPreconditionError, FIFOQueue, RandomShuffleQueue
 from shmres.checkpoint import format as checkpoint_format
 from shmres.cli import main
+from shmres.store.line import Reading
 
 MAKERS = {
     "fifo": lambda capacity, **options: FIFOQueue(capacity, int, (), **options),
@@ -240,6 +242,45 @@ def test_a_lease_that_is_dropped_goes_back_and_one_that_is_used_cannot_be_used_a
         finish(lease)
 
 
+def skip_all(queue):
+    for _ in queue.leases(timeout=DEADLINE):
+        pass
+
+
+async def skip_all_awaited(queue):
+    async for _ in queue.aio.leases(timeout=DEADLINE):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("misuse", "advice"),
+    [
+        (skip_all, "with lease as element"),
+        (lambda queue: asyncio.run(skip_all_awaited(queue)), "with lease as element"),
+        (lambda queue: list(queue.leases(timeout=DEADLINE)), "in a list"),
+    ],
+)
+def test_a_loop_that_does_not_enter_its_leases_is_refused(make, misuse, advice):
+    queue = make([1, 2, 3])
+    queue.close()
+    with pytest.raises(FailedPreconditionError, match=advice):
+        misuse(queue)
+
+
+def test_async_syntax_points_to_aio(make):
+    async def misuse():
+        with pytest.raises(TypeError, match=r"queue\.aio\.leases\(\)"):
+            async for _ in queue.leases():
+                pass
+        with pytest.raises(TypeError, match=r"queue\.aio\.lease\(\)"):
+            async with queue.lease():
+                pass
+
+    queue = make([1])
+    asyncio.run(misuse())
+    assert queue.dequeue(timeout=DEADLINE) == 1
+
+
 def test_a_lease_outlasts_detach():
     queue = FIFOQueue(2)
     queue.enqueue_many([1, 2])
@@ -343,12 +384,41 @@ class Unloadable:
         return divmod, (1, 0)
 
 
-def test_a_value_that_does_not_unpickle_costs_no_other():
-    queue = FIFOQueue(8, max_deliveries=1)
+@pytest.mark.parametrize(("max_deliveries", "set_aside"), [(3, 1), (None, 0)])
+def test_a_value_that_does_not_unpickle_costs_no_other(max_deliveries, set_aside):
+    queue = FIFOQueue(8, max_deliveries=max_deliveries)
     queue.enqueue_many([1, Unloadable(), 3])
     with pytest.raises(ZeroDivisionError):
         queue.lease_up_to(3)
-    assert (finish(queue.lease_up_to(3, 1)), queue.stats()["bytes_used"]) == ([1, 3], 0)
+    assert (finish(queue.lease_up_to(3, 1)), counts(queue)) == ([1, 3], (0, 0, set_aside))
+    if set_aside:
+        with pytest.raises(ZeroDivisionError):
+            queue.failed()
+    queue._core.check()
+    assert (queue.failed(), queue.stats()["bytes_used"]) == ([], 0)
+
+
+def read_only_in(pid):
+    return "read" if os.getpid() == pid else 1 / 0
+
+
+class Local:
+    def __reduce__(self):
+        return read_only_in, (os.getpid(),)
+
+
+def test_a_value_that_a_worker_cannot_unpickle_is_kept_for_a_process_that_can():
+    queue = FIFOQueue(1)
+    queue.enqueue(Local()), queue.close()
+
+    def work():
+        with pytest.raises(ZeroDivisionError):
+            queue.lease()
+
+    Child(work).result()
+    with pytest.raises(shmres.WorkerError, match="unpickle"):
+        queue.wait_drained(timeout=0)
+    assert queue.failed() == ["read"]
 
 
 class Fatal:
@@ -363,6 +433,16 @@ def test_a_value_that_kills_whoever_unpickles_it_is_set_aside():
     assert counts(queue) == (0, 0, 1)
     Child(queue.failed).process.join(DEADLINE)
     assert counts(queue) == (0, 0, 1)
+    with pytest.warns(RuntimeWarning, match="ended with 1 element set aside"):
+        queue.detach()
+
+
+def test_a_queue_whose_elements_all_came_back_is_not_said_to_be_unread():
+    with FIFOQueue(1) as queue, warnings.catch_warnings(record=True, action="always") as caught:
+        queue.enqueue(1)
+        fail(queue.lease())
+        queue.detach()
+    assert caught == []
 
 
 def test_a_leased_batch_is_padded_and_goes_back_if_it_does_not_fit():
@@ -427,4 +507,14 @@ def test_the_command_line_shows_leases():
     fail(queue.lease())
     with queue.lease():
         (listing,) = json.loads(CliRunner().invoke(main, ["ls", "--json"]).stdout)
-    assert listing["detail"] == "1 leased, 1 set aside"
+    assert listing["detail"] == f"1 leased by pid {os.getpid()}, 1 set aside"
+    assert (queue.failed(), queue.stats()["holder_pids"]) == ([1], [])
+
+
+def test_a_queue_whose_lease_is_stuck_is_not_idle():
+    queue = FIFOQueue(4)
+    queue.enqueue(1)
+    holder = holding(queue.lease)
+    stats = queue.stats()
+    assert stats["holder_pids"] == [holder.process.pid]
+    assert queue._kind.line(Reading({}, stats, stats, 1)).bottleneck == "consumers"

@@ -27,7 +27,7 @@ from shmres._core.base.transfer cimport Sink, Source
 from shmres._core.base.waiter cimport Waiter
 from shmres._core.base.waiting cimport NEVER, deadline_after
 from shmres._core.elements.cells cimport MAX_CELLS, populate_cells, unmap_cells
-from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, Unreadable, element_bytes
+from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, Unreadable
 from shmres._core.elements.packing cimport describe
 from shmres._core.elements.unpacking cimport (
     finish_fixed_element,
@@ -36,8 +36,8 @@ from shmres._core.elements.unpacking cimport (
     unpack_element,
 )
 from shmres._core.queue cimport leasing, steps
-from shmres._core.queue.awaited cimport describe_once
 from shmres._core.queue.body cimport copy_body, open_body, open_holders
+from shmres._core.queue.describing cimport byte_limit, describe_once, measure, most_at_once
 from shmres._core.queue.errors cimport explain
 from shmres._core.queue.job cimport (
     CLAIMED,
@@ -51,7 +51,7 @@ from shmres._core.queue.job cimport (
     run_under_both,
     start_job,
 )
-from shmres._core.queue.lease cimport BATCH, ELEMENT, LIST, deliver
+from shmres._core.queue.lease cimport BATCH, ELEMENT, LIST, deliver, holder_pids
 from shmres._core.queue.sizing cimport choose_cell_size, follow_cell_size, suits_small_cells
 from shmres._core.queue.state cimport (
     FAILED,
@@ -77,13 +77,10 @@ from shmres._core.queue.transfer cimport (
     save_elements,
 )
 
-from shmres import errors
-
 cdef enum:
     QUICK_COPY = 8192   # up to this many bytes, copying under the lock beats locking twice
 
 cdef int64_t UNBOUNDED = <int64_t>1 << 48
-cdef int64_t MOST_AT_ONCE = <int64_t>1 << 40    # so that a whole line's needs can be added up
 
 ALL, UP_TO, UP_TO_AT_END = Portion.ALL, Portion.UP_TO, Portion.UP_TO_AT_END
 CELL_LIMIT = MAX_CELLS
@@ -126,20 +123,17 @@ cdef class QueueCore:
     def enqueue(self, element, bint batched, timeout):
         cdef Column[MAX_COMPONENTS] columns
         cdef Job job
+        cdef int64_t size
         cdef list owners = []
         self.begin(&job, &self.shared.enqueuers, timeout)
         job.columns, job.column_count = columns, self.layout.count
         if job.call.waiter == NULL:
             job.wanted = describe(self.layout, element, batched, columns, owners)
+            size = measure(&job, self.layout)
         else:
-            describe_once(&job, self.layout, element, batched)
+            size = describe_once(&job, self.layout, element, batched)
         if job.wanted == 0:
             return
-        if job.wanted > MOST_AT_ONCE:
-            raise errors.InvalidArgumentError(
-                f"a batch of {job.wanted:,} elements is above the limit of {MOST_AT_ONCE:,}; split "
-                f"it [{self.segment.label}]")
-        cdef uint64_t size = self.measure(&job)
         job.quick = size <= QUICK_COPY
         if batched:
             self.populate()
@@ -179,7 +173,7 @@ cdef class QueueCore:
         """Return the batch and how many elements it holds."""
         cdef Job job
         self.begin(&job, &self.shared.dequeuers, timeout)
-        job.wanted, job.portion = min(count, MOST_AT_ONCE), portion
+        job.wanted, job.portion = min(count, most_at_once()), portion
         job.least = job.wanted if at_least is None else min(at_least, job.wanted)
         if job.wanted == 0:
             return unpack_batch(self.layout, &self.queue.cells, NULL, 0, plan), 0
@@ -201,7 +195,7 @@ cdef class QueueCore:
     def lease_batch(self, count, at_least, plan, timeout):
         cdef Job job
         self.begin_leasing(&job, timeout)
-        job.wanted, job.portion = min(count, MOST_AT_ONCE), Portion.UP_TO
+        job.wanted, job.portion = min(count, most_at_once()), Portion.UP_TO
         job.least = min(at_least, job.wanted)
         self.become_consumer()
         self.populate()
@@ -297,7 +291,7 @@ cdef class QueueCore:
         if count and self.shared.cell_size == UNDECIDED:
             # What fitted its limit in small cells may not in large ones.
             most = source.left + count * self.queue.cells.cell_bytes
-            choose_cell_size(&self.queue, most > self.byte_limit()
+            choose_cell_size(&self.queue, most > byte_limit(&self.queue)
                              or suits_small_cells(&self.queue, source.left // count))
         self.reserve(summary.size)
         if self.layout.chained:
@@ -346,6 +340,10 @@ cdef class QueueCore:
             if dequeued == load64(&self.shared.outlet.dequeued):
                 return enqueued, dequeued
 
+    def failures(self):
+        """How many elements have gone back in all, and how many are set aside now."""
+        return self.shared.outlet.leases.redeliveries, self.shared.outlet.leases.set_aside
+
     def is_closed(self):
         check_usable(self.segment)
         return is_closed(&self.queue)
@@ -356,6 +354,7 @@ cdef class QueueCore:
         run_soon(&self.queue, steps.catch_up)
         follow_cell_size(&self.queue)
         enqueued, dequeued = self.totals()
+        redelivered, set_aside = self.failures()
         cdef int64_t cells_used = shared.cell_count - (shared.outlet.freed - shared.inlet.taken)
         return {
             "size": enqueued - dequeued,
@@ -372,8 +371,9 @@ cdef class QueueCore:
             "producers_failed": shared.endings[<int>FAILED],
             "consumers_lost": shared.desertions,
             "leased": shared.outlet.leases.leased,
-            "redelivered": shared.outlet.leases.redeliveries,
-            "set_aside": shared.outlet.leases.set_aside,
+            "holder_pids": holder_pids(&self.queue),
+            "redelivered": redelivered,
+            "set_aside": set_aside,
         }
 
     def check(self, timeout=None, bint distrust=False):
@@ -444,23 +444,6 @@ cdef class QueueCore:
     cdef int give_back(self, Job* job) except -1:
         job.call.deadline = NEVER   # Abandoning the claim would lose its elements.
         return self.run(job, steps.give_up)
-
-    cdef uint64_t measure(self, Job* job) except? 0:
-        """The bytes of an enqueue's elements, up to LONG_COPY. Each must be able to fit."""
-        if not self.layout.chained:
-            return min(job.wanted, <int64_t>LONG_COPY) * self.layout.fixed_bytes
-        cdef uint64_t total = 0, size, limit = self.byte_limit()
-        for row in range(job.wanted):
-            size = element_bytes(job.columns, job.column_count, row)
-            if size > limit:
-                raise errors.ResourceExhaustedError(
-                    f"the queue holds at most {limit:,} bytes, but this element needs {size:,}; "
-                    f"create it with a larger max_bytes= [{self.segment.label}]")
-            total = min(total + size, <uint64_t>LONG_COPY)
-        return total
-
-    cdef uint64_t byte_limit(self) noexcept:
-        return self.queue.cells.limit * self.queue.cells.cell_bytes
 
     cdef inline int become_consumer(self) except -1:
         rejoin_after_fork(self.segment)

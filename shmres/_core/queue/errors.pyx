@@ -5,6 +5,7 @@ from libc.stdint cimport uint32_t
 from shmres._core.base.call cimport TIMED_OUT
 from shmres._core.base.line cimport line_length
 from shmres._core.base.segment cimport Segment
+from shmres._core.queue.describing cimport byte_limit
 from shmres._core.queue.job cimport (
     BATCH_TOO_LARGE,
     CONSUMERS_GONE,
@@ -16,10 +17,11 @@ from shmres._core.queue.job cimport (
     SOME_SET_ASIDE,
     TOO_MANY_PRODUCERS,
 )
+from shmres._core.queue.lease cimport holder_pids
 from shmres._core.queue.state cimport FAILED, FINISHED, Queue, Shared, size_of, unfinished
 
 from shmres import errors
-from shmres.wording import counted
+from shmres.wording import counted, naming
 
 
 cdef object explain(Outcome outcome, Job* job):
@@ -48,14 +50,15 @@ cdef object explain(Outcome outcome, Job* job):
     cdef uint32_t set_aside = queue.shared.outlet.leases.set_aside
     if outcome == OWN_LEASE:
         return errors.FailedPreconditionError(
-            f"this call would wait for ever, for the end of a lease that its own thread holds; "
-            f"make it after that `with` block, or if the queue is full, give it more room: {label} "
-            f"holds {size_of(queue):,} and has {leased:,} leased")
+            f"this call would wait for ever, for the end of a lease that its own thread took; "
+            f"a lease ends with its `with` block, so finish that first and do not collect leases "
+            f"in a list, or if the queue is full, give it more room: {label} holds "
+            f"{size_of(queue):,} and has {leased:,} leased")
     if outcome == SOME_SET_ASIDE:
         return errors.WorkerError(
             f"{label} has set aside {counted(set_aside, 'task' if queue.joinable else 'element')} "
-            f"after {counted(queue.max_deliveries, 'failed attempt')}; failed() takes out what "
-            f"was set aside")
+            f"after {counted(queue.max_deliveries, 'failed attempt')} or a failure to unpickle; "
+            f"failed() takes out what was set aside")
     if outcome == NO_TASK:
         return errors.InvalidArgumentError(f"task_done() called too many times [{label}]")
     if outcome == BATCH_TOO_LARGE:
@@ -66,7 +69,7 @@ cdef object explain(Outcome outcome, Job* job):
     batch = f" and a batch of {job.wanted:,}" if job.call.line == &queue.shared.dequeuers else ""
     remedy = f", or take out the {set_aside:,} set aside with failed()" if set_aside else ""
     return errors.ResourceExhaustedError(
-        f"the queue reached its limit of {queue.cells.limit * queue.cells.cell_bytes:,} bytes "
+        f"the queue reached its limit of {byte_limit(queue):,} bytes "
         f"with {counted(size_of(queue), 'element')}, too few for "
         f"min_after_dequeue={queue.floor:,}{batch}; create it with a larger max_bytes={remedy} "
         f"[{label}]")
@@ -86,7 +89,13 @@ cdef str describe_timeout(Queue* queue, Job* job, str label):
         goal = "for it to be closed and empty"
     text = f"timed out waiting {goal}; {label} holds {size_of(queue):,}"
     if shared.outlet.leases.leased:
-        text += f" and has {shared.outlet.leases.leased:,} leased"
+        holders = naming(" by", holder_pids(queue))
+        text += f" and has {shared.outlet.leases.leased:,} leased{holders}"
+    elif queue.joinable and job.call.line == &shared.watchers:
+        text += ", and no live process has any"
+    if job.call.line == &shared.watchers and shared.outlet.leases.ownerless > 0:
+        text += (f"; {shared.outlet.leases.ownerless:,} went to processes that exited normally, "
+                 f"or detached, without calling task_done()")
     if queue.producers:
         started = (shared.endings[<int>FINISHED] + shared.endings[<int>FAILED]
                    + line_length(&shared.producers))

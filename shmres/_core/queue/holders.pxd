@@ -15,7 +15,7 @@ cdef enum:
     SUSPECT = 1 << 24           # it was in a lease that failed, so it is leased singly
     OUT = 1 << 25               # its lease is yet to be judged; this means nothing while queued
     ASIDE = 1 << 26             # with OUT, a call of failed() is taking it
-    SPOILED = 1 << 27           # it cannot be unpacked, so it does not go back
+    SPOILED = 1 << 27           # it cannot be unpacked, so it is set aside at once, or else dropped
 
 # The `topic` of a holder's ticket.
 cdef enum:
@@ -29,6 +29,7 @@ cdef void leave_for_good(Queue* queue, uint32_t number, uint8_t* queued) noexcep
 cdef void end_oldest_task(Queue* queue, uint32_t number) noexcept nogil
 cdef void merge_tasks(Queue* queue, uint64_t owner) noexcept nogil
 cdef uint64_t this_thread() noexcept nogil
+cdef uint32_t this_pid() noexcept nogil
 
 
 cdef inline uint32_t* record_of(Queue* queue, uint32_t cell) noexcept nogil:

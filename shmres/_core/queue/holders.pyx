@@ -1,6 +1,7 @@
 """Every change that leases make to a queue's shared bytes. All under the outlet's lock."""
 
 from libc.stdint cimport int64_t
+from posix.unistd cimport getpid
 
 from shmres._core.base.line cimport Line, leave_line
 from shmres._core.base.segment cimport Segment
@@ -37,12 +38,13 @@ cdef union Claim:
     uint64_t word
 
 cdef uint64_t process_number = 0, threads = 0
+cdef uint32_t pid = 0
 
 
 cdef void number_this_process() noexcept nogil:
-    global process_number, thread_number
+    global pid, process_number, thread_number
     getrandom(&process_number, sizeof(process_number), 0)
-    thread_number = 0
+    pid, thread_number = getpid(), 0
 
 
 number_this_process()
@@ -56,6 +58,10 @@ cdef uint64_t this_thread() noexcept nogil:
     if not thread_number:
         thread_number = process_number << 24 | (add64(&threads, 1) % 0xFFFFFF + 1)
     return thread_number
+
+
+cdef uint32_t this_pid() noexcept nogil:
+    return pid
 
 
 cdef inline uint32_t* sibling_of(Queue* queue, uint32_t cell) noexcept nogil:
@@ -170,7 +176,9 @@ cdef uint32_t judge(Queue* queue, Ticket* ticket, uint8_t* queued) noexcept nogi
     for _ in range(ticket.claimed):
         record = record_of(queue, cell)[0]
         if record & OUT and not (queued and queued[cell]):
-            if has_failed and not record & ASIDE:
+            if record & (SPOILED | ASIDE) == SPOILED and queue.max_deliveries:
+                record ^= SPOILED | ASIDE   # Another process may be able to read it.
+            elif has_failed and not record & ASIDE:
                 record = (record + counts) | SUSPECT
                 if counts and record & FAILURES >= queue.max_deliveries:
                     record |= ASIDE

@@ -5,6 +5,10 @@ from shmres._core.queue.job cimport Job
 from shmres._core.queue.state cimport Queue
 
 
+cdef class Loop:
+    cdef object queue, label
+    cdef bint has_skipped
+
 cdef class Lease:
     cdef object core        # which keeps `queue` and this member alive
     cdef Queue* queue
@@ -12,6 +16,7 @@ cdef class Lease:
     cdef uint32_t ticket    # 0 once it has ended
     cdef uint32_t member
     cdef bint was_entered
+    cdef Loop loop          # that it came from, if any
 
     cdef int end(self, uint32_t ending) except -1
 
@@ -19,3 +24,4 @@ cdef enum Form:
     ELEMENT, BATCH, LIST
 
 cdef Lease deliver(core, Layout layout, Job* job, Form form, plan)
+cdef list holder_pids(Queue* queue)

@@ -3,9 +3,9 @@
 cimport cython
 
 from shmres._core.base.call cimport end_call
-from shmres._core.base.line cimport Ticket
+from shmres._core.base.line cimport Line, Ticket
 from shmres._core.base.segment cimport Segment, rejoin_after_fork
-from shmres._core.base.system cimport commit32, set_bits
+from shmres._core.base.system cimport commit32, load32, set_bits
 from shmres._core.base.waiting cimport NEVER
 from shmres._core.elements.layout cimport Unreadable
 from shmres._core.elements.unpacking cimport unpack_batch, unpack_element
@@ -16,6 +16,23 @@ from shmres._core.queue.state cimport FAILED, FINISHED, GIVEN_UP
 from shmres._core.queue.steps cimport give_memory_back
 
 from shmres.errors import FailedPreconditionError
+
+
+cdef class Loop:
+    """Takes the leases of one `leases()`, which would never end if they all went back unused."""
+
+    def __init__(self, queue, label):
+        self.queue, self.label = queue, label
+
+    def take(self, timeout):
+        if self.has_skipped:
+            self.has_skipped = False
+            raise FailedPreconditionError(
+                f"a lease from leases() was dropped unused, so its element went back and would "
+                f"come again for ever; enter each with `with lease as element:` [{self.label}]")
+        cdef Lease lease = self.queue.lease(timeout=timeout)
+        lease.loop = self
+        return lease
 
 
 @cython.no_gc_clear
@@ -44,8 +61,16 @@ cdef class Lease:
         self.end(FINISHED if kind is None else
                  FAILED if issubclass(kind, (Exception, SystemExit)) else GIVEN_UP)
 
+    def __aenter__(self):
+        raise TypeError("this lease is for a plain `with`; use `async with queue.aio.lease()`")
+
+    def __aexit__(self, kind, error, traceback):
+        """Never reached, but `async with` looks for it first."""
+
     def __dealloc__(self):
         if self.ticket:
+            if self.loop is not None and not self.was_entered:
+                self.loop.has_skipped = True
             end_ticket(self.queue, self.ticket, self.member, GIVEN_UP)
 
     cdef int end(self, uint32_t ending) except -1:
@@ -96,3 +121,14 @@ cdef int end_ticket(Queue* queue, uint32_t number, uint32_t member, uint32_t end
     if job.should_shrink:
         run_soon(queue, give_memory_back)
     return 0
+
+
+cdef list holder_pids(Queue* queue):
+    """It takes no lock."""
+    cdef Line* line = &queue.shared.holders
+    cdef uint32_t number
+    pids = set()
+    for number in range(load32(&line.room) if load32(&queue.shared.outlet.leases.in_use) else 0):
+        if line.tickets[number].member and line.tickets[number].pid:
+            pids.add(line.tickets[number].pid)
+    return sorted(pids)

@@ -17,6 +17,7 @@ from shmres._core.queue.holders cimport (
     lend_set_aside,
     merge_tasks,
     record_of,
+    this_pid,
     this_thread,
 )
 from shmres._core.queue.job cimport NO_TASK, holds_both, make_room_to_claim
@@ -35,6 +36,7 @@ cdef inline Ticket* new_holder(Queue* queue, Job* job) noexcept nogil:
     if fault(&job.call, join_line(line, <Segment>queue.segment, &job.holder), sizeof(Ticket)):
         return NULL
     line.tickets[job.holder].owner = this_thread() if queue.joinable else thread_of(job)
+    line.tickets[job.holder].pid = this_pid()
     return &line.tickets[job.holder]
 
 
