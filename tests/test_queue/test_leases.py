@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import threading
@@ -279,6 +280,19 @@ def test_async_syntax_points_to_aio(make):
     queue = make([1])
     asyncio.run(misuse())
     assert queue.dequeue(timeout=DEADLINE) == 1
+
+
+def test_a_lease_that_is_collected_together_with_its_queue_object_goes_back():
+    def drop_in_a_cycle():
+        cycle = [shmres.attach(queue.handle).lease()]
+        cycle.append(cycle)
+        del cycle
+        gc.collect()
+
+    queue = FIFOQueue(1, max_deliveries=1)
+    queue.enqueue(1)
+    Child(drop_in_a_cycle).result()
+    assert counts(queue) == (1, 0, 0)
 
 
 def test_a_lease_outlasts_detach():

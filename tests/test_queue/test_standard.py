@@ -305,6 +305,7 @@ def test_a_timeout_in_unpickling_does_not_pass_for_an_empty_queue(kind):
     with pytest.raises(shmres.DataLossError, match="timed out"):
         queue.get()
     assert queue.get() == "next"
+    queue.destroy()  # A JoinableQueue would warn of the value that it has set aside.
 
 
 def test_a_refused_put_keeps_no_descriptor(put_nowait):

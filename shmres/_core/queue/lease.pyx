@@ -1,7 +1,5 @@
 """A lease, as its holder sees it."""
 
-cimport cython
-
 from shmres._core.base.call cimport end_call
 from shmres._core.base.line cimport Line, Ticket
 from shmres._core.base.segment cimport Segment, rejoin_after_fork
@@ -35,7 +33,6 @@ cdef class Loop:
         return lease
 
 
-@cython.no_gc_clear
 cdef class Lease:
     """An element or a batch that is on loan from a queue. `with` gives it, once.
 
@@ -67,11 +64,10 @@ cdef class Lease:
     def __aexit__(self, kind, error, traceback):
         """Never reached, but `async with` looks for it first."""
 
-    def __dealloc__(self):
-        if self.ticket:
-            if self.loop is not None and not self.was_entered:
-                self.loop.has_skipped = True
-            end_ticket(self.queue, self.ticket, self.member, GIVEN_UP)
+    def __del__(self):  # not __dealloc__, by when the collector may have unmapped the queue
+        if self.loop is not None and not self.was_entered:
+            self.loop.has_skipped = True
+        self.end(GIVEN_UP)
 
     cdef int end(self, uint32_t ending) except -1:
         cdef uint32_t ticket = self.ticket
