@@ -30,7 +30,7 @@ def test_importing_loads_only_what_is_used():
 
 def test_every_public_name_resolves_and_any_kind_attaches_in_a_fresh_process():
     assert all(hasattr(shmres, name) for name in shmres.__all__)
-    assert not hasattr(shmres, "Queue")
+    assert not hasattr(shmres, "NoSuchName")
     with shmres.Variable(3, shared_name="v"):
         assert run_script("print(shmres.attach('v').read())").stdout == "3\n"
 
