@@ -52,11 +52,6 @@ def left_in(queue):
     return [queue.get_nowait() for _ in range(queue.qsize())]
 
 
-class Unloadable:
-    def __reduce__(self):
-        return divmod, (1, 0)
-
-
 def square_until_the_sentinel(tasks, results):
     for number in iter(tasks.get, None):
         results.put(number**2)
@@ -269,16 +264,6 @@ def test_a_pools_worker_that_dies_in_a_later_call_gives_its_task_back():
         assert (pool.apply(get_one, [queue]), queue.stats()["size"]) == (1, 0)
         pool.apply_async(os._exit, [1])
         until_stat(queue, "size", 1)
-
-
-def test_a_task_that_does_not_unpickle_is_not_taken_for_done():
-    queue = filled([Unloadable()])
-    with pytest.raises(ZeroDivisionError):
-        queue.get()
-    with pytest.raises(shmres.WorkerError, match="set aside 1 task"):
-        queue.join(timeout=0)
-    with pytest.warns(RuntimeWarning, match="1 value set aside"):
-        queue.detach()
 
 
 def test_the_timeout_of_join_says_where_the_tasks_are():

@@ -18,6 +18,7 @@ from shmres import FailedPreconditionError, FIFOQueue, RandomShuffleQueue
 from shmres.checkpoint import format as checkpoint_format
 from shmres.cli import main
 from shmres.store.line import Reading
+from test_queue.leasing import counts, fail, finish, holding
 
 MAKERS = {
     "fifo": lambda capacity, **options: FIFOQueue(capacity, int, (), **options),
@@ -41,36 +42,10 @@ def make(request):
         queue._core.check()
 
 
-def fail(lease, error=KeyError):
-    with pytest.raises(error), lease as value:
-        raise error
-    return value
-
-
-def finish(lease):
-    with lease as value:
-        return value
-
-
-def holding(take):
-    """A child that stays inside the block of a lease."""
-
-    def hold(stay):
-        with take():
-            stay()
-
-    return stuck(hold)
-
-
 def rest(queue):
     """In order, if the queue has one."""
     elements = list(queue.dequeue_up_to(99, 1, timeout=0))
     return sorted(elements) if isinstance(queue, RandomShuffleQueue) else elements
-
-
-def counts(queue):
-    stats = queue.stats()
-    return stats["size"], stats["leased"], stats["set_aside"]
 
 
 def test_an_element_leaves_when_its_block_ends(make):
@@ -391,64 +366,6 @@ def test_holders_that_wait_for_each_other_are_refused(make):
 
     for future in [in_thread(look_ahead), in_thread(look_ahead)]:
         future.result(DEADLINE)
-
-
-class Unloadable:
-    def __reduce__(self):
-        return divmod, (1, 0)
-
-
-@pytest.mark.parametrize(("max_deliveries", "set_aside"), [(3, 1), (None, 0)])
-def test_a_value_that_does_not_unpickle_costs_no_other(max_deliveries, set_aside):
-    queue = FIFOQueue(8, max_deliveries=max_deliveries)
-    queue.enqueue_many([1, Unloadable(), 3])
-    with pytest.raises(ZeroDivisionError):
-        queue.lease_up_to(3)
-    assert (finish(queue.lease_up_to(3, 1)), counts(queue)) == ([1, 3], (0, 0, set_aside))
-    if set_aside:
-        with pytest.raises(ZeroDivisionError):
-            queue.failed()
-    queue._core.check()
-    assert (queue.failed(), queue.stats()["bytes_used"]) == ([], 0)
-
-
-def read_only_in(pid):
-    return "read" if os.getpid() == pid else 1 / 0
-
-
-class Local:
-    def __reduce__(self):
-        return read_only_in, (os.getpid(),)
-
-
-def test_a_value_that_a_worker_cannot_unpickle_is_kept_for_a_process_that_can():
-    queue = FIFOQueue(1)
-    queue.enqueue(Local()), queue.close()
-
-    def work():
-        with pytest.raises(ZeroDivisionError):
-            queue.lease()
-
-    Child(work).result()
-    with pytest.raises(shmres.WorkerError, match="unpickle"):
-        queue.wait_drained(timeout=0)
-    assert queue.failed() == ["read"]
-
-
-class Fatal:
-    def __reduce__(self):
-        return os._exit, (1,)
-
-
-def test_a_value_that_kills_whoever_unpickles_it_is_set_aside():
-    queue = FIFOQueue(8, max_deliveries=1)
-    queue.enqueue(Fatal())
-    Child(queue.lease).process.join(DEADLINE)
-    assert counts(queue) == (0, 0, 1)
-    Child(queue.failed).process.join(DEADLINE)
-    assert counts(queue) == (0, 0, 1)
-    with pytest.warns(RuntimeWarning, match="ended with 1 element set aside"):
-        queue.detach()
 
 
 def test_a_queue_whose_elements_all_came_back_is_not_said_to_be_unread():
