@@ -24,6 +24,8 @@ from shmres.wording import counted
 
 Path = str | os.PathLike[str]
 
+_KEPT_OPEN = 8  # files for each thread, since a shuffle goes back and forth between them
+
 
 class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader")):
     """Reads files of equal-sized records. Each record goes to one caller, in whatever process.
@@ -106,11 +108,12 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         start = arguments.integer(self._label, "start", start, 0, arguments.MAX_BYTES)
         if arguments.integer(self._label, "n", n) == 0:
             return self._no_records(number, start)
-        opened = self._files.borrow("read_at", number)
+        purpose = f"read_at {number % _KEPT_OPEN}"
+        opened = self._files.borrow(purpose, number)
         count = opened.prepare(start, n)
         if count < n and opened.length is None:
             opened.prepare(start + count, 1)  # raises what stopped it
-        self._files.give_back("read_at", number, opened)
+        self._files.give_back(purpose, number, opened)
         if count == 0:
             total = opened.framing.count(opened.length or 0)
             raise OutOfRangeError(

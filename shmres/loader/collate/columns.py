@@ -33,14 +33,16 @@ class Collator:
     def batch(self, parts: list[tuple[Any, Callable[[int], str]]]) -> Columns:
         if not any(len(samples) for samples, _ in parts):
             raise Refusal("Loader: the batch_sampler gave an empty batch; skip those")
-        return self.finish(concatenate([self.columns(*part) for part in parts]))
+        columns = concatenate([self.columns(*part) for part in parts])
+        return self.finish([_own(column) for column in columns])
 
     def finish(self, columns: list[Column]) -> Columns:
         assert self.structure
         if self._pickled[0] is not self.structure:
             self._pickled = self.structure, pickle.dumps(self.structure)
-        padded = pad(self.structure, columns, self._pad_value)
-        return self._pickled[1], [self._style.present(_own(column)) for column in padded]
+        if self._pad_fields:
+            columns = pad(self.structure, columns, self._pad_value)
+        return self._pickled[1], list(map(self._style.present, columns))
 
 
 def _own(column: Column) -> Column:

@@ -14,7 +14,7 @@ from shmres.loader.collate.structure import Column, concatenate, select
 from shmres.loader.config import Config
 from shmres.loader.failures import WorkerLost
 from shmres.loader.meter import WANTED
-from shmres.loader.progress import Progress
+from shmres.loader.progress import Place, Progress
 from shmres.loader.routes.healing import HealingRoute
 from shmres.loader.routes.route import END
 from shmres.loader.shuffle_pool import FED_RUN, MEMBER, NEXT_CUT, STAGE, TAKEN, ShufflePool
@@ -93,8 +93,8 @@ class PooledRoute(HealingRoute):
             count += len(part[0])
         if count == 0 or (count < size and self.config.recipe.drop_last):
             return END
-        delivered, steps = self.place.delivered + count, self.place.steps + 1
-        self.place = self.place._replace(delivered=delivered, steps=steps)
+        place = self.place  # Its `_replace` is slow enough to show in the loader's rate.
+        self.place = Place(place.delivered + count, place.steps + 1, *place[2:])
         return self._collator.finish(concatenate(parts))
 
     def can_go_on(self) -> bool:

@@ -1,6 +1,7 @@
 """A reader's records, by index. The reader's cursor is never moved."""
 
 import base64
+import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -79,10 +80,10 @@ class RecordFiles:
         return self.reader.read_at(*self._locate(index), count)
 
     def pieces(self, shuffle_with: tuple[int, int] | None) -> tuple[Array, Array]:
-        """The first index and the size of each piece of an epoch, in the order to read them."""
+        """An epoch's pieces, in the order to read them: the index and position where each ends."""
         numbers: Sequence[int] = range(len(self._counts))
         if shuffle_with is None:
-            return self._starts[:-1], np.array(self._counts)
+            return self._starts[1:], self._starts[1:]
         if self.is_compressed:  # It can only be read forwards.
             numbers = permutation(len(self._counts), *shuffle_with).tolist()
         spans = [self._starts[number : number + 2] for number in numbers]
@@ -94,22 +95,23 @@ class RecordFiles:
         pieces = np.stack([np.concatenate(starts), np.concatenate(sizes)])
         if not self.is_compressed:
             pieces = pieces[:, permutation(pieces.shape[1], *shuffle_with)]
-        return pieces[0], pieces[1]
+        return pieces[0] + pieces[1], np.cumsum(pieces[1])
 
     def cuts(self, pieces: tuple[Array, Array], positions: range) -> Iterator[Cut]:
-        starts, sizes = pieces
-        ends, position = np.cumsum(sizes), positions.start
+        index_ends, position_ends = (ends.data for ends in pieces)  # which give plain ints
+        position = positions.start
         while position < positions.stop:
             wrapped = position % self.length
-            piece = int(ends.searchsorted(wrapped, "right"))
-            left = int(ends[piece]) - wrapped
+            piece = bisect.bisect(position_ends, wrapped)
+            left = position_ends[piece] - wrapped
             size = min(left, positions.stop - position)
-            yield Cut(position, int(starts[piece] + sizes[piece]) - left, size)
+            yield Cut(position, index_ends[piece] - left, size)
             position += size
 
     def _locate(self, index: int) -> tuple[str, int]:
-        number = int(self._starts.searchsorted(index, "right")) - 1
-        return self.reader.files[number], index - int(self._starts[number])
+        starts = self._starts.data
+        number = bisect.bisect(starts, index) - 1
+        return self.reader.files[number], index - starts[number]
 
 
 class RecordFetcher(Fetcher):
