@@ -34,6 +34,7 @@ HEADLINES = {
     "SharedList, random reads of 1,000,000 (path, label) tuples": "SharedList, random reads",
     "3 KB image and label, one per call": "Shuffle queue, single 3 KB records",
     "224x224x3, batches of 32": "Shuffle queue, batches of images",
+    "Queue, small dicts": "Queue, small dicts",
     "Learn: sample 256, update, capacity 1 M": "ReplayBuffer, sample and update",
     "Lookups, 1 M int64 keys": "HashTable, integer lookups",
     "scatter_add, 4,096 rows of 64 floats": "Variable, scatter_add",
