@@ -65,7 +65,8 @@ class ValueType:
         is_one_value = isinstance(batch, str | bytes | bytearray | Mapping)
         if not is_one_value or isinstance(batch, Resource):  # A table stands for its keys.
             try:
-                return tuple(batch)
+                # Since Python 3.14, only a list refuses an absurd length before filling memory.
+                return tuple(list(batch))  # noqa: C414
             except MemoryError:
                 raise self.out_of_memory("this batch") from None
             except TypeError:
