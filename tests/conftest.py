@@ -25,7 +25,7 @@ os.environ["SHMRES_NAMESPACE"] = f"tests-{uuid.uuid4().hex}"
 # The tests start hundreds of programs. Without these, each would compile shmres and start threads.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-multiprocessing.set_forkserver_preload(["numpy", "pytest"])
+multiprocessing.set_forkserver_preload(["pytest", "shmres.loader"])
 
 # A background job starts with Ctrl-C ignored, and would pass that on to the tests' processes.
 signal.signal(signal.SIGINT, signal.default_int_handler)

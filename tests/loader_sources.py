@@ -1,6 +1,7 @@
 """Sources for the loader's tests, in a module that spawned workers can import."""
 
 import contextlib
+import ctypes
 import os
 import random
 import signal
@@ -72,6 +73,11 @@ def die_at_77(sample):
 
 def fail_at_77(sample):
     return 1 // 0 if sample == 77 else sample
+
+
+def hold_the_gil(_):
+    print(os.getpid(), flush=True)
+    ctypes.PyDLL(None).sleep(1000)
 
 
 def pictures(index):

@@ -5,8 +5,10 @@ import doctest
 import importlib
 import inspect
 import io
+import multiprocessing
 import re
 import runpy
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -26,6 +28,7 @@ EXAMPLES = [
     for page, text in PAGES.items()
     for number, source in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
 ]
+FORKS_BY_DEFAULT = multiprocessing.get_all_start_methods()[0] == "fork"
 
 
 def import_torch():
@@ -71,7 +74,15 @@ def test_a_pages_example_runs(source, run_cleanly):
         with pytest.warns(RuntimeWarning) if says_it_warns else contextlib.nullcontext():
             runpy.run_path("example.py", run_name="__main__")
 
-    run_cleanly(run)
+    def run_as_a_program():
+        """A forked child's own children are forked too, whatever Python's default is."""
+        Path("example.py").write_text(source)
+        command = [sys.executable, "-W", "error", "-W", "default::RuntimeWarning", "example.py"]
+        result = subprocess.run(command, input="\n", stderr=subprocess.PIPE, text=True)
+        assert result.returncode == 0, result.stderr
+        assert "RuntimeWarning" in result.stderr if says_it_warns else not result.stderr, result
+
+    run_cleanly(run if FORKS_BY_DEFAULT else run_as_a_program)
 
 
 def check_docstring(cls):

@@ -84,25 +84,27 @@ def test_iterables(buffer, workers):
             len(loader)
 
 
+def nothing(worker, workers):
+    return []
+
+
 @pytest.mark.parametrize("buffer", [None, 10])
 def test_empty_sources(buffer, tmp_path):
     options = {"num_workers": 2, "shuffle": bool(buffer), "shuffle_buffer": buffer}
-    for source in ([], lambda *_: [], number_files(tmp_path, 0)):
+    for source in ([], nothing, number_files(tmp_path, 0)):
         with Loader(source, 4, **options) as loader:
             assert list(loader) == []
 
 
-def rich(index):
-    return {
-        "point": Point(np.full(2, index, "float32"), [index, True]),
-        "name": (f"é{index}", b"\0"),
-    }
+def nested_samples(worker, workers):
+    for n in range(3):
+        yield {"point": Point(np.full(2, n, "float32"), [n, True]), "name": (f"é{n}", b"\0")}
 
 
 @pytest.mark.parametrize("pooled", [False, True])
 def test_nested_samples_keep_their_containers(pooled):
     options = {"shuffle": True, "shuffle_buffer": 8} if pooled else {}
-    with Loader(lambda worker, _: map(rich, range(3)), 3, num_workers=1, **options) as loader:
+    with Loader(nested_samples, 3, num_workers=1, **options) as loader:
         (batch,) = loader
     numbers, flags = batch["point"].y
     assert (type(batch["point"]), type(batch["name"]), flags.dtype) == (Point, tuple, bool)
@@ -112,11 +114,12 @@ def test_nested_samples_keep_their_containers(pooled):
     assert batch["name"][1].tolist() == [b"\0"] * 3
 
 
+def sentences(worker, workers):
+    return ({"ids": list(range(1, n + 1)), "n": n} for n in (2, 0, 3))
+
+
 @pytest.mark.parametrize("pooled", [False, True])
 def test_padding(pooled):
-    def sentences(*_):
-        return ({"ids": list(range(1, n + 1)), "n": n} for n in (2, 0, 3))
-
     options = {"shuffle": True, "shuffle_buffer": 8} if pooled else {}
     with Loader(
         sentences,
@@ -134,7 +137,7 @@ def test_padding(pooled):
 
 @pytest.mark.parametrize(("workers", "batch_size"), [(0, 4), (2, 4), (8, 1)])
 def test_a_sample_of_another_shape_is_named(workers, batch_size):
-    source = Numbers(8, lambda index: {"x": np.zeros(3 if index == 6 else 2)})
+    source = [{"x": np.zeros(3 if index == 6 else 2)} for index in range(8)]
     message = r"sample 6 has .*\(3,\) at \['x'\].*\(2,\).*pad_fields"
     with pytest.raises(InvalidArgumentError, match=message):
         list(Loader(source, batch_size, num_workers=workers))
@@ -194,20 +197,26 @@ def test_set_epoch_leaves_the_epoch_under_way_alone():
     assert (len(flat(loader)), loader.epoch) == (9, 8)
 
 
+def numbers_and_keys(records):
+    return {"n": as_numbers(records), "key": records.keys}
+
+
+def double_and_shorten(sample):
+    return sample["n"] * 2, sample["key"][-7:]
+
+
+def first_row(records):
+    return records.values[:1]
+
+
 def test_both_transforms_and_the_cursor_stays(tmp_path):
     reader = number_files(tmp_path, 10)
-    loader = Loader(
-        reader,
-        10,
-        num_workers=1,
-        records_transform=lambda records: {"n": as_numbers(records), "key": records.keys},
-        transform=lambda sample: (sample["n"] * 2, sample["key"][-7:]),
-    )
-    ((doubled, keys),) = loader
+    transforms = {"records_transform": numbers_and_keys, "transform": double_and_shorten}
+    ((doubled, keys),) = Loader(reader, 10, num_workers=1, **transforms)
     assert (doubled.tolist(), keys[4]) == (list(range(0, 20, 2)), "1.bin:0")
     assert reader.num_records_produced() == 0
     with pytest.raises(InvalidArgumentError, match="1 rows for 4 records"):
-        list(Loader(reader, 4, num_workers=1, records_transform=lambda records: records.values[:1]))
+        list(Loader(reader, 4, num_workers=1, records_transform=first_row))
 
 
 def test_compressed_files(tmp_path):

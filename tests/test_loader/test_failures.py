@@ -1,8 +1,8 @@
 """Workers that die or raise, and trainers that do."""
 
-import contextlib
 import dataclasses
 import itertools
+import multiprocessing
 import os
 import random
 import signal
@@ -19,7 +19,7 @@ from loader_sources import (
     slowly,
     strided,
 )
-from support import DEADLINE, FORK, Child, hang, script, segment_paths, until
+from support import DEADLINE, FORK, TESTS, Child, hang, script, segment_paths, until
 
 import shmres
 from shmres import DeadlineExceededError, Loader, WorkerError
@@ -35,6 +35,11 @@ def is_running(pid):
         return False
 
 
+def until_known_dead(pid):
+    """The news of a fork server's child comes through the server, a little after the death."""
+    until(lambda: pid not in [child.pid for child in multiprocessing.active_children()])
+
+
 @pytest.mark.parametrize("transform", [None, slowly])
 @pytest.mark.parametrize("route", ROUTES)
 def test_twenty_epochs_with_a_kill_in_each_deliver_every_sample_once(route, transform, tmp_path):
@@ -48,8 +53,7 @@ def test_twenty_epochs_with_a_kill_in_each_deliver_every_sample_once(route, tran
                 if step == moment:
                     os.kill(victim := chance.choice(loader.stats()["worker_pids"]), signal.SIGKILL)
             assert sorted(numbers) == list(range(1500))
-            with contextlib.suppress(ChildProcessError):  # The loader may have collected it.
-                os.waitid(os.P_PID, victim, os.WEXITED | os.WNOWAIT)
+            until_known_dead(victim)
         iter(loader)
         assert loader.stats()["workers_replaced"] == 20
 
@@ -82,9 +86,13 @@ def test_a_dead_worker_of_an_iterable_is_an_error(buffer):
         list(Loader(strided, 8, num_workers=2, transform=die_at_77, **options))
 
 
+def hang_at(sample):
+    hang()
+
+
 def test_timeout():
     with pytest.raises(DeadlineExceededError):
-        list(Loader([1], 1, num_workers=1, transform=lambda _: hang(), timeout=0.1))
+        list(Loader([1], 1, num_workers=1, transform=hang_at, timeout=0.1))
 
 
 TRAINER = """
@@ -131,13 +139,10 @@ def test_no_worker_and_no_segment_outlives_the_trainer(number, send):
 
 def test_a_worker_that_holds_the_gil_does_not_outlive_its_trainer():
     source = """
-        import ctypes, os
-        def hold_the_gil(_):
-            print(os.getpid(), flush=True)
-            ctypes.PyDLL(None).sleep(1000)
+        from loader_sources import hold_the_gil
         list(shmres.Loader([1], 1, num_workers=1, transform=hold_the_gil))
         """
-    with subprocess.Popen(script(source), stdout=subprocess.PIPE) as trainer:
+    with subprocess.Popen(script(source), stdout=subprocess.PIPE, cwd=TESTS) as trainer:
         worker = int(trainer.stdout.readline())
         trainer.kill()
     until(lambda: not is_running(worker))

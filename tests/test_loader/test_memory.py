@@ -13,6 +13,7 @@ from loader_sources import Numbers, arena_files, bytes_in, numbers_loader, pictu
 from support import FORK, TESTS, Child, run_script, run_with_small_shm, segment_paths, until
 
 from shmres import Loader
+from shmres.loader.collate.stacking import stack_arrays
 
 BATCH_BYTES = 4 * 40_000
 
@@ -77,9 +78,12 @@ def test_dropping_a_kept_epoch_frees_it_while_the_workers_are_idle(memory):
         assert all(map(is_right, loader))
 
 
+def shrinking(index):
+    return np.zeros(int(70_000 * 1.02 ** (200 - index)), "uint8")
+
+
 def test_blocks_that_no_longer_fit_are_given_back(memory):
-    sizes = Numbers(200, lambda n: np.zeros(int(70_000 * 1.02 ** (200 - n)), "uint8"))
-    with Loader(sizes, 1, num_workers=1, collate_fn=np.stack) as loader:
+    with Loader(Numbers(200, shrinking), 1, num_workers=1, collate_fn=np.stack) as loader:
         assert sum(batch.nbytes for batch in loader) > 100e6
         assert memory()() < 10 * 80_000
 
@@ -103,18 +107,18 @@ def test_a_python_without_memfd_create_will_do(monkeypatch):
     assert all(map(is_right, list(picture_loader(40))))
 
 
+class WipesItsLastBatch:
+    last = None
+
+    def __call__(self, samples):
+        if self.last is not None:
+            self.last[...] = 0
+        self.last = stack_arrays([image for image, _ in samples])
+        return self.last, np.array([label for _, label in samples])
+
+
 def test_a_worker_that_changes_an_array_it_has_kept_changes_no_batch():
-    last = []
-
-    def collate(samples):
-        from shmres.loader.collate.stacking import stack_arrays
-
-        for array in last:
-            array[...] = 0
-        last[:] = [stack_arrays([image for image, _ in samples])]
-        return last[0], np.array([label for _, label in samples])
-
-    assert all(map(is_right, list(picture_loader(40, collate_fn=collate))))
+    assert all(map(is_right, list(picture_loader(40, collate_fn=WipesItsLastBatch()))))
 
 
 def test_a_forked_child_keeps_its_batch_and_neither_sees_the_others_writes(memory):
@@ -146,7 +150,7 @@ def test_closing_frees_all_while_a_loader_that_was_forked_later_lives(route, mem
     first = picture_loader() if route == "dataset" else numbers_loader(route, tmp_path, 9000, 2000)
     next(iter(first))
     used, before = memory(), {path.name for path in segment_paths()}
-    with picture_loader(num_workers=1) as later:
+    with picture_loader(num_workers=1, multiprocessing_context="fork") as later:
         next(iter(later))
         first.close()
         maps = Path(f"/proc/{later.stats()['worker_pids'][0]}/maps").read_text()
@@ -173,10 +177,10 @@ def test_a_closed_spawn_loader_over_a_reader_leaves_nothing(tmp_path):
 def test_10_000_batches_can_be_kept_with_few_descriptors_and_torch_is_not_imported():
     run_script(
         """
-        import resource, sys
+        import functools, resource, sys
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        rows = np.broadcast_to(np.arange(10_000)[:, None], (10_000, 8200))
-        kept = list(shmres.Loader(rows, 1, num_workers=2))
+        row = functools.partial(np.full, 8200)
+        kept = list(shmres.Loader(range(10_000), 1, num_workers=2, transform=row))
         assert [batch[0, -1] for batch in kept] == list(range(10_000))
         assert "torch" not in sys.modules
         """
@@ -185,7 +189,10 @@ def test_10_000_batches_can_be_kept_with_few_descriptors_and_torch_is_not_import
 
 def test_128_workers_start_in_a_dev_shm_of_64_mb():
     source = """
-        with shmres.Loader(np.zeros((512, 10_000)), 1, num_workers=128) as loader:
+        import functools, multiprocessing
+        multiprocessing.set_forkserver_preload(["shmres.loader"])  # or each would import it
+        row = functools.partial(np.full, 10_000)
+        with shmres.Loader(range(512), 1, num_workers=128, transform=row) as loader:
             assert (len(list(loader)), len(loader.stats()["worker_pids"])) == (512, 128)
         """
     run_with_small_shm(source, megabytes=64)

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import json
+import operator
 import os
 import pickle
 import re
@@ -11,14 +12,15 @@ import subprocess
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 from loader_sources import Numbers, die_at_77, fail_at_77, flat, strided
-from support import FORK, Child, hang, in_thread, run_script
+from support import DEADLINE, FORK, Child, hang, in_thread, run_script
 
 import shmres
-from shmres import Loader, WorkerError
+from shmres import Event, Loader, WorkerError
 from shmres.loader.cpus import available_cpus
 from shmres.loader.permutation import permutation
 
@@ -41,12 +43,13 @@ def local_error():
     return Local("a local class")
 
 
-def raised(make):
-    def fail(_):
-        raise make()
+def fail(make, sample):
+    raise make()
 
+
+def raised(make):
     with pytest.raises(WorkerError) as caught:
-        list(Loader([0], 1, num_workers=1, transform=fail))
+        list(Loader([0], 1, num_workers=1, transform=partial(fail, make)))
     assert re.search(r"(?s)process 0 on sample 0\b.*in fail", str(caught.value))
     return caught.value
 
@@ -54,10 +57,10 @@ def raised(make):
 @pytest.mark.parametrize(
     ("make", "kind"),
     [
-        (lambda: KeyError("a"), KeyError),
-        (lambda: UnicodeDecodeError("ascii", b"\xff", 0, 1, "bad"), UnicodeDecodeError),
-        (lambda: Fussy("f", code=3), Fussy),
-        (lambda: ExceptionGroup("several", [ValueError()]), ExceptionGroup),
+        (partial(KeyError, "a"), KeyError),
+        (partial(UnicodeDecodeError, "ascii", b"\xff", 0, 1, "bad"), UnicodeDecodeError),
+        (partial(Fussy, "f", code=3), Fussy),
+        (partial(ExceptionGroup, "several", [ValueError()]), ExceptionGroup),
         (local_error, LookupError),
     ],
 )
@@ -71,7 +74,7 @@ def test_some_are_only_worker_errors(kind):
 
 
 def test_an_error_keeps_its_fields_and_pickles():
-    error = raised(lambda: FileNotFoundError(errno.ENOENT, "gone", "a.jpg"))
+    error = raised(partial(FileNotFoundError, errno.ENOENT, "gone", "a.jpg"))
     assert (error.errno, error.filename) == (errno.ENOENT, "a.jpg")
     copy = pickle.loads(pickle.dumps(error))
     assert (isinstance(copy, FileNotFoundError), str(copy)) == (True, str(error))
@@ -88,42 +91,55 @@ def test_the_epoch_goes_on_after_an_error_which_a_state_tries_again(workers):
     assert (next(batches)[0], loader.state_dict()["delivered"]) == (80, [90])
 
 
+def unpicklable_at_0(samples):
+    return samples[0] or (lambda: 0)
+
+
 def test_a_batch_that_does_not_pickle_is_an_error_of_its_own():
-    loader = Loader([0, 1], 1, num_workers=1, collate_fn=lambda xs: xs[0] or (lambda: 0))
+    loader = Loader([0, 1], 1, num_workers=1, collate_fn=unpicklable_at_0)
     batches = iter(loader)
     with pytest.raises(WorkerError, match=r"pickle|local object"):
         next(batches)
     assert list(batches) == [1]
 
 
+class HeldUp(Numbers):
+    """One sample waits for `go`, unless a worker has come to it before."""
+
+    def __init__(self, length, at):
+        super().__init__(length)
+        self.at, self.is_reached, self.go = at, Event(), Event()
+
+    def __getitem__(self, index):
+        if index == self.at and not self.is_reached.is_set():
+            self.is_reached.set()
+            self.go.wait()
+        return index
+
+
 def test_a_timeout_names_the_worker_and_the_sample_and_can_be_outwaited():
-    go = FORK.Event()
-    source = Numbers(8, lambda n: n if n != 6 else go.wait() * 6)
+    source = HeldUp(8, at=6)
     batches = iter(loader := Loader(source, 4, num_workers=2, timeout=1))
+    assert source.is_reached.wait(DEADLINE)
     next(batches)
     with pytest.raises(shmres.DeadlineExceededError, match=r"worker 1 .* on sample 6"):
         next(batches)
-    go.set()
+    source.go.set()
     assert flat(batches) == [4, 5, 6, 7]
     loader.close()
 
 
 def test_a_worker_that_is_stuck_in_an_abandoned_epoch_does_not_hold_up_the_next():
-    is_stuck = FORK.Event()
-
-    def sample(number):
-        if number == 1 and not is_stuck.is_set():
-            is_stuck.set(), hang()
-        return number
-
-    with Loader(Numbers(3, sample), 1, num_workers=1) as loader:
-        next(iter(loader)), is_stuck.wait()
+    source = HeldUp(3, at=1)
+    with Loader(source, 1, num_workers=1) as loader:
+        next(iter(loader))
+        assert source.is_reached.wait(DEADLINE)
         assert flat(loader) == [0, 1, 2]
 
 
 def test_an_epoch_goes_on_after_ctrl_c_in_a_wait():
-    go = FORK.Event()
-    batches = iter(loader := Loader(Numbers(4, lambda n: go.wait() * n), 2, num_workers=1))
+    source = HeldUp(4, at=0)
+    batches = iter(loader := Loader(source, 2, num_workers=1))
 
     def interrupt():
         while loader.stats()["wait_seconds"] < waited + 0.05:
@@ -134,30 +150,29 @@ def test_an_epoch_goes_on_after_ctrl_c_in_a_wait():
     in_thread(interrupt)
     with pytest.raises(KeyboardInterrupt):
         next(batches)
-    go.set()
+    source.go.set()
     assert flat(batches) == [0, 1, 2, 3]
+
+
+def die_once(has_died, sample):
+    if sample == 77 and not has_died.is_set():
+        has_died.set(), die_at_77(sample)
+    return sample
 
 
 @pytest.mark.filterwarnings("ignore:.*another takes over")
 def test_a_stream_that_repeats_heals_if_it_is_said_to():
-    has_died = FORK.Event()
-
-    def die_once(sample):
-        if sample == 77 and not has_died.is_set():
-            has_died.set(), die_at_77(sample)
-        return sample
-
-    healed = flat(Loader(strided, 8, num_workers=2, transform=die_once, replay=True))
+    transform = partial(die_once, has_died := Event())
+    healed = flat(Loader(strided, 8, num_workers=2, transform=transform, replay=True))
     assert (has_died.is_set(), healed) == (True, flat(Loader(strided, 8, num_workers=2)))
 
 
 def test_batches_out_of_order_resume_without_repeats():
-    go = FORK.Event()
-    source = Numbers(40, lambda n: n if n else go.wait() * 0)
+    source = HeldUp(40, at=0)
     first = Loader(source, 2, num_workers=2, in_order=False)
     head = flat(itertools.islice(first, 6))
     state = first.state_dict()
-    go.set()
+    source.go.set()
     assert 0 not in head
     for workers in (0, 3):
         second = Loader(source, 2, num_workers=workers)
@@ -165,25 +180,27 @@ def test_batches_out_of_order_resume_without_repeats():
         assert sorted(head + flat(second)) == list(range(40))
 
 
-def test_set_epoch_reaches_the_dataset_in_workers_that_last():
-    class Told(Numbers):
-        def set_epoch(self, epoch):
-            self.make = lambda n: 10 * epoch + n
+class Told(Numbers):
+    def set_epoch(self, epoch):
+        self.make = partial(operator.add, 10 * epoch)
 
+
+def test_set_epoch_reaches_the_dataset_in_workers_that_last():
     with Loader(Told(2), 1, num_workers=2) as loader:
         assert flat(loader) == [0, 1]
         loader.set_epoch(3)
         assert flat(loader) == flat(loader) == [30, 31]
 
 
-def test_workers_may_start_processes_and_end_them():
-    def with_a_child(number):
-        child = FORK.Process(target=hang)
-        child.start()
-        while child.is_alive():
-            child.terminate(), child.join(0.01)
-        return number + child.exitcode
+def with_a_child(number):
+    child = FORK.Process(target=hang)  # Only a fork inherits the worker's signal handlers.
+    child.start()
+    while child.is_alive():
+        child.terminate(), child.join(0.01)
+    return number + child.exitcode
 
+
+def test_workers_may_start_processes_and_end_them():
     assert flat(Loader([20], 1, num_workers=1, transform=with_a_child)) == [20 - signal.SIGTERM]
 
 
@@ -273,15 +290,17 @@ def top(*options):
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
+def work(is_slow, number):
+    time.sleep(0.02 * is_slow)
+    return number
+
+
 @pytest.mark.parametrize("slower", ["loader", "trainer"])
 def test_top_shows_which_side_is_the_bottleneck(slower):
-    def work(side):
-        time.sleep(0.02 * (side == slower))
-
-    source = Numbers(10**6, lambda n: work("loader") or n)
+    source = Numbers(10**6, partial(work, slower == "loader"))
     with Loader(source, 1, num_workers=2) as loader, top("--json") as plain, top() as table:
-        for _ in loader:
-            work("trainer")
+        for batch in loader:
+            work(slower == "trainer", batch)
             if None not in (plain.poll(), table.poll()):
                 break
         (line,) = [one for one in json.load(plain.stdout) if one["kind"] == "Loader"]
@@ -322,10 +341,10 @@ def test_ctrl_c_as_a_batch_is_unpickled_loses_nothing(in_order):
 
 
 def test_closing_from_another_thread_ends_the_wait():
-    is_busy = FORK.Event()
-    loader = Loader(Numbers(4, lambda _: is_busy.set() or hang()), 1, num_workers=1, timeout=60)
+    source = HeldUp(4, at=0)
+    loader = Loader(source, 1, num_workers=1, timeout=60)
     waiting = in_thread(next, iter(loader))
-    assert is_busy.wait(30)
+    assert source.is_reached.wait(DEADLINE)
     loader.close()
     with pytest.raises(shmres.FailedPreconditionError, match="close"):
         waiting.result()

@@ -25,6 +25,7 @@ def interrupted(call, number):
     def trace(frame, event, _):
         nonlocal left
         if event == "call":
+            frame.f_trace = trace  # Python 3.14 heeds the next line only after this.
             frame.f_trace_opcodes = frame.f_code.co_filename.endswith(WATCHED)
         elif event == "opcode" and (left := left - 1) == -1:
             raise KeyboardInterrupt
