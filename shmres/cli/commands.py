@@ -24,13 +24,13 @@ from shmres.cli.listing_views import details_table, listings_table
 from shmres.cli.output import console, plain, progress_bar, show, show_json
 from shmres.cli.run import run
 from shmres.cli.top import frame, watch
-from shmres.errors import AlreadyExistsError, NotFoundError, ShmresError
+from shmres.errors import AlreadyExistsError, ShmresError
 from shmres.kinds import attach
 from shmres.store import directory
 from shmres.store.access import kind_of
-from shmres.store.identity import Identity, resolve_container
-from shmres.store.line import counted
+from shmres.store.identity import resolve_container
 from shmres.store.segment_file import destroy_name
+from shmres.wording import counted
 
 Command = Callable[..., None]
 
@@ -105,7 +105,7 @@ def ls(container: str | None, as_json: bool) -> None:
 @json_option
 def inspect(name: str, container: str | None, as_json: bool) -> None:
     """Show a resource's attributes, stats and processes."""
-    listing = inventory.find(Identity.existing(container or "", name))
+    listing = inventory.find(inventory.identify(container, name))
     if as_json:
         show_json(listing.as_json())
     else:
@@ -150,7 +150,7 @@ def top(container: str | None, interval: float, count: int | None, as_json: bool
 def rm(names: tuple[str, ...], container: str | None, timeout: float, as_json: bool) -> None:
     """Destroy resources. Processes that use them get NotFoundError."""
     # All are found first, so that a misspelt name removes nothing.
-    files = [inventory.open_file(Identity.existing(container or "", name)) for name in set(names)]
+    files = list(map(inventory.open_file, {inventory.identify(container, name) for name in names}))
     for file in files:
         destroy_name(file, deadline_after(timeout, file.segment.label))
     _report_removal(len(files), "resource", as_json)
@@ -195,22 +195,18 @@ def save(
             f"{path!r} exists and is not a checkpoint, so nothing was saved; give another path, "
             f"or pass --force to replace it"
         )
-    container = resolve_container(container or "")
-    names = names or inventory.names_with_data(container)
-    if not names:
-        raise NotFoundError(
-            f"container {container!r} has no live resources to save; see `shmres ls`"
-        )
-    for name in names:
-        inventory.open_file(Identity.existing(container, name))  # for its hint, if there is none
-    resources = [attach(name, container=container) for name in names]
+    identities = [inventory.identify(container, name) for name in names]
+    for identity in identities:
+        inventory.open_file(identity)  # for its hint, if there is none
+    identities = identities or inventory.all_with_data(resolve_container(container or ""))
+    resources = [attach(identity.name, container=identity.container) for identity in identities]
     with progress_bar("Saving") as meter:
         save_metered(path, resources, timeout, meter)
     size = os.path.getsize(path)
     if as_json:
         show_json({"path": path, "bytes": size, "resources": _identities(resources)})
     else:
-        show(plain(f"Saved {counted(len(names), 'resource')} to {path} ({decimal(size)})."))
+        show(plain(f"Saved {counted(len(resources), 'resource')} to {path} ({decimal(size)})."))
 
 
 @main.command()

@@ -16,9 +16,10 @@ from shmres.cli.inventory import survey
 from shmres.cli.output import plain
 from shmres.store.cgroups import cgroup_folders
 from shmres.store.identity import DIRECTORY
-from shmres.store.line import counted
+from shmres.wording import counted
 
-_SMALL = 256 << 20
+_SMALL = 256 << 20  # Scripts count on the exit code to catch Docker's default.
+_ENOUGH_FOR_A_LOADER = 64_000_000
 _NEARLY = 0.9
 _UNLIMITED = 2**62
 _FIRST_REGULAR_UID = 1000  # RemoveIPC spares root and system users
@@ -60,7 +61,11 @@ def findings_table(findings: list[Finding]) -> Table:
 
 def _size(total: int) -> Finding:
     summary = f"{DIRECTORY} holds {decimal(total) if total else 'any amount'}"
-    return Finding("size", summary, _ENLARGE if 0 < total < _SMALL else None)
+    if not 0 < total < _SMALL:
+        return Finding("size", summary)
+    if total >= _ENOUGH_FOR_A_LOADER:
+        summary += ", which is enough if you only switch the DataLoader, but little for the rest"
+    return Finding("size", summary, _ENLARGE)
 
 
 def _free_space(total: int, free: int) -> Finding:
@@ -105,12 +110,8 @@ def remove_ipc(root: Path, uid: int) -> Finding:
     settings = configparser.ConfigParser(strict=False, allow_no_value=True, interpolation=None)
     for file in _logind_files(root):
         settings.read_string("[Unnamed]\n" + re.sub(r"(?m)^[ \t]+", "", _read(file)))
-    if (settings.get("Login", "RemoveIPC", fallback="") or "").lower() in (
-        "no",
-        "false",
-        "off",
-        "0",
-    ):
+    setting = settings.get("Login", "RemoveIPC", fallback="") or ""
+    if setting.lower() in ("no", "false", "off", "0"):
         return Finding(check, "it is switched off")
     if any(_is_user(file.name, uid) for file in root.glob("var/lib/systemd/linger/*")):
         return Finding(check, "this user lingers, so logging out removes nothing")

@@ -4,16 +4,20 @@ import collections
 import contextlib
 import dataclasses
 import os
+import re
 from pathlib import Path
 from typing import Any
 
-from shmres.errors import DataLossError, NotFoundError, ShmresError
+from shmres.errors import DataLossError, InvalidArgumentError, NotFoundError, ShmresError
 from shmres.kinds import find_kind
 from shmres.store.attaching import look_at, read_spec
 from shmres.store.identity import DIRECTORY, Identity, file_prefix
 from shmres.store.line import Line, Reading
 from shmres.store.segment_file import SegmentFile, all_files
 from shmres.store.spec import Settings, Spec
+
+_IDENTIFYING_STATS = ("kind", "container", "shared_name", "persist", "bytes")
+_SHORT_PRIVATE_NAME = re.compile(r"(_[0-9a-f]{6,31})(\.\.\.)?")
 
 
 @dataclasses.dataclass
@@ -36,6 +40,10 @@ class Listing:
     problem: str | None = None
     """Why there are no stats."""
 
+    @property
+    def file_name(self) -> str:
+        return Path(self.path).name
+
     def line(self, earlier: "Listing | None" = None, seconds: float = 0) -> Line:
         """What its kind makes of it, with rates if it was also seen `seconds` ago."""
         if not (self.kind and self.stats):
@@ -54,29 +62,57 @@ def survey(container: str | None = None) -> list[Listing]:
     return sorted(chosen, key=lambda listing: (listing.container or "", listing.name or ""))
 
 
-def names_with_data(container: str) -> tuple[str, ...]:
-    """Those of the live resources that a checkpoint can hold."""
-    return tuple(
-        listing.name
+def all_with_data(container: str) -> list[Identity]:
+    """The live resources that a checkpoint can hold. There must be some."""
+    found = [
+        Identity(container, listing.name)
         for listing in survey(container)
         if listing.state == "live"
         and listing.name
         and find_kind(listing.kind or "", f"resource {listing.name!r}").holds_data
-    )
+    ]
+    if not found:
+        raise NotFoundError(
+            f"container {container!r} has no live resources to save; see `shmres ls`"
+        )
+    return found
+
+
+def identify(container: str | None, name: str) -> Identity:
+    """Messages shorten a private name and leave out its container, so that form is looked up."""
+    if short := _SHORT_PRIVATE_NAME.fullmatch(name):
+        found = [
+            Identity(listing.container or "", listing.name)
+            for listing in survey(container)
+            if listing.name and listing.name.startswith(short[1])
+        ]
+        if len(found) > 1:
+            raise InvalidArgumentError(
+                f"{len(found)} names start with {short[1]!r}; give the whole name and its "
+                f"--container, as `shmres ls` shows them"
+            )
+        if found:
+            return found[0]
+    return Identity.existing(container or "", name)
 
 
 def find(identity: Identity) -> Listing:
-    return _describe(open_file(identity), _holders()[identity.file_name])
+    file = open_file(identity)
+    return _describe(file, _holders()[file.name])
 
 
 def open_file(identity: Identity) -> SegmentFile:
+    """A segment whose own name cannot be read goes by that of its file, as it does in `ls`."""
     label = identity.label("resource")
-    try:
+    with contextlib.suppress(FileNotFoundError):
         return SegmentFile(identity.file_name, label, create=False)
-    except FileNotFoundError:
-        elsewhere = [listing.container for listing in survey() if listing.name == identity.name]
-        hint = f"try --container {elsewhere[0]!r}" if elsewhere else "`shmres ls` lists them all"
-        raise NotFoundError(f"there is no {label}; {hint}") from None
+    listings = survey()
+    if any(listing.name is None and listing.file_name == identity.name for listing in listings):
+        with contextlib.suppress(FileNotFoundError):
+            return SegmentFile(identity.name, f"segment {DIRECTORY}/{identity.name}", create=False)
+    elsewhere = [listing.container for listing in listings if listing.name == identity.name]
+    hint = f"try --container {elsewhere[0]!r}" if elsewhere else "`shmres ls` lists them all"
+    raise NotFoundError(f"there is no {label}; {hint}")
 
 
 def _describe(file: SegmentFile, pids: set[int]) -> Listing:
@@ -101,15 +137,12 @@ def _describe(file: SegmentFile, pids: set[int]) -> Listing:
         listing.kind = spec.kind
         kind, spec = read_spec(file)
         stats = look_at(file, kind, spec)
-        listing.stats = {key: value for key, value in stats.items() if key not in _COMMON}
+        listing.stats = {key: stats[key] for key in stats if key not in _IDENTIFYING_STATS}
         listing.attributes = kind.readable(spec.attributes)
     except (ShmresError, ImportError) as error:
         if not (state == "creating" and isinstance(error, DataLossError)):
             listing.problem = str(error)
     return listing
-
-
-_COMMON = ("kind", "container", "shared_name", "persist", "bytes")
 
 
 def _holders() -> dict[str, set[int]]:

@@ -1,7 +1,5 @@
 """Listings as `ls` and `inspect` show them."""
 
-from pathlib import Path
-
 from rich.console import RenderableType
 from rich.filesize import decimal
 from rich.table import Table
@@ -22,7 +20,7 @@ def listings_table(listings: list[Listing]) -> Table:
     rows: list[list[RenderableType]] = [
         [
             plain(listing.container or "?"),
-            plain(listing.name or Path(listing.path).name),
+            plain(listing.name or listing.file_name),
             plain(listing.kind or "?"),
             decimal(listing.bytes),
             plain(listing.line().fill),

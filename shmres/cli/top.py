@@ -13,7 +13,8 @@ from rich.text import Text
 from shmres.cli.inventory import Listing, survey
 from shmres.cli.listing_views import processes
 from shmres.cli.output import figures, fitted_table, plain, words
-from shmres.store.line import NO_BOTTLENECK, Line, counted
+from shmres.store.line import NO_BOTTLENECK, Line
+from shmres.wording import counted
 
 
 class Activity(NamedTuple):

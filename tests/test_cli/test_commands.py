@@ -1,9 +1,11 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -98,6 +100,26 @@ def test_inspect(container):
     assert f"try --container {container!r}" in run("inspect", "t", "-c", "wrong", code=1)
 
 
+def test_a_private_name_can_be_given_as_a_message_shortens_it(tmp_path, container):
+    variable = Variable(1, container=f"not {container}")
+    (short,) = re.findall(r"'(_\w+\.\.\.)'", repr(variable))
+    for name in (short, short.removesuffix("..."), variable.shared_name[:20]):
+        assert data("inspect", name)["name"] == variable.shared_name
+    assert "no resource" in run("inspect", short, "-c", container, code=1)
+    assert "no resource" in run("rm", short[:4], code=1)
+    assert data("save", tmp_path / "f", short)["resources"][0]["name"] == variable.shared_name
+    assert data("rm", short, variable.shared_name[:20]) == {"removed": 1}
+    with pytest.raises(NotFoundError):
+        variable.read()
+
+
+def test_a_short_name_that_fits_two_resources_is_refused(monkeypatch):
+    monkeypatch.setattr(uuid, "uuid4", iter(uuid.UUID(int=n) for n in (1, 2)).__next__)
+    variables = [Variable(1), Variable(2)]
+    assert "2 names start with '_000000'" in run("rm", "_000000...", code=1)
+    assert [variable.read() for variable in variables] == [1, 2]
+
+
 def test_removing(container):
     variables = [Variable(1, shared_name=name, persist=True) for name in "abc"]
     assert "no resource 'misspelt'" in run("rm", "a", "misspelt", code=1)
@@ -112,14 +134,16 @@ def test_removing(container):
     assert run("ls", "-c", container) == "There are no resources.\n"
 
 
-def test_an_unreadable_segment_is_listed_and_can_be_removed():
+@pytest.mark.parametrize("is_name_known", [True, False])
+def test_an_unreadable_segment_is_listed_and_can_be_removed(is_name_known):
     Variable(1, shared_name="v", persist=True).detach()
     with segment_path("v").open("r+b") as file:
         file.seek(256)
         file.write(b"\xc1")
-    assert "damaged" in data("inspect", "v")["problem"]
-    assert "unreadable" in run("ls")
-    run("rm", "v")
+    (row,) = [line.split() for line in run("ls").splitlines() if "unreadable" in line]
+    name = "v" if is_name_known else row[1]
+    assert "damaged" in data("inspect", name)["problem"]
+    run("rm", name)
     assert not segment_path("v").exists()
 
 
@@ -212,8 +236,19 @@ def test_doctor_gives_remedies():
     """)
     findings = {finding["check"]: finding for finding in json.loads(result.stdout)}
     assert "--shm-size" in findings["size"]["remedy"]
+    assert "enough" not in findings["size"]["summary"]
     assert not findings["free space"]["ok"]
     assert findings["stale segments"]["remedy"] == "shmres gc"
+
+
+def test_doctor_flags_dockers_default_and_says_what_it_is_enough_for():
+    source = """
+        import subprocess, sys
+        assert subprocess.call([sys.executable, "-m", "shmres", "doctor", "--json"]) == 1
+    """
+    size = json.loads(run_with_small_shm(source, megabytes=64).stdout)[0]
+    assert "enough if you only switch the DataLoader" in size["summary"]
+    assert "--shm-size" in size["remedy"]
 
 
 def machine(root, files):
