@@ -3,7 +3,6 @@
 import array
 import codecs
 import csv
-import decimal
 import io
 import itertools
 import os
@@ -15,6 +14,7 @@ import numpy as np
 
 from shmres.errors import InvalidArgumentError, NotFoundError
 from shmres.store import arguments
+from shmres.table import text_numbers
 from shmres.values.value_type import ValueType
 from shmres.wording import counted
 
@@ -23,18 +23,12 @@ WHOLE_LINE = -2
 LINE_NUMBER = -1
 """As a key or value index: the number of the line, from `offset`."""
 
-_MOST_DIGITS = 400
-_INTEGER = re.compile(rf"\s*[+-]?\d{{1,{_MOST_DIGITS}}}\s*", re.ASCII)
-_FLOAT = re.compile(
-    r"\s*[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.ASCII | re.IGNORECASE
-)
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # First, since it starts with UTF-16's.
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_DECIMAL_COMMA = re.compile(r"\s*[+-]?[\d.]*\d,[\d,.]+\s*", re.ASCII)
 _QUOTED_CELL_END = re.compile('"[,;]')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -207,6 +201,12 @@ class TextFile:
 
     def column(self, argument: str, kind: ValueType) -> Any:
         """The keys or the values."""
+        try:
+            return self._column(argument, kind)
+        except text_numbers.Misfit as misfit:
+            raise self._refusal(self.where(misfit.entry), misfit.problem) from None
+
+    def _column(self, argument: str, kind: ValueType) -> Any:
         index, dtype = self._indexes[argument], kind.dtype
         if kind.shape or not (kind.is_blob or dtype.kind in "iuf"):
             raise kind.refusal(f"only text and single numbers can come from file {self._path!r}")
@@ -216,7 +216,8 @@ class TextFile:
                     f"{argument}=LINE_NUMBER gives integers from file {self._path!r}, not "
                     f"{kind.type_name}"
                 )
-            return self._integers(range(self._offset, self._offset + len(self._lines)), kind)
+            numbers = range(self._offset, self._offset + len(self._lines))
+            return text_numbers.as_array(numbers, dtype)
         fields = self._lines if index == WHOLE_LINE else self._fields(argument, index)
         if kind.type_name == "bytes":
             return [field.encode("utf-8", "surrogateescape") for field in fields]
@@ -226,7 +227,7 @@ class TextFile:
                     self.where(entry),
                     "has bytes that are not valid text; save the file as UTF-8, or give encoding=",
                 )
-        return fields if kind.is_blob else self._numbers_in(fields, kind)
+        return fields if kind.is_blob else text_numbers.parse(fields, dtype)
 
     def _fields(self, argument: str, index: int) -> list[str]:
         fields = []
@@ -243,54 +244,6 @@ class TextFile:
                 )
             fields.append(columns[index])
         return fields
-
-    def _numbers_in(self, fields: list[str], kind: ValueType) -> Any:
-        if kind.dtype.kind != "f":
-            integers = [
-                int(field) if _INTEGER.fullmatch(field) else self._whole_number(entry, field)
-                for entry, field in enumerate(fields)
-            ]
-            return self._integers(integers, kind)
-        for entry, field in enumerate(fields):
-            if not _FLOAT.fullmatch(field):
-                raise self._misfit(entry, field, "a number")
-        with np.errstate(over="ignore"):  # Overflow gives infinity, as in TensorFlow.
-            return np.fromiter(map(float, fields), np.float64).astype(kind.dtype)
-
-    def _whole_number(self, entry: int, field: str) -> int:
-        """An integer written as a float. A float would round it, so it is read as a decimal."""
-        exact = decimal.Context(_MOST_DIGITS, Emax=_MOST_DIGITS, traps=[], flags=[])
-        number = exact.create_decimal(field.strip() if _FLOAT.fullmatch(field) else "nan")
-        is_exact = number.is_finite() and not exact.flags[decimal.Inexact]
-        if not is_exact or number != exact.to_integral_value(number):
-            raise self._misfit(entry, field, "an integer")
-        _, digits, exponent = number.as_tuple()
-        if len(digits) > 1 and int(exponent) > 0:  # as a spreadsheet shortens a long id
-            raise self._refusal(
-                self.where(entry),
-                f"has {field[:80]!r}, which may have been rounded; save it with all its digits",
-            )
-        return int(number)
-
-    def _misfit(self, entry: int, field: str, wanted: str) -> InvalidArgumentError:
-        hint = ""
-        if _DECIMAL_COMMA.fullmatch(field[:80]):
-            hint = "; write numbers without commas, with a point before any decimals"
-        elif entry == 0 and not _FLOAT.fullmatch(field):
-            hint = "; if it is a header, pass skip_lines="
-        return self._refusal(self.where(entry), f"has {field[:80]!r}, not {wanted}{hint}")
-
-    def _integers(self, numbers: Iterable[int], kind: ValueType) -> Any:
-        try:
-            return np.fromiter(numbers, kind.dtype)
-        except OverflowError:
-            limits = np.iinfo(kind.dtype)
-            entry, number = next(
-                pair for pair in enumerate(numbers) if not limits.min <= pair[1] <= limits.max
-            )
-            raise self._refusal(
-                self.where(entry), f"gives {number}, which does not fit {kind.dtype}"
-            ) from None
 
     def _line(self, number: int) -> str:
         return f"line {number} of {self._path!r}"

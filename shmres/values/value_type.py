@@ -10,7 +10,7 @@ from shmres.errors import DataLossError, InvalidArgumentError, OutOfMemoryError
 from shmres.store import arguments
 from shmres.store.arguments import Shape
 from shmres.store.resource import Resource
-from shmres.values import dtypes
+from shmres.values import blobs, dtypes
 from shmres.values.convert import Array, convert
 
 
@@ -51,14 +51,14 @@ class ValueType:
 
     def encode(self, value: Any) -> bytes:
         try:
-            return dtypes.encode(self.type_name, value)
+            return blobs.encode(self.type_name, value)
         except MemoryError:
             raise self.out_of_memory("this value") from None
         except ValueError as error:
             raise self.refusal(f"{error}; {self.way_out}" if self.way_out else str(error)) from None
 
     def decode(self, data: bytes) -> Any:
-        return dtypes.decode(self.type_name, data)
+        return blobs.decode(self.type_name, data)
 
     def rows(self, batch: Any) -> tuple[Any, ...]:
         """The values in a batch, if they vary in size."""
