@@ -7,14 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import checkpoint_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import lease_scenarios  # noqa: F401 (It adds to SCENARIOS.)
 import pytest
-import queue_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import sync_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-from scenarios import FURTHER, SCENARIOS
+from all_scenarios import FURTHER, SCENARIOS
 
 import shmres
 

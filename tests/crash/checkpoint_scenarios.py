@@ -4,8 +4,11 @@ import contextlib
 import os
 from functools import partial
 
+from name_scenarios import MAKERS, value_named
 from queue_scenarios import HELD, Numbers
-from scenarios import MAKERS, ROWS, Case, entries, scenario, value_named
+from scenarios import Case, scenario
+from table_scenarios import entries
+from variable_scenarios import ROWS
 
 import shmres
 from shmres import MutableHashTable, Variable

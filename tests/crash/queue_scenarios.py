@@ -10,7 +10,8 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from scenarios import PATIENCE, PERSISTENT, Case, failing, scenario
+from name_scenarios import PERSISTENT
+from scenarios import PATIENCE, Case, failing, scenario
 
 import shmres
 from shmres import FIFOQueue, RandomShuffleQueue

@@ -15,13 +15,7 @@ import traceback
 import warnings
 from pathlib import Path
 
-import checkpoint_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import dataset_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import lease_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import queue_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import replay_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-import sync_scenarios  # noqa: F401 (It adds to SCENARIOS.)
-from scenarios import SCENARIOS
+from all_scenarios import SCENARIOS
 
 import shmres
 from shmres.store.segment_file import all_files

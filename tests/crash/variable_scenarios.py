@@ -1,0 +1,80 @@
+"""What a kill may leave of each call on a variable."""
+
+import concurrent.futures
+import itertools
+import time
+from functools import partial
+
+import numpy as np
+from scenarios import PATIENCE, Case, scenario
+
+from shmres import Variable
+
+ROWS = [[0, 1], [2, 3], [4, 5]]
+CHANGES = {
+    "assign": (lambda v: v.assign([[9, 9]] * 3), [[9, 9]] * 3),
+    "reshape": (lambda v: v.assign([[9, 9]] * 300), [[9, 9]] * 300),
+    "assign_add": (lambda v: v.assign_add(ROWS), [[0, 2], [4, 6], [8, 10]]),
+    "scatter_add": (lambda v: v.scatter_add([2, 0, 2], 1), [[1, 2], [2, 3], [6, 7]]),
+    "gather": (lambda v: v.gather([1]), None),
+    "read": (lambda v: v.read(), None),
+    "unlocked_view": (lambda v: v.unlocked_view(), None),
+    "disable_copy_on_read": (lambda v: v.disable_copy_on_read(), None),
+}
+
+
+STORES_NOTHING = [("read", "pinned")]
+VARIANTS = itertools.product(CHANGES, ["unread", "pinned", "copying"])
+
+
+@scenario(*(variant for variant in VARIANTS if variant not in STORES_NOTHING))
+def variable(call, mode):
+    variable, (change, after) = Variable(ROWS, shape=(None, 2)), CHANGES[call]
+    variable.assign(ROWS)
+    held = np.array(ROWS)
+    if mode == "pinned":  # as a snapshot of a large value would
+        held = variable._last_layout.views(variable._core.pin(0))[0]
+    if mode == "copying":
+        variable.scatter_add([0], 0)
+    version = variable.version
+
+    def observe():
+        value, seen = variable.snapshot(timeout=PATIENCE)
+        state = seen - version, value.tolist()
+        del value
+        variable.scatter_add([0], 1), variable.disable_copy_on_read()
+        variable.assign(ROWS), variable.assign(ROWS)
+        variable._core.check()
+        assert variable.read().tolist() == held.tolist() == ROWS
+        assert sum(buffer["pinned"] for buffer in variable.stats()["buffers"]) == (mode == "pinned")
+        return state
+
+    outcomes = [(0, ROWS)] + ([(1, after)] if after else [])
+    return Case(partial(change, variable), observe, outcomes, variable._core.check)
+
+
+@scenario()
+def waking_a_reader():
+    variable, pool = Variable(0), concurrent.futures.ThreadPoolExecutor(1)
+    waiting = pool.submit(variable.wait_newer, 1, timeout=5 * PATIENCE)
+    time.sleep(0.005)
+
+    def observe():
+        if variable.version == 1:
+            variable.assign(2)
+        pool.shutdown()
+        return int(waiting.result().value)
+
+    return Case(partial(variable.assign, 1), observe, [2, 1], variable._core.check)
+
+
+@scenario()
+def first_value():
+    variable = Variable()
+
+    def observe():
+        state = variable.read().tolist() if variable.is_initialized() else None
+        variable.assign(ROWS), variable._core.check()
+        return state
+
+    return Case(partial(variable.assign, ROWS), observe, [None, ROWS], variable._core.check)
