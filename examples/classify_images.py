@@ -8,9 +8,8 @@ Kill one of its workers while it runs: another takes over, and no image is lost 
 import argparse
 from pathlib import Path
 
-import numpy as np
 import torch
-from mnist_files import CLASSES, SIDE, open_split
+from mnist_files import CLASSES, SIDE, open_split, read_all
 from torch import nn
 from tqdm import tqdm
 
@@ -19,7 +18,7 @@ from shmres.torch import DataLoader
 
 class Images(torch.utils.data.Dataset):
     def __init__(self, folder: Path, split: str, flips: bool = False):
-        images, labels = map(all_records, open_split(folder, split))
+        images, labels = map(read_all, open_split(folder, split))
         self.images, self.labels = images.reshape(-1, 1, SIDE, SIDE), labels[:, 0]
         self.flips = flips
 
@@ -31,10 +30,6 @@ class Images(torch.utils.data.Dataset):
         if self.flips and torch.rand(()) < 0.5:
             image = image.flip(-1)
         return image, int(self.labels[index])
-
-
-def all_records(reader):
-    return np.concatenate([records.values for records in reader.batches(10_000)])
 
 
 def small_network():

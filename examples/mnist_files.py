@@ -21,6 +21,10 @@ def open_split(folder: Path, split: str):
     )
 
 
+def read_all(reader):
+    return np.concatenate([records.values for records in reader.batches(10_000)])
+
+
 def with_labels(labels, records):
     """A batch of images, with the labels that have the same numbers in their own file."""
     found = labels.read_at(labels.files[0], records.start, len(records))

@@ -11,7 +11,7 @@ from pathlib import Path
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
-from mnist_files import CLASSES, PIXELS, open_split, with_labels, write_synthetic
+from mnist_files import CLASSES, PIXELS, open_split, read_all, with_labels, write_synthetic
 from tqdm import tqdm
 
 import shmres
@@ -83,10 +83,6 @@ def train(folder, workers, epochs):
             speed = progress.n / (time.perf_counter() - start)
         accuracy = np.mean(model.predict(test_images) == test_labels[:, 0])
         print(f"epoch {epoch}: {speed:,.0f} records/s, test accuracy {accuracy:.1%}")
-
-
-def read_all(reader):
-    return np.concatenate([records.values for records in reader.batches(10_000)])
 
 
 def main():
