@@ -78,7 +78,7 @@ class OutOfRangeError(ShmresError):
 
 
 class CancelledError(ShmresError):
-    """The queue was closed, and takes no more elements.
+    """The queue or the replay buffer was closed, and takes no more.
 
     >>> queue = shmres.FIFOQueue(8)
     >>> queue.close()

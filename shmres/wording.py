@@ -8,6 +8,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def naming(words: str, pids: list[int]) -> str:
+    """As in "held by pids 7, 9". It is empty if there are none."""
     if not (pids := sorted(set(pids))):
         return ""
     shown = ", ".join(map(str, pids[:_MOST_PIDS_SHOWN]))
