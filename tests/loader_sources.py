@@ -26,6 +26,30 @@ class Numbers:
         return self.make(index)
 
 
+class Counting:
+    """A worker's share of the numbers, as an iterator with states."""
+
+    END = 2000
+
+    def __init__(self, worker, workers):
+        self.upcoming, self.step = worker, workers
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if (number := self.upcoming) >= self.END:
+            raise StopIteration
+        self.upcoming += self.step
+        return number
+
+    def state_dict(self):
+        return {"upcoming": self.upcoming}
+
+    def load_state_dict(self, state):
+        self.upcoming = state["upcoming"]
+
+
 def number_files(folder, length, files=3):
     """A reader whose records are their own indices."""
     paths = [folder / f"{number}.bin" for number in range(files)]

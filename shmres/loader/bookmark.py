@@ -96,7 +96,9 @@ class Bookmark(NamedTuple):
 
 
 def is_stateful(part: object) -> bool:
-    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+    """A class has its instances' methods, but no state."""
+    has_methods = hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+    return has_methods and not isinstance(part, type)
 
 
 def take_snapshot(whole: Any, iterator: Any = None) -> bytes | None:

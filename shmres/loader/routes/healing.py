@@ -9,6 +9,7 @@ from shmres.loader.config import Config
 from shmres.loader.failures import WorkerLost
 from shmres.loader.progress import Progress
 from shmres.loader.routes.route import Route
+from shmres.loader.workers.worker import WHILE_STARTING
 from shmres.loader.workers.worker_pool import Task, WorkerPool
 
 _FATAL_KILLS = 3  # on one sample in one epoch
@@ -29,6 +30,7 @@ class HealingRoute(Route):
     def _receive(self, timeout: float) -> Task | None:
         if task := self.pool.receive(timeout):
             self._quiet_since = time.monotonic()
+            self._kills.pop((task.slot, WHILE_STARTING), None)  # So a worker can start.
         while self.pool.dead:
             self._heal(self.pool.dead.popleft())
         return task

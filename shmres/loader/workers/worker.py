@@ -30,6 +30,7 @@ from shmres.store.handle import ResourceHandle
 
 STOPPED = -1
 """In place of the run that the trainer wants."""
+WHILE_STARTING = " while starting"
 
 _LEFT_TO_THE_TRAINER = (signal.SIGINT, signal.SIGTERM)
 
@@ -83,7 +84,7 @@ def _heed_signals() -> None:
 def sample_in_hand(recipe: Recipe, in_hand: int, keys: Any) -> str:
     """For the end of a sentence about a worker."""
     if in_hand == STARTING:
-        return " while starting"
+        return WHILE_STARTING
     source = recipe.source
     on = " on the batch that starts with" if recipe.batch_getter() else " on"
     if in_hand <= UNNUMBERED:
