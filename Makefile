@@ -36,7 +36,7 @@ $(TEST_VENV)/frameworks: $(TEST_VENV)/ready
 	touch $@
 
 soak: $(TEST_VENV)/ready
-	$(TEST_VENV)/bin/python tests/soak.py --kills $(KILLS) $(if $(SEED),--seed $(SEED))
+	cd tests && ../$(TEST_VENV)/bin/python -m soak --kills $(KILLS) $(if $(SEED),--seed $(SEED))
 
 sanitize:
 	.ci/sanitize $(PYTHON)

@@ -1,20 +1,13 @@
-"""Kills and stops workers at random while they load every kind of resource.
+"""What the soak's workers do to each kind of resource, and what must be true afterwards.
 
-A ledger in memory of its own records what each worker had done. It must show no call that took over
-two seconds, nothing torn or doubled, nothing lost but a victim's last call, and no leak.
+A load has `roles`, generators that each run in a worker and yield after every call, and `verify`.
 """
 
-import argparse
 import contextlib
-import gc
 import itertools
-import os
 import random
-import signal
 import threading
 import time
-import traceback
-import uuid
 import zlib
 from functools import partial
 from pathlib import Path
@@ -23,9 +16,7 @@ import numpy as np
 from support import ledger
 
 import shmres
-from shmres.store.segment_file import all_files
 
-LONGEST_CALL, LONGEST_STOP = 2.0, 0.5
 BATCH, IDS = 5, 2**29  # of each producer; the ledger's untouched pages cost nothing
 
 
@@ -40,7 +31,7 @@ def number_in(data):
 
 
 class QueueLoad:
-    """Two producers and two consumers. Each role is a generator that yields after every call."""
+    """Two producers and two consumers."""
 
     def __init__(self, queue, size_of):
         self.queue, self.size_of = queue, size_of
@@ -350,27 +341,69 @@ class CacheLoad:
         return f"{stats['hits']:,} hits, {stats['misses']:,} misses; values can fill {share:.0%}"
 
 
-class ListLoad:
+class BuiltOnceLoad:
     """Two processes open one name over and over, so whoever comes first builds it anew."""
 
-    def __init__(self):
-        self.opened = ledger(2)
+    def __init__(self, open_with):
+        self.open_with, self.opened = open_with, ledger(2)
         self.roles = [self.open(0), self.open(1)]
 
-    def items(self):
-        return (record(number, number % 50) for number in range(2000))
-
     def open(self, place):
+        items = [record(number, number % 50) for number in range(2000)]
         while True:
-            with shmres.SharedList(self.items, shared_name="list") as items:
-                assert items == list(self.items()), "a list is torn"
+            assert self.open_with(items) == items, "it is torn"
             self.opened[place] += 1
             yield
 
     def verify(self):
-        with shmres.SharedList([1], shared_name="list") as items:
-            assert items == [1], "a list has outlived its processes"
+        assert self.open_with([b"new"]) == [b"new"], "it has outlived its processes"
         return f"opened {self.opened.sum():,} times"
+
+
+def open_list(items):
+    with shmres.SharedList(lambda: iter(items), shared_name="list") as shared:
+        return list(shared)
+
+
+def open_table(items):
+    keys = np.arange(len(items))
+    with shmres.HashTable(int, bytes, shared_name="table") as table:
+        table.initialize_once(lambda: (keys, items))
+        return table.lookup(keys, b"").tolist()
+
+
+class ReaderLoad:
+    """Three processes read through one cursor, and whoever finds the end goes back to the start."""
+
+    FILES, RECORDS, SIZE = 3, 1000, 52
+
+    def __init__(self):
+        for file in range(self.FILES):
+            numbers = range(file * self.RECORDS, (file + 1) * self.RECORDS)
+            Path(str(file)).write_bytes(b"".join(record(n, self.SIZE) for n in numbers))
+        files = [str(file) for file in range(self.FILES)]
+        self.reader, self.read = shmres.FixedLengthRecordReader(files, 12 + self.SIZE), ledger(3)
+        self.roles = [self.go_round(place) for place in range(3)]
+
+    def numbers_in(self, records):
+        numbers = [number_in(row.tobytes()) for row in records.values]
+        first = int(records.file) * self.RECORDS + records.start
+        assert numbers == list(range(first, first + len(numbers))), "records are misnamed"
+        return numbers
+
+    def go_round(self, place):
+        while True:
+            try:
+                self.read[place] += len(self.numbers_in(self.reader.read_up_to(BATCH)))
+            except shmres.OutOfRangeError:
+                self.reader.reset()
+            yield
+
+    def verify(self):
+        produced = self.reader.num_records_produced()
+        rest = [n for records in self.reader.batches(BATCH) for n in self.numbers_in(records)]
+        assert rest == list(range(produced, self.FILES * self.RECORDS)), "the cursor is torn"
+        return f"{self.read.sum():,} records read"
 
 
 class LockLoad:
@@ -436,116 +469,26 @@ class BarrierLoad:
         return f"{self.count.value:,} waits"
 
 
-class Worker:
-    def __init__(self, role):
-        self.role, self.times = role, ledger(2, dtype="float64")  # its call's start; the longest
-        self.start()
-
-    def start(self):
-        self.times[0], supervisor = time.monotonic(), os.getpid()
-        self.pid = os.fork()
-        if self.pid == 0:
-            try:
-                for _ in self.role:
-                    self.note_call()
-                    if os.getppid() != supervisor:
-                        break
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
-
-    def note_call(self):
-        now = time.monotonic()
-        self.times[:] = now, max(self.times[1], now - self.times[0])
-
-    def kill(self):
-        os.kill(self.pid, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        self.pid = None
-        self.note_call()
-        assert status == -signal.SIGKILL, f"a worker ended by itself, with {status}"
+def queue_of_bytes(kind, *sizes, width):
+    return kind(*sizes, dtypes="u1", shapes=(width,), on_worker_error="continue")
 
 
-def wait_for_progress(workers):
-    """Every worker finishes a call, so that no hang is ever ended by a later kill."""
-    since = time.monotonic()
-    while waiting := [worker for worker in workers if worker.times[0] < since]:
-        assert time.monotonic() - since < LONGEST_CALL, f"{waiting[0].role.__qualname__} hangs"
-        time.sleep(0.001)
-
-
-def torment(workers, kills, chance):
-    stops = 0
-    for kill in range(1, kills + 1):
-        time.sleep(chance.random() / 200)
-        victim, frozen = chance.sample(workers, 2)
-        if is_stopping := chance.random() < 0.04:
-            os.kill(frozen.pid, signal.SIGSTOP)
-        victim.kill(), victim.start()
-        if is_stopping:
-            time.sleep(chance.random() * LONGEST_STOP)
-            os.kill(frozen.pid, signal.SIGCONT)
-            stops += 1
-        if is_stopping or kill % 5 == 0:
-            wait_for_progress(workers)
-        if kill % 1000 == 0:
-            print(f"{kill:,} kills", flush=True)
-    return stops
-
-
-def soak(kills, seed):
-    options = {"dtypes": "u1", "on_worker_error": "continue"}
-    loads = {
-        "shuffle queue": QueueLoad(
-            shmres.RandomShuffleQueue(60, 10, shapes=(None,), **options), lambda n: n * 37 % 12_000
-        ),
-        "FIFO queue": QueueLoad(shmres.FIFOQueue(40, shapes=(64,), **options), lambda _: 52),
-        "Queue": StandardQueueLoad(shmres.Queue(40)),
-        "leases": TaskLoad(shmres.RandomShuffleQueue(40, 5, bytes, max_deliveries=2)),
-        "JoinableQueue": TaskLoad(shmres.JoinableQueue(40)),
-        "table": TableLoad(shmres.MutableHashTable(str, bytes), str),
-        "variable": VariableLoad(shmres.Variable()),
-        "replay of small steps": ReplayLoad(52),
-        "replay of large steps": ReplayLoad(12_000),
-        "cache": CacheLoad(shmres.Cache(CacheLoad.MAX_BYTES)),
-        "list": ListLoad(),
-        "lock and semaphore": LockLoad(),
-        "barrier, event and counter": BarrierLoad(),
-    }
-    workers = [Worker(role) for load in loads.values() for role in load.roles]
-    try:
-        stops = torment(workers, kills, random.Random(seed))
-    finally:
-        for worker in workers:
-            if worker.pid:
-                os.kill(worker.pid, signal.SIGSTOP)
-        for worker in workers:
-            if worker.pid:
-                worker.kill()
-    longest = max(worker.times[1] for worker in workers)
-    assert longest < LONGEST_CALL, f"a call took {longest:.2f} s"
-    for name, load in loads.items():
-        print(f"{name}: {load.verify()}")
-    print(f"{kills:,} kills and {stops:,} stops; the longest call took {longest:.2f} s")
-
-
-def held_by_this_process():
-    gc.collect()
-    mappings = Path("/proc/self/maps").read_text().count("/dev/shm/shmres-")
-    return len(os.listdir("/proc/self/fd")), mappings
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=10_000)
-    parser.add_argument("--seed", type=int, default=0, help="of the victims and the pauses")
-    parser.add_argument("--longest-call", type=float, default=LONGEST_CALL, help="in seconds")
-    arguments = parser.parse_args()
-    LONGEST_CALL = arguments.longest_call
-    os.environ["SHMRES_CONTAINER"] = container = f"soak-{uuid.uuid4().hex}"
-    before = held_by_this_process()
-    soak(arguments.kills, arguments.seed)
-    assert held_by_this_process() == before, "a descriptor or a mapping has leaked"
-    specs = [file.segment.read_spec() or b"" for file in all_files()]
-    assert not any(container.encode() in spec for spec in specs), "a segment is left"
+RESOURCE_LOADS = {
+    "shuffle queue": lambda: QueueLoad(
+        queue_of_bytes(shmres.RandomShuffleQueue, 60, 10, width=None), lambda n: n * 37 % 12_000
+    ),
+    "FIFO queue": lambda: QueueLoad(queue_of_bytes(shmres.FIFOQueue, 40, width=64), lambda _: 52),
+    "Queue": lambda: StandardQueueLoad(shmres.Queue(40)),
+    "leases": lambda: TaskLoad(shmres.RandomShuffleQueue(40, 5, bytes, max_deliveries=2)),
+    "JoinableQueue": lambda: TaskLoad(shmres.JoinableQueue(40)),
+    "reader": ReaderLoad,
+    "static table": partial(BuiltOnceLoad, open_table),
+    "mutable table": lambda: TableLoad(shmres.MutableHashTable(str, bytes), str),
+    "variable": lambda: VariableLoad(shmres.Variable()),
+    "replay of small steps": partial(ReplayLoad, 52),
+    "replay of large steps": partial(ReplayLoad, 12_000),
+    "cache": lambda: CacheLoad(shmres.Cache(CacheLoad.MAX_BYTES)),
+    "list": partial(BuiltOnceLoad, open_list),
+    "lock and semaphore": LockLoad,
+    "barrier, event and counter": BarrierLoad,
+}
