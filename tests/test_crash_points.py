@@ -19,16 +19,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-@pytest.fixture(scope="session")
-def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("crash") / "crash_points.so"
-    source = TESTS / "crash/crash_points.c"
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", path, "-ldl"], check=True)
-    return path
-
-
 @pytest.fixture
-def walk(library, tmp_path):
+def walk(c_library, tmp_path):
+    library = c_library("crash/crash_points.c")
+
     def walk(*arguments, **environment):
         # A string instruction would trap once for each byte.
         tunables = f"glibc.cpu.x86_rep_movsb_threshold={2**30}"
@@ -150,7 +144,8 @@ def test_a_broken_repair_is_caught(fault, walk, tmp_path):
     assert source.count(right) == 1
     (copy / "shmres/_core" / name).write_text(source.replace(right, wrong))
     build = [sys.executable, TESTS.parent / "setup.py", "build_ext", "--inplace"]
-    subprocess.run(build, cwd=copy, check=True, capture_output=True)
+    quickly = os.environ | {"CFLAGS": "-O0"}
+    subprocess.run(build, cwd=copy, env=quickly, check=True, capture_output=True)
     result = walk(*arguments, PYTHONPATH=copy)
     assert result.returncode == 1
     assert "Killed at point" in result.stderr
