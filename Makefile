@@ -1,6 +1,8 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
+PYTHONS ?= python3.11 python3.12 python3.13 python3.14
 KILLS ?= 10000
+PROOFS ?= slow
 # Tests spend much of their time waiting for other processes, so one more than the cores.
 JOBS ?= $(shell expr $$(nproc) + 1)
 # With EXTRA=lint, which has PyTorch too, one build serves the tests, the demo and the linters.
@@ -23,7 +25,7 @@ test: $(TEST_VENV)/ready
 # The slow tests: kills inside repair, repairs broken on purpose, sizes past 4 GiB, and the models,
 # which need spin.
 prove: $(TEST_VENV)/ready
-	$(PYTEST) -m slow
+	$(PYTEST) -m "$(PROOFS)"
 
 # Lightning, Accelerate and transformers, added to the tests' environment. It needs Fashion-MNIST.
 frameworks: $(TEST_VENV)/frameworks
@@ -53,10 +55,10 @@ lint: .venv-lint/ready
 	mypy --strict
 
 dist:
-	.ci/dist $(PYTHON)
+	.ci/dist $(PYTHONS)
 
-matrix:
-	.ci/matrix
+matrix: dist
+	JOBS=$(JOBS) .ci/matrix $(PYTHONS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python benchmarks/run_all.py

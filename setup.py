@@ -26,23 +26,21 @@ extensions = [
     for source in sorted(CORE.glob("*/*.pyx"))
 ]
 
+DIRECTIVES = {
+    "language_level": 3,
+    "infer_types": True,
+    # Code under a lock must never need the GIL, as these checks would to raise.
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "auto_pickle": False,
+    # The GIL guards each process's own state, so importing the core turns it on.
+    "freethreading_compatible": False,
+}
+
 if __name__ == "__main__":  # Cython's workers may import this file.
-    setup(
-        ext_modules=cythonize(
-            extensions,
-            build_dir="build",
-            nthreads=os.cpu_count(),
-            compiler_directives={
-                "language_level": 3,
-                "infer_types": True,
-                # Code under a lock must never need the GIL, as these checks would to raise.
-                "boundscheck": False,
-                "wraparound": False,
-                "cdivision": True,
-                "auto_pickle": False,
-                # The GIL guards each process's own state, so importing the core turns it on.
-                "freethreading_compatible": False,
-            },
-        ),
-        options={"build_ext": {"parallel": os.cpu_count()}},
-    )
+    if sys.argv[1:2] not in (["egg_info"], ["dist_info"], ["sdist"]):  # These need no C.
+        extensions = cythonize(
+            extensions, build_dir="build", nthreads=os.cpu_count(), compiler_directives=DIRECTIVES
+        )
+    setup(ext_modules=extensions, options={"build_ext": {"parallel": os.cpu_count()}})
