@@ -38,6 +38,16 @@ def split(rows):
     return rows[:, 1:], rows[:, 0]
 
 
+class SplitByTheTrainer:
+    """Batches of whole records, each split into two views as it arrives."""
+
+    def __init__(self, paths, loader, **settings):
+        self.loader = loader(paths, **settings)
+
+    def __iter__(self):
+        return map(split, self.loader)
+
+
 class Samples:
     """One sample for each call, after `work` seconds of CPU time."""
 
@@ -57,6 +67,11 @@ class Samples:
         return row[1:], int(row[0])
 
 
+class WholeRecords(Samples):
+    def __getitem__(self, index):
+        return self.files[index // RECORDS][index % RECORDS]
+
+
 class Gathered(Samples):
     """One batch for each call, which is the quickest way to use a memmap."""
 
@@ -66,14 +81,14 @@ class Gathered(Samples):
         bounds = files.searchsorted(range(FILES + 1))
         for file, start, end in zip(self.files, bounds, bounds[1:], strict=False):
             file.take(rows[start:end], axis=0, out=batch[start:end], mode="clip")
-        return split(batch)
+        return batch
 
     def __iter__(self):
         order = np.random.permutation(len(self))
         return (self[order[start : start + BATCH]] for start in range(0, len(self), BATCH))
 
 
-def shmres_reader(paths, pool=POOL):
+def shmres_reader(paths, pool=POOL, **options):
     from shmres.torch import DataLoader
 
     return DataLoader(
@@ -81,21 +96,25 @@ def shmres_reader(paths, pool=POOL):
         BATCH,
         shuffle=True,
         shuffle_buffer=pool,
-        records_transform=lambda records: split(records.values),
         num_workers=2,
         persistent_workers=True,
         multiprocessing_context="fork",
+        **options,
     )
 
 
-def per_sample(paths, library, work=0.0, **options):
+def split_by_the_workers(paths, pool=POOL):
+    return shmres_reader(paths, pool, records_transform=lambda records: split(records.values))
+
+
+def per_sample(paths, library, work=0.0, dataset=Samples, **options):
     import torch.utils.data
 
     import shmres.torch
 
     make = (shmres.torch if library == "shmres" else torch.utils.data).DataLoader
     options |= {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
-    return make(Samples(paths, work), BATCH, shuffle=True, **options)
+    return make(dataset(paths, work), BATCH, shuffle=True, **options)
 
 
 def torch_gathered(paths, prefetch_factor):
@@ -130,6 +149,7 @@ def memory_over_epochs(paths):
     figures = []
     for name, loader in [
         ("reader", shmres_reader(paths)),
+        ("pool", split_by_the_workers(paths)),
         ("dataset", per_sample(paths, "shmres")),
     ]:
         sizes = []
@@ -150,22 +170,35 @@ def torch_per_sample(**settings):
     return [peer(per_sample, library="torch", prefetch_factor=n, **settings) for n in (2, 8)]
 
 
+def whole(loader, **settings):
+    return partial(SplitByTheTrainer, loader=loader, **settings)
+
+
+def from_a_reader(work, contender):
+    """The peers send whole records too, which saves torch a second block of shared memory."""
+    by_the_record = whole(per_sample, library="torch", dataset=WholeRecords)
+    return Comparison(
+        work,
+        partial(throughput, contender),
+        {
+            "DataLoader, a sample per call": [
+                peer(by_the_record, prefetch_factor=n) for n in (2, 8)
+            ],
+            "DataLoader, a batch per call": [
+                peer(whole(torch_gathered), prefetch_factor=n) for n in (2, 8)
+            ],
+            "tf.data": [peer(tensorflow)],
+            "one process gathering from memmaps": [peer(whole(Gathered))],
+        },
+        tenfold=partial(throughput, contender, files=10 * FILES, pool=10 * POOL),
+    )
+
+
 SUITE = Suite(
     "loader",
     [
-        Comparison(
-            "Loader, reader source, pool of 10,000",
-            partial(throughput, shmres_reader),
-            {
-                "DataLoader, a sample per call": torch_per_sample(),
-                "DataLoader, a batch per call": [
-                    peer(torch_gathered, prefetch_factor=n) for n in (2, 8)
-                ],
-                "tf.data": [peer(tensorflow)],
-                "one process gathering from memmaps": [peer(Gathered)],
-            },
-            tenfold=partial(throughput, shmres_reader, files=10 * FILES, pool=10 * POOL),
-        ),
+        from_a_reader("Loader, reader source, no transform", whole(shmres_reader)),
+        from_a_reader("Loader, reader source, pool of 10,000", split_by_the_workers),
         Comparison(
             "Loader, map-style dataset",
             partial(throughput, per_sample, library="shmres"),

@@ -52,7 +52,7 @@ class Config:
     """Gives the function that pins a batch, once told whether its thread is there just for that."""
 
     def check(self) -> None:
-        _ = self.pool_size, self.remainder
+        _ = self.shuffle_size, self.remainder
 
     @property
     def source(self) -> Source:
@@ -78,8 +78,8 @@ class Config:
 
     @property
     def marked_positions(self) -> range:
-        """Those of this node, if its pool keeps marks."""
-        if self.is_stream or not self.pool_size or self.length is None:
+        """Those of this node, if a state has marks for them."""
+        if self.is_stream or not self.shuffle_size or self.length is None:
             return range(0)
         return self.ranks.share(self.length, self.remainder, self.ranks.local)
 
@@ -103,8 +103,21 @@ class Config:
         return (left[start : start + size] for start in range(0, end, size))
 
     @functools.cached_property
+    def gathers(self) -> bool:
+        """Whether positions are shuffled in place of samples, since nothing needs to see those."""
+        recipe, source = self.recipe, self.source
+        is_raw = isinstance(source, RecordFiles) and source.suits_gathering
+        is_untouched = not (recipe.transform or recipe.records_transform)
+        return is_raw and is_untouched and self.workers > 0 and self.shuffle_size > 0
+
+    @property
     def pool_size(self) -> int:
-        """0 if the order is fixed."""
+        """0 if there is no pool."""
+        return 0 if self.gathers else self.shuffle_size
+
+    @functools.cached_property
+    def shuffle_size(self) -> int:
+        """What `shuffle_buffer` comes to. 0 if the source is not shuffled that way."""
         source, deterministic, shuffle = self.source, self.recipe.deterministic, self.shuffle
         if deterministic and (
             self.is_stream or (isinstance(source, RecordFiles) and source.is_compressed and shuffle)

@@ -270,7 +270,8 @@ class Engine:
     def agree(self, config: Config) -> None:
         """On the first rank's seed, and on a name for each node's pool that no other job has."""
         ranks = config.ranks
-        if self._has_agreed or not (len(ranks) > 1 or config.pool_size):
+        lacks_pool = config.pool_size and not self._shared  # A change of workers may call for one.
+        if not (lacks_pool or (len(ranks) > 1 and not self._has_agreed)):
             return
         settings = {
             "length": config.length,
@@ -278,6 +279,7 @@ class Engine:
             "num_workers": config.workers,
             "shuffle": config.shuffle,
             "remainder": config.remainder,
+            "has a pool": config.pool_size > 0,
         }
         name = resolve_container(""), f"loader {uuid.uuid4().hex}"
         everyone = ranks.gather((settings, self.seed, name))

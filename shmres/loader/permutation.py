@@ -13,9 +13,9 @@ class Permutation:
 
     def __init__(self, length: int, seed: int, epoch: int) -> None:
         # RandomState's stream is frozen, so a saved state means the same under any later numpy.
-        generator = np.random.RandomState([seed % 2**32, seed >> 32, epoch])
         self._bits = np.random.MT19937(0)
-        self._bits.state = generator.get_state(legacy=False)  # type: ignore[assignment]
+        generator = np.random.RandomState(self._bits)
+        generator.seed([seed % 2**32, seed >> 32, epoch])
         self._filled, self._unsettled = 0, length - 1
         self.order: Array = np.empty(length, np.uint32)
         if length >= 2**32:

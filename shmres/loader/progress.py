@@ -1,6 +1,7 @@
 """How far one rank has got in an epoch."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shmres.loader.bookmark import Bookmark
@@ -58,6 +59,8 @@ class Progress:
 
     # A pool's.
     marks: Array | None = None
+    marked_counts: Sequence[int] = ()
+    """What each rank had delivered, if the marks were loaded."""
     in_hand: tuple[Array, ...] = ()
     """Positions that are marked, but that `next()` has not returned yet."""
     last_given: tuple[Array, ...] = ()

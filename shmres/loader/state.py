@@ -13,6 +13,7 @@ import numpy as np
 from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.loader.bookmark import Bookmark, opened, sealed
 from shmres.loader.config import Config
+from shmres.loader.gathering import Gathering
 from shmres.loader.progress import Place, Progress, SamplerPlace
 from shmres.loader.sources import RecordFiles
 from shmres.values.convert import Array
@@ -55,8 +56,11 @@ def to_state(
         report = own.epoch, own.place.delivered, own.in_hand, _to_part(own, own.place)
         epochs, delivered, in_hand, parts = zip(*ranks.gather(report), strict=True)
     packed = ""
-    if own.marks is not None and ranks.rank == ranks.local.start:
-        marks = own.marks.copy()
+    marks = own.marks if ranks.rank == ranks.local.start else None
+    if config.gathers and any(delivered) and ranks.rank == ranks.local.start:
+        marks = Gathering(config, own, seed).marks(delivered)
+    if marks is not None:
+        marks = marks.copy()
         for rank in ranks.local:
             for positions in in_hand[rank]:
                 marks[positions] = 0
@@ -85,7 +89,7 @@ def from_state(config: Config, state: Any) -> Loaded:
         if config.sampling is None and not config.is_stream:
             if progress.place.delivered > len(config.share):
                 raise ValueError("it counts more samples than an epoch has")
-            progress.marks = _marks(config, state)
+            progress.marks, progress.marked_counts = _marks(config, state), [*state["delivered"]]
         _fit_workers(config, progress, state)
     except InvalidArgumentError:
         raise
@@ -98,7 +102,7 @@ def from_state(config: Config, state: Any) -> Loaded:
 
 def _identity(config: Config) -> dict[str, Any]:
     """What a saved state must agree with."""
-    order = "pooled" if config.pool_size else "permuted" if config.shuffle else "fixed"
+    order = "pooled" if config.shuffle_size else "permuted" if config.shuffle else "fixed"
     identity: dict[str, Any] = {
         "source": config.source.fingerprint(),
         "order": "sampled" if config.sampling else order,

@@ -3,5 +3,6 @@
 from shmres.reader.files import Files
 from shmres.reader.reader import FixedLengthRecordReader, files_of
 from shmres.reader.records import Records
+from shmres.reader.scattered import Gatherer
 
-__all__ = ["Files", "FixedLengthRecordReader", "Records", "files_of"]
+__all__ = ["Files", "FixedLengthRecordReader", "Gatherer", "Records", "files_of"]

@@ -135,7 +135,7 @@ class Files:
         kept: tuple[int, OpenFile] | None = vars(self._open).pop(purpose, None)
         if kept and kept[0] == number:
             return kept[1]
-        file = (self._original(number), self.framing)
+        file = (self.original(number), self.framing)
         encoding = self.encodings[number]
         return CompressedFile(*file, encoding) if encoding else RawFile(*file)
 
@@ -166,7 +166,7 @@ class Files:
         """Raise if a file differs from the `contents()` that were saved with `what`."""
         _check_contents(self.label, self._details, saved, what)
 
-    def _original(self, number: int) -> Original:
+    def original(self, number: int) -> Original:
         if number not in self._originals:
             marks = self._details.get("marks")
             mark = Mark(*marks[number]) if marks else None

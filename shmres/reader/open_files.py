@@ -28,21 +28,21 @@ _WINDOW_BITS = {"GZIP": 16 + zlib.MAX_WBITS, "ZLIB": zlib.MAX_WBITS}
 class OpenFile:
     length: int | None
     """Of the contents, once it is known."""
-    _fd = -1
+    fd = -1
 
     def __init__(self, original: Original, framing: Framing) -> None:
         self.label, self.framing, self._original = original.label, framing, original
         try:
-            self._fd = os.open(original.path, os.O_RDONLY)
+            self.fd = os.open(original.path, os.O_RDONLY)
         except FileNotFoundError:
             raise NotFoundError(
                 f"{self.label} no longer exists; put it back, or create a new reader"
             ) from None
-        self._changed = original.verify(self._fd)
+        self.changed = original.verify(self.fd)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:  # `os` may be gone at exit
-        if self._fd >= 0:
-            close(self._fd)
+        if self.fd >= 0:
+            close(self.fd)
 
     def prepare(self, start: int, wanted: int) -> int:
         """How many of `wanted` records from `start` on can be read.
@@ -56,10 +56,10 @@ class OpenFile:
         raise NotImplementedError
 
     def _read_into(self, array: Bytes, offset: int) -> None:
-        while (changed := read_into(self._fd, array, offset)) != self._changed:
+        while (changed := read_into(self.fd, array, offset)) != self.changed:
             if changed is None:
                 raise DataLossError(f"{self.label} was cut short while it was being read")
-            self._changed = self._original.verify(self._fd)  # It may only have been renamed.
+            self.changed = self._original.verify(self.fd)  # It may only have been renamed.
 
     def warn_of_left_over_bytes(self) -> None:
         length = self.length or 0
@@ -88,7 +88,7 @@ class RawFile(OpenFile):
     def take(self, start: int, count: int) -> Bytes:
         record, header, _, hop = framing = self.framing
         values = empty((count, record), _BYTE)
-        if hop == record and read_into(self._fd, values, header + start * hop) == self._changed:
+        if hop == record and read_into(self.fd, values, header + start * hop) == self.changed:
             return values  # The usual case. The rest also deals with a file that was touched.
         step = max(1, _CHUNK // hop)  # so that the gaps between records cost no memory
         for first in range(0, count, step):

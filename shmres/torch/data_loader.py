@@ -183,9 +183,9 @@ class DataLoader(data.DataLoader[T_co], Loader):
         given = {"seed": seed, "distributed": distributed, "remainder": remainder}
         vars(self).update({name: value for name, value in given.items() if value is not None})
         vars(self).update(chosen.given())
-        has_pool = self._shmres_config().pool_size > 0
-        self._shmres_config().check()
-        if source or has_pool or distributed or deterministic or seed is not None:
+        config = self._shmres_config()
+        config.check()
+        if source or config.shuffle_size or distributed or deterministic or seed is not None:
             self._use_seeded_order()
         if self._shmres_extras.is_unsplit and not isinstance(self.sampler, data.DistributedSampler):
             self._show_sampler(Unsplit(self.sampler))

@@ -273,7 +273,7 @@ class Prepared(data.DataLoader[Any]):
     def _samples_in_last_step(self: Any) -> int:
         """Over all ranks, if `gather_for_metrics` must drop repeated ones after them. Else -1."""
         config = self._shmres_config()
-        is_mixed = config.is_stream or config.pool_size
+        is_mixed = config.is_stream or config.shuffle_size
         if config.remainder != "repeat" or is_mixed or config.recipe.drop_last:
             return -1
         ranks, share = len(config.ranks), len(config.share)

@@ -48,7 +48,8 @@ class LoaderLoad:
         if self.saves[0]:
             loader.load_state_dict(json.loads(self.states[last]))
         for epochs in itertools.count(int(self.epochs[last])):
-            for rows in loader:
+            for batch in loader:
+                rows = batch.view(np.int64)
                 assert (rows == rows[:, :1]).all(), "a sample is torn"
                 np.add.at(seen, rows[:, 0], 1)
                 assert seen.max() == 1, "a sample came twice"
@@ -75,8 +76,12 @@ def load_of(make_source, **options):
     return LoaderLoad(lambda: Loader(make_source(), BATCH, **options))
 
 
-def load_of_files(suffix, encode):
-    rows = np.arange(SAMPLES)[:, None].repeat(16, 1)
+def values_of(records):
+    return records.values
+
+
+def load_of_files(suffix, encode, words=16, records_transform=values_of):
+    rows = np.arange(SAMPLES)[:, None].repeat(words, 1)
     paths = [Path(f"{number}.{suffix}") for number in range(4)]
     for path, part in zip(paths, np.split(rows, len(paths)), strict=True):
         path.write_bytes(encode(part.tobytes()))
@@ -84,7 +89,7 @@ def load_of_files(suffix, encode):
         lambda: FixedLengthRecordReader(paths, rows[0].nbytes),
         shuffle=True,
         shuffle_buffer=200,
-        records_transform=lambda records: records.values.view(rows.dtype),
+        records_transform=records_transform,
     )
 
 
@@ -92,5 +97,6 @@ LOADER_LOADS = {
     "loader of a dataset": lambda: load_of(lambda: Numbers(SAMPLES, sample), shuffle=True),
     "loader of a stream": lambda: load_of(lambda: Counting, transform=sample),
     "loader of raw files": lambda: load_of_files("bin", bytes),
+    "loader of gathered records": lambda: load_of_files("wide", bytes, 64, None),
     "loader of compressed files": lambda: load_of_files("gz", gzip.compress),
 }

@@ -38,6 +38,7 @@ class OrderedRoute(HealingRoute):
         self._noted: set[int] = set()
         self._step, self._early = self.place.steps, set(progress.early)
         self._has_ordered = False
+        self._in_order = config.in_order or config.gathers  # whose marks follow from a count
 
     def start(self) -> None:
         pool = self.pool
@@ -99,14 +100,14 @@ class OrderedRoute(HealingRoute):
             self._passed[step] = order[1:]
 
     def _next_order(self) -> Order | None:
-        """The sampler's errors leave the batches that are under way, as in torch."""
-        self._is_whole = True
+        """A sampler's errors leave the batches that are under way, as in torch."""
+        self._is_whole = self.config.sampling is not None
         order = self._orders.next()
         self._is_whole = False
         return order
 
     def _wait_for_one(self) -> _Due:
-        if self.config.in_order:
+        if self._in_order:
             due = next(iter(self._due.values()))
             while due.task.parcel is None:
                 self._take_in(due.task.slot)
@@ -118,7 +119,7 @@ class OrderedRoute(HealingRoute):
     def _take_in(self, awaited: int | None = None) -> None:
         if self._receive(WATCH_INTERVAL) is None:
             self._check_workers(awaited)
-        elif not self.config.in_order:
+        elif not self._in_order:
             self.pool.watch()
 
     def _note_beginning(self, slot: int) -> None:

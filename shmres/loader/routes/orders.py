@@ -12,6 +12,7 @@ import numpy as np
 from shmres.loader import generators
 from shmres.loader.bookmark import is_stateful, load_part, opened, take_snapshot
 from shmres.loader.config import Config, Sampling
+from shmres.loader.gathering import Gathering
 from shmres.loader.permutation import Permutation
 from shmres.loader.progress import Progress, SamplerPlace
 from shmres.loader.sources import RecordFiles
@@ -30,8 +31,10 @@ class SeededOrders:
     def __init__(self, config: Config, progress: Progress, seed: int) -> None:
         self._source, self._length = config.source, config.length or 0
         self._spans = None if config.is_stream else config.spans(progress.place.delivered)
-        self._files = self._shuffled = None
-        if isinstance(config.source, RecordFiles) and not config.recipe.deterministic:
+        self._files = self._shuffled = self._gathered = None
+        if config.gathers:
+            self._gathered = Gathering(config, progress, seed).keys()
+        elif isinstance(config.source, RecordFiles) and not config.recipe.deterministic:
             self._files = config.source.pieces(None)
         elif config.shuffle and self._spans:
             self._shuffled = Permutation(self._length, seed, progress.epoch)
@@ -51,8 +54,10 @@ class SeededOrders:
             return _OF_A_STREAM
         if (span := next(self._spans, None)) is None:
             return None
-        keys: list[Any]
-        if isinstance(self._source, RecordFiles) and self._files:
+        keys: Any
+        if self._gathered:
+            keys = next(self._gathered)
+        elif isinstance(self._source, RecordFiles) and self._files:
             keys = [(cut.index, cut.size) for cut in self._source.cuts(self._files, span)]
         else:
             positions = np.arange(span.start, span.stop) % self._length

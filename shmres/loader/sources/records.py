@@ -2,6 +2,7 @@
 
 import base64
 import bisect
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,23 @@ import numpy as np
 from shmres._core.loader.samples import Stopwatch
 from shmres.kinds import attach
 from shmres.loader.bookmark import Reply
+from shmres.loader.collate.columns import Columns
+from shmres.loader.collate.stacking import empty
 from shmres.loader.collate.structure import Column, first_row, row_counts, rows_of
 from shmres.loader.failures import Refusal
 from shmres.loader.permutation import permutation
 from shmres.loader.recipe import Recipe, Seat
 from shmres.loader.sources.fetcher import Fetcher, Part
-from shmres.reader import FixedLengthRecordReader, Records, files_of
+from shmres.reader import FixedLengthRecordReader, Gatherer, Records, files_of
 from shmres.values.convert import Array
+
+# Gathering pays within these. Each worker keeps every file open, with 2 MB of page tables for each
+# GB, and short records cost a pool less than their positions would cost here.
+_MOST_GATHERED_FILES = 128
+_MOST_GATHERED_BYTES = 16 << 30
+_SHORTEST_GATHERED = 512
+
+_BYTE = np.dtype(np.uint8)
 
 
 class Cut(NamedTuple):
@@ -40,6 +51,12 @@ class RecordFiles:
         # Large enough to read quickly, and small enough that a pool holds many. Saved states
         # depend on it.
         self._piece = max(1, min(256, (1 << 20) // files.framing.record, self.length // 256))
+        self.suits_gathering = (
+            not self.is_compressed
+            and len(files.names) <= _MOST_GATHERED_FILES
+            and sum(files.sizes) <= _MOST_GATHERED_BYTES
+            and min(files.framing.record, files.framing.hop) >= _SHORTEST_GATHERED
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """A reader that is pickled stays attached until exit, which its handle does not."""
@@ -115,7 +132,8 @@ class RecordFiles:
 
 
 class RecordFetcher(Fetcher):
-    """Its keys are pairs of a first index and a count; if it is deterministic, single indices."""
+    """Its keys are pairs of a first index and a count; if it is deterministic, single indices; and
+    if it gathers, the bytes of an array of those."""
 
     def __init__(
         self, source: RecordFiles, recipe: Recipe, seat: Seat, stopwatch: Stopwatch
@@ -124,6 +142,8 @@ class RecordFetcher(Fetcher):
         self._source = source
 
     def fetch(self, keys: Any) -> Reply:
+        if isinstance(keys, bytes):
+            return Reply(self._gathered(np.frombuffer(keys, np.uint32)))
         if self.recipe.deterministic:
             samples = self._fetch_each(self, keys)
             return Reply(self._collate(samples, lambda place: self._source.name(keys[place])))
@@ -135,6 +155,19 @@ class RecordFetcher(Fetcher):
 
     def __getitem__(self, index: int) -> Any:
         return first_row(self._records(index, 1))
+
+    @functools.cached_property
+    def _gatherer(self) -> Gatherer:
+        return Gatherer(files_of(self._source.reader))
+
+    def _gathered(self, indices: Array) -> Columns:
+        gatherer, collator = self._gatherer, self.collator
+        rows = empty((len(indices), gatherer.record_bytes), _BYTE)
+        self.stopwatch.timed(indices.item(0), gatherer.gather, indices, rows)
+        if collator.structure is None or self.recipe.pad_fields:
+            return collator.batch([(rows, lambda place: self._source.name(indices[place]))])
+        # They cannot differ from the first batch's, and checking takes a tenth of the time.
+        return collator.finish([rows])
 
     def _part(self, index: int, size: int) -> Part:
         timed = self.stopwatch.timed

@@ -21,7 +21,7 @@ from shmres.loader.collate import stacking
 from shmres.loader.failures import Failure
 from shmres.loader.meter import TRAINER, WANTED
 from shmres.loader.recipe import Recipe, Seat, Start
-from shmres.loader.sources import Stream
+from shmres.loader.sources import RecordFiles, Stream
 from shmres.loader.workers.feeder import Feeder
 from shmres.loader.workers.messages import BEGIN, FETCH, ArenaFile, Packed, pack_reply
 from shmres.store.access import detach_quietly, segment_of
@@ -86,7 +86,8 @@ def sample_in_hand(recipe: Recipe, in_hand: int, keys: Any) -> str:
     if in_hand == STARTING:
         return WHILE_STARTING
     source = recipe.source
-    on = " on the batch that starts with" if recipe.batch_getter() else " on"
+    is_gathered = isinstance(source, RecordFiles) and isinstance(keys, bytes)
+    on = " on the batch that starts with" if is_gathered or recipe.batch_getter() else " on"
     if in_hand <= UNNUMBERED:
         with contextlib.suppress(TypeError, IndexError):
             return f"{on} {source.name(list(keys)[UNNUMBERED - in_hand])}"
