@@ -57,9 +57,10 @@ class Engine:
         """All that belongs to this process."""
         self._pool: WorkerPool | None = None
         """The latest workers."""
-        self._pools_recipe: Recipe | None = None
+        self._recipe_kept_alive: Recipe | None = None
+        """They refer to it weakly, and need it to replace one that dies."""
         self._ordered_route: OrderedRoute | None = None
-        """Theirs, if it knows how far they have got in a source with state."""
+        """Their route, if it knows how far they have got in a source with state."""
         self._shared: ShufflePool | None = None
         self._closers: list[Any] = []
         self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
@@ -134,7 +135,7 @@ class Engine:
         is_new_pool = not pool and (config.workers or config.pool_size)
         if is_new_pool:
             pool = self._pool = WorkerPool(config, self._replaced)
-            self._pools_recipe = config.recipe
+            self._recipe_kept_alive = config.recipe
         try:
             if pool:
                 pool.start()

@@ -31,7 +31,7 @@ class Loader:
       `(worker, num_workers) -> iterable of samples`. A killed worker is replaced and every sample
       still comes exactly once, if an iterable has `state_dict()` or `replay` says that it repeats.
     - `num_workers`: None is the available CPUs; 0 works in this process.
-    - `shuffle`: permutes a dataset. The other sources go through a pool of `shuffle_buffer`.
+    - `shuffle`: permutes a dataset. The other sources are mixed through `shuffle_buffer`.
     - `deterministic`: fix the order, and each sample's random state, by seed, epoch and index.
     - `transform` maps a sample; `records_transform` maps a reader's `Records` to a batch.
     - `collate_fn` makes a batch of a list of samples, in a worker. It may return whatever pickles.
@@ -68,15 +68,15 @@ class Loader:
         multiprocessing_context: Any = None,
     ) -> None:
         chosen = options.Options(
-            shuffle_buffer,
-            deterministic,
-            transform,
-            records_transform,
-            pad_fields,
-            pad_value,
-            return_lengths,
-            replay,
-            snapshot_every_n_steps,
+            shuffle_buffer=shuffle_buffer,
+            deterministic=deterministic,
+            transform=transform,
+            records_transform=records_transform,
+            pad_fields=pad_fields,
+            pad_value=pad_value,
+            return_lengths=return_lengths,
+            replay=replay,
+            snapshot_every_n_steps=snapshot_every_n_steps,
         )
         source = options.as_source(source)
         if isinstance(source, Dataset) and source.length is None:
@@ -137,5 +137,5 @@ class Loader:
         self.close()
 
     def _shmres_config(self) -> Config:
-        """As of now. A subclass that has no `_settings` overrides it."""
+        """A copy, which asks the source its length anew. DataLoader makes one of its attributes."""
         return dataclasses.replace(self._settings)

@@ -1,37 +1,30 @@
 """Checks of the arguments that both loaders take."""
 
+import dataclasses
 import multiprocessing
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from shmres._core.base.waiting import deadline_after
 from shmres.errors import InvalidArgumentError
 from shmres.loader.cpus import available_cpus
-from shmres.loader.recipe import Recipe
+from shmres.loader.recipe import Recipe, SampleOptions
 from shmres.loader.sources import Dataset, RecordFiles, Source, Stream
 from shmres.reader import FixedLengthRecordReader
 from shmres.store import arguments
 
 
-class Options(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(SampleOptions):
     """The keywords that torch's DataLoader lacks."""
 
     shuffle_buffer: int | None = None
-    deterministic: bool = False
-    transform: Callable[[Any], Any] | None = None
-    records_transform: Callable[[Any], Any] | None = None
-    pad_fields: Sequence[Any] = ()
-    pad_value: Any = 0
-    return_lengths: bool = False
-    replay: bool | None = None
     snapshot_every_n_steps: int | None = 1
 
     def given(self) -> dict[str, Any]:
         """Those that are not at their defaults."""
-        defaults = self._field_defaults
-        return {
-            name: value for name, value in self._asdict().items() if value is not defaults[name]
-        }
+        defaults = vars(Options())
+        return {name: value for name, value in vars(self).items() if value is not defaults[name]}
 
     @property
     def fields(self) -> list[Any]:
@@ -59,21 +52,10 @@ class Options(NamedTuple):
             raise InvalidArgumentError(
                 "Loader: pad_fields does nothing beside collate_fn or batch_size=None"
             )
-        return Recipe(
-            source,
-            batch_size,
-            drop_last,
-            collate,
-            deterministic=self.deterministic,
-            transform=self.transform,
-            records_transform=self.records_transform,
-            pad_fields=self.fields,
-            pad_value=self.pad_value,
-            return_lengths=self.return_lengths,
-            replay=self.replay,
-            snapshot_every=-(-self.snapshot_every // max(workers, 1)),
-            **more,
-        )
+        more |= {one.name: getattr(self, one.name) for one in dataclasses.fields(SampleOptions)}
+        more["pad_fields"] = self.fields
+        more["snapshot_every"] = -(-self.snapshot_every // max(workers, 1))
+        return Recipe(source, batch_size, drop_last, collate, **more)
 
 
 def as_source(source: Any) -> Source:

@@ -42,7 +42,7 @@ class Framework(Style):
     keeps_seeds = False
     """Whether the user's code has a say in a worker's seeds, so that they must be set only once."""
 
-    def batch_getter(self, dataset: Any) -> Callable[[Any], Any] | None:
+    def getitems_of(self, dataset: Any) -> Callable[[Any], Any] | None:
         """What fetches a whole batch's samples in one call, if anything does."""
         return getattr(dataset, "__getitems__", None)
 
@@ -60,8 +60,21 @@ class Framework(Style):
         """In a worker process, before each epoch but its first."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SampleOptions:
+    """The user's keywords that say how samples are made and put together."""
+
+    deterministic: bool = False
+    transform: Callable[[Any], Any] | None = None
+    records_transform: Callable[[Any], Any] | None = None
+    pad_fields: Sequence[Any] = ()
+    pad_value: Any = 0
+    return_lengths: bool = False
+    replay: bool | None = None
+
+
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Recipe(SampleOptions):
     """It must pickle, unless workers are forked."""
 
     source: "Source"
@@ -71,19 +84,13 @@ class Recipe:
     """None makes a column of each field."""
     is_batched: bool = True
     """If not, `collate` is given each sample by itself."""
-    deterministic: bool = False
-    transform: Callable[[Any], Any] | None = None
-    records_transform: Callable[[Any], Any] | None = None
-    pad_fields: Sequence[Any] = ()
-    pad_value: Any = 0
-    return_lengths: bool = False
-    replay: bool | None = None
     snapshot_every: int = 1
     """Of a worker's batches; 0 is never."""
     snapshot_share: float = 1.0
     """The most of a worker's time that a stream's snapshots may take."""
     framework: Framework = dataclasses.field(default_factory=Framework)
 
-    def batch_getter(self) -> Callable[[Any], Any] | None:
+    def getitems(self) -> Callable[[Any], Any] | None:
+        """The source's `__getitems__`, if it has one that is to be used."""
         may_use_one = self.is_batched and not self.deterministic
-        return self.framework.batch_getter(self.source.given) if may_use_one else None
+        return self.framework.getitems_of(self.source.given) if may_use_one else None

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import torch
 from torch.utils import data
@@ -30,6 +30,9 @@ from shmres.torch.ranks import JobRanks, has_group, local_ranks
 from shmres.torch.samplers import SeededSampler, SeededShuffle, Unsplit
 
 T_co = TypeVar("T_co", covariant=True)
+
+_Order = Literal["current", "sampled", "seeded"]
+"""The loader's order now; or torch's or the seed's, for an epoch that was begun in that one."""
 
 
 @dataclasses.dataclass
@@ -114,15 +117,15 @@ class DataLoader(data.DataLoader[T_co], Loader):
             message = f"shmres may differ from torch {torch.__version__}, as {unknown}"
             warnings.warn(f"{message}; upgrade shmres", RuntimeWarning, stacklevel=2)
         chosen = options.Options(
-            shuffle_buffer,
-            deterministic,
-            transform,
-            records_transform,
-            pad_fields,
-            pad_value,
-            return_lengths,
-            replay,
-            snapshot_every_n_steps,
+            shuffle_buffer=shuffle_buffer,
+            deterministic=deterministic,
+            transform=transform,
+            records_transform=records_transform,
+            pad_fields=pad_fields,
+            pad_value=pad_value,
+            return_lengths=return_lengths,
+            replay=replay,
+            snapshot_every_n_steps=snapshot_every_n_steps,
         )
         is_iterable = isinstance(dataset, data.IterableDataset)
         is_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
@@ -235,7 +238,8 @@ class DataLoader(data.DataLoader[T_co], Loader):
             return
         state = this_ranks(state)
         is_sampled = self._shmres_extras.has_sampler or not is_seeded(state)
-        self._shmres_engine.load_state_dict(self._agreed_config(is_sampled, not is_sampled), state)
+        config = self._agreed_config("sampled" if is_sampled else "seeded")
+        self._shmres_engine.load_state_dict(config, state)
         self._shmres_extras.loaded = state if for_lightning.KEY in state else None
         if not is_sampled:
             self._use_seeded_order()
@@ -254,30 +258,30 @@ class DataLoader(data.DataLoader[T_co], Loader):
             if moment
             else self._shmres_engine.is_sampled()
         )
-        return self._shmres_engine.state_dict(self._agreed_config(is_sampled), moment)
+        config = self._agreed_config("sampled" if is_sampled else "current")
+        return self._shmres_engine.state_dict(config, moment)
 
     # From attributes to the engine's config.
 
     def _epoch_config(self) -> Config:
-        config = self._agreed_config(self._shmres_engine.is_resuming())
+        config = self._agreed_config("sampled" if self._shmres_engine.is_resuming() else "current")
         return dataclasses.replace(config, pinning=pinning_for(self))
 
-    def _agreed_config(self, is_sampled: bool = False, is_seeded: bool = False) -> Config:
+    def _agreed_config(self, order: _Order = "current") -> Config:
         self._shmres_extras.ranks.find()
-        config = self._shmres_config(is_sampled, is_seeded)
+        config = self._shmres_config(order)
         is_iterable = isinstance(self.dataset, data.IterableDataset)
         splits_itself = config.workers or isinstance(self.dataset, data.IterDataPipe)
         if len(config.ranks) > 1 and is_iterable and not splits_itself:
             _refuse("an IterableDataset is split by get_worker_info(), so give it num_workers")
         return config
 
-    def _shmres_config(self, is_sampled: bool = False, is_seeded: bool = False) -> Config:
-        """The flags ask for one order, as a state does that was saved with it."""
+    def _shmres_config(self, order: _Order = "current") -> Config:
         extras, engine = self._shmres_extras, self._shmres_engine
         stock = stock_config(self, extras.torchs_sampler)
         ranks, sampling = extras.ranks.guess(), stock.sampling
         can_sample = not (extras.source or extras.options.shuffle_buffer or len(ranks) > 1)
-        if is_seeded or (extras.is_seeded and not (is_sampled and can_sample)):
+        if order == "seeded" or (extras.is_seeded and not (order == "sampled" and can_sample)):
             sampling = None
         elif sampling and extras.has_own_seed:
             draw = functools.partial(mixed_seed, engine.seed, engine.next_epoch)

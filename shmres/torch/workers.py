@@ -30,12 +30,12 @@ class Torch(TorchStyle, Framework):
     def keeps_seeds(self) -> bool:  # type: ignore[override]
         return self.worker_init_fn is not None
 
-    def batch_getter(self, dataset: Any) -> Callable[[Any], Any] | None:
+    def getitems_of(self, dataset: Any) -> Callable[[Any], Any] | None:
         """A Subset's is only a loop, which would hide which sample is slow or fails."""
         inner = dataset
         while type(inner) is data.Subset:
             inner = inner.dataset
-        return super().batch_getter(dataset) if hasattr(inner, "__getitems__") else None
+        return super().getitems_of(dataset) if hasattr(inner, "__getitems__") else None
 
     def seed_worker(self, base_seed: int, seat: Seat) -> int:
         seed = base_seed + seat.worker

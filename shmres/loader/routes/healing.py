@@ -21,11 +21,11 @@ class HealingRoute(Route):
         super().__init__(config, progress, seed)
         self.pool, self.meter = pool, pool.meter
         self._kills: collections.Counter[tuple[Any, ...]] = collections.Counter()
-        self._is_whole = True
+        self._survives_error = True
         """False while the orders are being changed, when an interruption would spoil them."""
 
     def can_go_on(self) -> bool:
-        return self._is_whole and self.pool.has_lost_nothing()
+        return self._survives_error and self.pool.has_lost_nothing()
 
     def _receive(self, timeout: float) -> Task | None:
         if task := self.pool.receive(timeout):
@@ -36,7 +36,7 @@ class HealingRoute(Route):
         return task
 
     def _heal(self, slot: int) -> None:
-        self._is_whole = False
+        self._survives_error = False
         pool = self.pool
         culprit = pool.sample_in_hand(slot)
         death = f"Loader: {pool.fate(slot)}{culprit}"
@@ -54,7 +54,7 @@ class HealingRoute(Route):
             )
         pool.replace(slot)
         self._hand_over(slot)
-        self._is_whole, self._quiet_since = True, time.monotonic()
+        self._survives_error, self._quiet_since = True, time.monotonic()
         warnings.warn(f"{death}; another takes over its work", RuntimeWarning, stacklevel=1)
 
     def _work_in_hand(self, slot: int) -> int | None:

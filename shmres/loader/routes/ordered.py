@@ -59,7 +59,7 @@ class OrderedRoute(HealingRoute):
         while self._due:
             step, order, task = self._wait_for_one()
             reply = task.reply()
-            self._is_whole = False
+            self._survives_error = False
             del self._due[task.number]
             if self._is_stream:
                 self._note_beginning(task.slot)
@@ -68,7 +68,7 @@ class OrderedRoute(HealingRoute):
                 self._due = {n: due for n, due in self._due.items() if due.task.slot != task.slot}
             else:
                 self._order(task.slot)
-            self._is_whole = True
+            self._survives_error = True
             if reply.failure:
                 framework = self.config.recipe.framework
                 raise reply.failure.error(may_stop_iteration=framework.may_stop_iteration)
@@ -82,12 +82,12 @@ class OrderedRoute(HealingRoute):
 
     def _order_ahead(self) -> bool:
         if not self._has_ordered and self._orders.get_ready():
-            self._is_whole, self._has_ordered, count = False, True, self.pool.size
+            self._survives_error, self._has_ordered, count = False, True, self.pool.size
             bookmarks = self.place.bookmarks
             for turn in range(self.place.turn, self.place.turn + count * self.config.prefetch):
                 if not (bookmarks and bookmarks[turn % count].has_ended):
                     self._order(turn % count)
-            self._is_whole = True
+            self._survives_error = True
         return self._has_ordered
 
     def _order(self, slot: int) -> None:
@@ -101,9 +101,9 @@ class OrderedRoute(HealingRoute):
 
     def _next_order(self) -> Order | None:
         """A sampler's errors leave the batches that are under way, as in torch."""
-        self._is_whole = self.config.sampling is not None
+        self._survives_error = self.config.sampling is not None
         order = self._orders.next()
-        self._is_whole = False
+        self._survives_error = False
         return order
 
     def _wait_for_one(self) -> _Due:

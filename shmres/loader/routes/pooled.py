@@ -81,7 +81,7 @@ class PooledRoute(HealingRoute):
             self._order(slot, ())
 
     def next(self) -> Any:
-        self._quiet_since, self._is_whole = time.monotonic(), False
+        self._quiet_since, self._survives_error = time.monotonic(), False
         if (size := next(self._sizes, None)) is None:
             return END
         if self._quiet_since > self._next_look:
@@ -236,11 +236,9 @@ class PooledRoute(HealingRoute):
             for leaf, column in zip(structure.leaves, batch[1:], strict=True)
         ]
         if not self._is_stream:
+            # They are noted before they are marked, as a signal handler may save at any time.
             held = progress.in_hand
-            progress.in_hand = (
-                *held,
-                columns[0],
-            )  # First, as a signal handler may save at any time.
+            progress.in_hand = (*held, columns[0])
             if repeats := mark(self._shared.marks, columns[0]):
                 fresh = np.isin(range(len(columns[0])), repeats, invert=True)
                 columns = [select(column, fresh) for column in columns]

@@ -77,7 +77,7 @@ class _DatasetFetcher(Fetcher):
 
     def _samples(self, keys: Any) -> Any:
         recipe = self.recipe
-        if fetch_all := recipe.batch_getter():
+        if fetch_all := recipe.getitems():
             first = keys[0] if type(keys) is list and keys else None
             samples = self.stopwatch.timed(first, fetch_all, keys)
             if recipe.collate and not recipe.transform:

@@ -87,7 +87,7 @@ def sample_in_hand(recipe: Recipe, in_hand: int, keys: Any) -> str:
         return WHILE_STARTING
     source = recipe.source
     is_gathered = isinstance(source, RecordFiles) and isinstance(keys, bytes)
-    on = " on the batch that starts with" if is_gathered or recipe.batch_getter() else " on"
+    on = " on the batch that starts with" if is_gathered or recipe.getitems() else " on"
     if in_hand <= UNNUMBERED:
         with contextlib.suppress(TypeError, IndexError):
             return f"{on} {source.name(list(keys)[UNNUMBERED - in_hand])}"
