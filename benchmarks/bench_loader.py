@@ -75,17 +75,30 @@ class WholeRecords(Samples):
 class Gathered(Samples):
     """One batch for each call, which is the quickest way to use a memmap."""
 
+    def empty(self, count):
+        return np.empty((count, RECORD), np.uint8)
+
     def __getitem__(self, indices):
         files, rows = np.divmod(np.sort(indices), RECORDS)
-        batch = np.empty((len(rows), RECORD), np.uint8)
-        bounds = files.searchsorted(range(FILES + 1))
+        batch = self.empty(len(rows))
+        out, bounds = np.asarray(batch), files.searchsorted(range(FILES + 1))
         for file, start, end in zip(self.files, bounds, bounds[1:], strict=False):
-            file.take(rows[start:end], axis=0, out=batch[start:end], mode="clip")
+            file.take(rows[start:end], axis=0, out=out[start:end], mode="clip")
         return batch
 
     def __iter__(self):
         order = np.random.permutation(len(self))
         return (self[order[start : start + BATCH]] for start in range(0, len(self), BATCH))
+
+
+class GatheredInSharedMemory(Gathered):
+    """Where torch's own collation stacks a batch, so that sending it takes no other copy."""
+
+    def empty(self, count):
+        import torch
+
+        storage = torch.UntypedStorage._new_shared(count * RECORD)
+        return torch.empty(0, dtype=torch.uint8).set_(storage).view(count, RECORD)
 
 
 def shmres_reader(paths, pool=POOL, **options):
@@ -117,14 +130,15 @@ def per_sample(paths, library, work=0.0, dataset=Samples, **options):
     return make(dataset(paths, work), BATCH, shuffle=True, **options)
 
 
-def torch_gathered(paths, prefetch_factor):
+def torch_gathered(paths, prefetch_factor, through_a_pipe):
     from torch.utils import data
 
-    dataset = Gathered(paths)
+    dataset = (Gathered if through_a_pipe else GatheredInSharedMemory)(paths)
     return data.DataLoader(
         dataset,
         batch_size=None,
         sampler=data.BatchSampler(data.RandomSampler(dataset), BATCH, False),
+        collate_fn=lambda batch: batch,
         num_workers=2,
         persistent_workers=True,
         prefetch_factor=prefetch_factor,
@@ -185,7 +199,9 @@ def from_a_reader(work, contender):
                 peer(by_the_record, prefetch_factor=n) for n in (2, 8)
             ],
             "DataLoader, a batch per call": [
-                peer(whole(torch_gathered), prefetch_factor=n) for n in (2, 8)
+                peer(whole(torch_gathered), prefetch_factor=n, through_a_pipe=pipe)
+                for n in (2, 8)
+                for pipe in (False, True)
             ],
             "tf.data": [peer(tensorflow)],
             "one process gathering from memmaps": [peer(whole(Gathered))],

@@ -271,8 +271,7 @@ class Engine:
     def agree(self, config: Config) -> None:
         """On the first rank's seed, and on a name for each node's pool that no other job has."""
         ranks = config.ranks
-        lacks_pool = config.pool_size and not self._shared  # A change of workers may call for one.
-        if not (lacks_pool or (len(ranks) > 1 and not self._has_agreed)):
+        if self._has_agreed or not (len(ranks) > 1 or config.pool_size):
             return
         settings = {
             "length": config.length,
