@@ -162,7 +162,7 @@ def memory_over_epochs(paths):
 
     figures = []
     for name, loader in [
-        ("reader", shmres_reader(paths)),
+        ("reader", shmres_reader(paths, prefetch_factor=8)),
         ("pool", split_by_the_workers(paths)),
         ("dataset", per_sample(paths, "shmres")),
     ]:
@@ -213,7 +213,9 @@ def from_a_reader(work, contender):
 SUITE = Suite(
     "loader",
     [
-        from_a_reader("Loader, reader source, no transform", whole(shmres_reader)),
+        from_a_reader(
+            "Loader, reader source, no transform", whole(shmres_reader, prefetch_factor=8)
+        ),
         from_a_reader("Loader, reader source, pool of 10,000", split_by_the_workers),
         Comparison(
             "Loader, map-style dataset",
