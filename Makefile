@@ -11,7 +11,7 @@ DEMO_VENV := .venv-$(or $(EXTRA),examples)
 PYTEST := $(TEST_VENV)/bin/python -m pytest -n $(JOBS) --maxprocesses 8 --dist loadgroup --max-worker-restart 0
 CORE := $(wildcard shmres/_core/*/*.pyx shmres/_core/*/*.pxd shmres/_core/*/*.h) setup.py pyproject.toml
 
-.PHONY: demo test frameworks prove soak sanitize cross lint dist matrix bench clean
+.PHONY: demo test frameworks prove soak sanitize fuzz cross lint dist matrix bench clean
 .SECONDARY:
 
 demo: $(DEMO_VENV)/ready
@@ -42,6 +42,11 @@ soak: $(TEST_VENV)/ready
 
 sanitize:
 	.ci/sanitize $(PYTHON)
+
+# That many seconds for each of four targets.
+SECONDS ?= 600
+fuzz:
+	.ci/fuzz $(PYTHON) $(SECONDS)
 
 # For aarch64. `make cross TESTS=tests/test_contract` also runs those under qemu-user.
 cross: $(TEST_VENV)/ready

@@ -168,7 +168,7 @@ class Cache(Resource, MutableMapping[K, V], kind=CacheKind("Cache")):
         }
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
-        attributes = arguments.call_with(self._declare, self._spec.attributes)
+        attributes = self._spec.attributes
         max_bytes, evicts = attributes["max_bytes"], attributes["evict"] is not None
         self._core = ComputingCore(segment, AnyValue(self._label), max_bytes, evicts, create)
 

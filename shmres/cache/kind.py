@@ -19,6 +19,11 @@ class CacheKind(Kind["Cache[Any, Any]"]):
     required = ("max_bytes", "evict", "length", "version")  # The last two are a dataset's.
     holds_data = True
 
+    def check_spec(
+        self, resource: "Cache[Any, Any]", attributes: Settings, details: Settings
+    ) -> Settings:
+        return arguments.call_with(resource._declare, attributes)
+
     def holds_pickles(self, attributes: Settings) -> bool:
         return True
 
@@ -29,7 +34,7 @@ class CacheKind(Kind["Cache[Any, Any]"]):
     def check_saved(
         self, resource: "Cache[Any, Any]", attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
-        return arguments.call_with(resource._declare, attributes), {}
+        return self.check_spec(resource, attributes, {}), {}
 
     def load(self, resource: "Cache[Any, Any]", source: Source, state: Settings) -> None:
         resource._core.load(source)

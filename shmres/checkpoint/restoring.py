@@ -20,7 +20,7 @@ from shmres.store.attachment import release_all_at_exit
 from shmres.store.identity import Identity, resolve_container
 from shmres.store.resource import Resource
 from shmres.store.segment_file import SegmentFile, open_or_create, sweep
-from shmres.store.spec import Settings
+from shmres.store.spec import MALFORMED, Settings
 
 _WORTH_A_THREAD = 64  # blocks
 
@@ -169,7 +169,7 @@ def _damage_reported(label: str, entry: Entry) -> Iterator[None]:
         yield
     except ShmresError:
         raise
-    except (LookupError, OverflowError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise damaged(label, f"in {entry.key!r}, {error}") from None
 
 

@@ -22,6 +22,11 @@ class ListKind(Kind["SharedList[Any]"]):
     required = ("dtypes", "shapes", "names")
     holds_data = True
 
+    def check_spec(
+        self, resource: "SharedList[Any]", attributes: Settings, details: Settings
+    ) -> Settings:
+        return declare(resource._label, *(attributes[key] for key in self.required))
+
     def holds_pickles(self, attributes: Settings) -> bool:
         return attributes["dtypes"] is None
 
@@ -33,7 +38,7 @@ class ListKind(Kind["SharedList[Any]"]):
     ) -> tuple[Settings, Settings]:
         arguments.integer(resource._label, "the saved size", state["size"])
         resource._items = ()  # until `load`
-        return declare(resource._label, *(attributes[key] for key in self.required)), {}
+        return self.check_spec(resource, attributes, {}), {}
 
     def load(self, resource: "SharedList[Any]", source: Source, state: Settings) -> None:
         building.load(segment_of(resource), source, state["size"])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from shmres.loader.failures import Failure
 from shmres.loader.generators import Saved
+from shmres.store.arguments import check_counts
 
 
 class Reply(NamedTuple):
@@ -86,10 +87,10 @@ class Bookmark(NamedTuple):
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         made = cls(**plain)
-        if type(made.since) is not int or made.since < 0:
-            raise ValueError(f"{made.since!r} is not a count")
+        check_counts(made.since, bits=63)
         return made._replace(
-            snapshot=sealed(plain["snapshot"]),
+            snapshot=resealed(plain["snapshot"]),
+            has_ended=bool(made.has_ended),
             keys=tuple(made.keys),
             before=plain["before"] and cls.from_plain(plain["before"]),
         )
@@ -120,6 +121,11 @@ def take_snapshot(whole: Any, iterator: Any = None) -> bytes | None:
 
 def sealed(states: Any) -> bytes | None:
     return None if states is None else pickle.dumps(states)
+
+
+def resealed(saved: Any) -> bytes | None:
+    """The snapshot that `opened` made this of."""
+    return None if saved is None else sealed(dict(saved))
 
 
 def opened(snapshot: bytes | None) -> Any:

@@ -10,6 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from shmres.errors import DataLossError
+from shmres.store.spec import MALFORMED
+
 Saved = dict[str, str]
 """The states of the global generators by name, and of others by their place in a list."""
 
@@ -42,9 +45,15 @@ def save(others: Sequence[Any] = ()) -> Saved:
 
 
 def restore(saved: Saved, others: Sequence[Any] = ()) -> None:
-    for name, generator in _named(others).items():
-        if name in saved:
-            _set(generator, saved[name])
+    """Only a generator can tell whether a state suits it, so a loaded one is checked here."""
+    try:
+        for name, generator in _named(others).items():
+            if name in saved:
+                _set(generator, saved[name])
+    except (*MALFORMED, RuntimeError) as error:
+        raise DataLossError(
+            f"Loader: the state is damaged, or of other random generators: {error!r}"
+        ) from None
 
 
 @contextlib.contextmanager
@@ -85,9 +94,18 @@ def _set(generator: Any, text: str) -> None:
         version, words, gauss = json.loads(text)
         generator.setstate((version, tuple(words), gauss))
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = json.loads(text)
+        generator.bit_generator.state = _numpy_state(text)
     elif hasattr(generator, "manual_seed"):
         torch = sys.modules["torch"]
         generator.set_state(torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8))
     else:
-        generator.set_state(json.loads(text))
+        generator.set_state(_numpy_state(text))
+
+
+def _numpy_state(text: str) -> Any:
+    """numpy would read from any place that it is given, however far outside its table."""
+    state = json.loads(text)
+    place = state["state"]["pos"] if state["bit_generator"] == "MT19937" else 0
+    if not 0 <= place <= 624 or state.get("buffer_pos", 0) < 0:  # The second is Philox's.
+        raise ValueError("a place lies outside its table")
+    return state

@@ -11,11 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmres.errors import DataLossError, InvalidArgumentError
-from shmres.loader.bookmark import Bookmark, opened, sealed
+from shmres.loader.bookmark import Bookmark, opened, resealed
 from shmres.loader.config import Config
 from shmres.loader.gathering import Gathering
 from shmres.loader.progress import Place, Progress, SamplerPlace
 from shmres.loader.sources import RecordFiles
+from shmres.store.arguments import check_counts
+from shmres.store.spec import MALFORMED
+from shmres.values import dtypes
 from shmres.values.convert import Array
 
 _FORMAT = 2
@@ -83,7 +86,7 @@ def from_state(config: Config, state: Any) -> Loaded:
         _check_identity(state, _identity(config))
         if isinstance(config.source, RecordFiles):
             config.source.check_contents(state.get("contents", ""))
-        _check_counts(state["seed"], state["epoch"], *state["delivered"])
+        check_counts(state["seed"], state["epoch"], *state["delivered"])
         part = state["parts"][config.ranks.rank] if state["format"] > 1 else {}
         progress = _from_part(state["epoch"], state["delivered"][config.ranks.rank], part)
         if config.sampling is None and not config.is_stream:
@@ -91,13 +94,13 @@ def from_state(config: Config, state: Any) -> Loaded:
                 raise ValueError("it counts more samples than an epoch has")
             progress.marks, progress.marked_counts = _marks(config, state), [*state["delivered"]]
         _fit_workers(config, progress, state)
+        return Loaded(progress, state["seed"], _checked_types(state.get("types")))
     except InvalidArgumentError:
         raise
-    except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
+    except (*MALFORMED, RecursionError, SyntaxError, zlib.error) as error:
         raise DataLossError(
             f"Loader: the state is damaged, or not from state_dict(): {error!r}"
         ) from None
-    return Loaded(progress, state["seed"], state.get("types"))
 
 
 def _identity(config: Config) -> dict[str, Any]:
@@ -136,9 +139,14 @@ def _check_identity(state: Any, identity: dict[str, Any]) -> None:
             )
 
 
-def _check_counts(*numbers: Any) -> None:
-    if not all(type(number) is int and 0 <= number < 2**64 for number in numbers):
-        raise ValueError(f"{numbers} are not all counts")
+def _checked_types(types: Any) -> dict[str, str] | None:
+    if types is None:
+        return None
+    for name in types.values():
+        if type(name) is not str:
+            raise ValueError(f"{name!r} is not the name of a dtype")
+        dtypes.numpy_dtype(name)
+    return dict(types)
 
 
 def _to_part(progress: Progress, place: Place) -> dict[str, Any]:
@@ -162,13 +170,16 @@ def _from_part(epoch: int, delivered: int, part: dict[str, Any]) -> Progress:
     counts = (part.get(key, 0) for key in ("steps", "drawn", "checksum", "turn"))
     steps, drawn, checksum, turn = counts
     early = list(part.get("early", ()))
-    _check_counts(steps, drawn, checksum, turn, *early)
+    check_counts(steps, drawn, checksum, turn, *early)
     bookmarks = tuple(map(Bookmark.from_plain, part.get("workers", ())))
-    sampler = SamplerPlace(sealed(part.get("sampler")), drawn, checksum)
+    sampler = SamplerPlace(resealed(part.get("sampler")), drawn, checksum)
     place = Place(delivered, steps, sampler, turn, bookmarks, len(early))
     settled = {name: part[name] for name in _SETTLED if name in part}
     progress = Progress(epoch, place, early=early, was_loaded=True, **settled)
     progress.generators = [dict(saved) for saved in progress.generators]
+    check_counts(part.get("worker_seed", 0), part.get("shared_seed", 0))
+    if any(type(part.get(name, 0)) is not int for name in ("told_epoch", "sampler_epoch")):
+        raise ValueError("an epoch is not an integer")
     if "previous" in part:
         progress.previous = _from_part(epoch, 0, part["previous"])
         progress.previous.finished = True
@@ -194,6 +205,8 @@ def _fit_workers(config: Config, progress: Progress, state: dict[str, Any]) -> N
     if config.is_stream and config.pool_size and place.delivered:
         _warn("an iterable behind a shuffle pool cannot be resumed, so its epoch starts over")
         progress.place = Place()
+    if not (progress.generators or config.workers):  # Its sampler starts as the seed is drawn.
+        progress.worker_seed = None
     if (previous := progress.previous) and len(previous.place.bookmarks) != workers:
         previous.place = previous.place._replace(bookmarks=())
     if place.bookmarks and len(place.bookmarks) != workers and not config.is_stream:

@@ -2,7 +2,7 @@
 
 from shmres._core.queue.calls import CELL_LIMIT
 from shmres.errors import ResourceExhaustedError
-from shmres.store.arguments import MAX_BYTES
+from shmres.store.arguments import MAX_BYTES, check_counts
 from shmres.store.spec import Settings
 from shmres.values.schema import Schema
 
@@ -29,6 +29,20 @@ def plan_cells(schema: Schema, attributes: Settings) -> Settings:
         # The first enqueue chooses between the two sizes, by how long its elements are.
         geometry["small_cells"] = _SMALL_CELL, min(max_bytes // _SMALL_CELL, CELL_LIMIT)
     return geometry
+
+
+def check_cells(schema: Schema, geometry: Settings) -> None:
+    """Raise unless the core can work with a stored plan, which another release may have made."""
+    sizes = [(geometry["cell_bytes"], geometry["cell_limit"])]
+    if "small_cells" in geometry:
+        sizes.append(geometry["small_cells"])
+    least = max(schema.fixed_bytes, 1) if schema.is_fixed else 64
+    for cell_bytes, limit in sizes:
+        check_counts(cell_bytes, limit, geometry["first_cells"])
+        if not (least <= cell_bytes and cell_bytes % 8 == 0 and cell_bytes * limit <= MAX_BYTES):
+            raise ValueError(f"cells cannot have {cell_bytes:,} bytes")
+        if not 1 <= geometry["first_cells"] <= limit <= CELL_LIMIT:
+            raise ValueError(f"the limit cannot be {limit:,} cells")
 
 
 def with_room_to_set_aside(schema: Schema, attributes: Settings, geometry: Settings) -> Settings:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.transfer import Sink, Source
 from shmres._core.queue.calls import QueueCore
-from shmres.queue.geometry import plan_cells
+from shmres.queue.geometry import check_cells, plan_cells
 from shmres.store import arguments
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
@@ -32,6 +32,13 @@ class QueueKind(Kind["QueueCalls"]):
     later_state = ("set_aside",)
     holds_data = True
     version = 2
+
+    def check_spec(
+        self, resource: "QueueCalls", attributes: Settings, details: Settings
+    ) -> Settings:
+        checked, _ = self.check_saved(resource, attributes, details)
+        check_cells(Schema(resource._label, checked), details)
+        return checked
 
     def migrate(self, file: SegmentFile, spec: Spec) -> None:
         file.segment.open((1,))
@@ -80,7 +87,9 @@ class ShuffleQueueKind(QueueKind):
     ) -> tuple[Settings, Settings]:
         checked, details = super().check_saved(resource, attributes, state)
         checked |= arguments.call_with(resource._declare_shuffle, attributes)  # type: ignore[attr-defined]
-        return checked, details | {"seeds": state["seeds"]}
+        seed, seed2 = state["seeds"]
+        arguments.check_counts(seed, seed2)
+        return checked, details | {"seeds": (seed, seed2)}
 
 
 def _core_of(file: SegmentFile, spec: Spec, *, create: bool) -> QueueCore:

@@ -15,7 +15,7 @@ from shmres._core.queue.calls import CELL_LIMIT, QueueCore
 from shmres.errors import DeadlineExceededError
 from shmres.importing import import_module
 from shmres.queue.calls import warn_of_losses
-from shmres.queue.geometry import plan_cells
+from shmres.queue.geometry import check_cells, plan_cells
 from shmres.queue.kind import QueueKind
 from shmres.store import arguments
 from shmres.store.resource import IfExists, Resource
@@ -34,6 +34,11 @@ _LONGEST_GET = 0.25  # seconds for which `put_nowait` waits for a `get` that is 
 class StandardQueueKind(QueueKind):
     required: tuple[str, ...] = ("maxsize",)
     defaults: Settings = {}  # noqa: RUF012
+
+    def check_spec(self, resource: Any, attributes: Settings, details: Settings) -> Settings:
+        checked = arguments.call_with(resource._declare, attributes)
+        check_cells(Schema(resource._label, resource._settings(checked)), details)
+        return checked
 
     def holds_pickles(self, attributes: Settings) -> bool:
         return True

@@ -12,7 +12,7 @@ from shmres.errors import FailedPreconditionError, InvalidArgumentError, NotFoun
 from shmres.reader.open_files import CompressedFile, OpenFile, RawFile
 from shmres.reader.originals import DIGEST_BYTES, Mark, Original, mark_files
 from shmres.reader.records import Framing
-from shmres.store.arguments import MAX_BYTES
+from shmres.store.arguments import MAX_BYTES, check_counts
 from shmres.store.spec import Settings
 from shmres.wording import counted
 
@@ -48,6 +48,20 @@ def survey(label: str, names: tuple[str, ...]) -> Settings:
         return {"paths": paths, "sizes": sizes, "marks": mark_files(paths)}
     except OSError as error:
         raise InvalidArgumentError(f"a file cannot be read: {error} [{label}]") from None
+
+
+def check_survey(stored: Settings, count: int) -> None:
+    """Raise unless it is what `survey` gives for that many files. Release 0.1 left no marks."""
+    paths, sizes, marks = stored["paths"], stored["sizes"], stored.get("marks")
+    if any(
+        type(part) is not tuple or len(part) != count for part in (paths, sizes, marks or sizes)
+    ):
+        raise ValueError("the files are not all described")
+    check_counts(*sizes, bits=63)
+    if not all(type(path) is str and b"\0" not in os.fsencode(path) for path in paths):
+        raise ValueError("a path is not one")
+    if not all([*map(type, mark)] == [int, int, int, bytes] for mark in marks or ()):
+        raise ValueError("a file's mark is not one")
 
 
 def find_again(label: str, names: tuple[str, ...], saved: Settings) -> Settings:

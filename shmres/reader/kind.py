@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from shmres._core.base.transfer import Sink, Source
-from shmres.reader.files import file_encodings, find_again
+from shmres.reader.files import check_survey, file_encodings, find_again
 from shmres.reader.state import Position
 from shmres.store import arguments
 from shmres.store.kind import Kind
@@ -20,22 +20,26 @@ class ReaderKind(Kind["Reader"]):
     required = ("files", "encoding", "record_bytes", "header_bytes", "footer_bytes", "hop_bytes")
     holds_data = True
 
+    def check_spec(self, resource: "Reader", attributes: Settings, details: Settings) -> Settings:
+        checked = arguments.call_with(resource._declare, attributes)
+        checked["encoding"] = tuple(
+            file_encodings(resource._label, (file,), encoding)[0]
+            for file, encoding in zip(checked["files"], attributes["encoding"], strict=True)
+        )
+        check_survey(details, len(checked["files"]))
+        return checked
+
     def save(self, resource: "Reader", sink: Sink, timeout: float | None) -> Settings:
         return resource._spec.details | {"position": resource._position()}
 
     def check_saved(
         self, resource: "Reader", attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
-        checked = arguments.call_with(resource._declare, attributes)
-        label, files = resource._label, checked["files"]
-        checked["encoding"] = tuple(
-            file_encodings(label, (file,), encoding)[0]
-            for file, encoding in zip(files, attributes["encoding"], strict=True)
-        )
-        return checked, find_again(label, files, state)
+        checked = self.check_spec(resource, attributes, state)
+        return checked, find_again(resource._label, checked["files"], state)
 
     def load(self, resource: "Reader", source: Source, state: Settings) -> None:
-        resource._move_to(Position(*state["position"]), None)
+        resource._move_to(Position.checked(state["position"]), None)
 
     def line(self, reading: Reading) -> Line:
         stats = reading.stats

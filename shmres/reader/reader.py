@@ -19,7 +19,7 @@ from shmres.reader.state import Position
 from shmres.store import arguments
 from shmres.store.iterating import UntilEnd
 from shmres.store.resource import IfExists, Resource
-from shmres.store.spec import Settings
+from shmres.store.spec import Settings, damaged
 from shmres.wording import counted
 
 Path = str | os.PathLike[str]
@@ -223,7 +223,10 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         self._core = Cursor(segment, create)
 
     def _audit(self) -> None:
-        """Any position is safe to read from."""
+        try:
+            Position.checked(self._position())
+        except ValueError:
+            raise damaged(self._label) from None
 
     def _differences(self, attributes: Settings) -> Settings:
         """Files agree if they are the same files, or the same names that lead nowhere from here."""

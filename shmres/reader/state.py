@@ -1,12 +1,14 @@
 """A reader's position, and its serialized form."""
 
 import zlib
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import msgpack
 
 from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.reader.files import Files
+from shmres.store.arguments import check_counts
 
 _FORMAT = 2  # Format 1 has no "contents".
 
@@ -16,6 +18,13 @@ class Position(NamedTuple):
     record: int = 0
     produced: int = 0
     completed: int = 0
+
+    @classmethod
+    def checked(cls, stored: Iterable[Any]) -> Self:
+        """Each count leaves room to go on counting."""
+        position = cls(*stored)
+        check_counts(*position, bits=63)
+        return position
 
 
 def serialize(files: Files, position: Position) -> bytes:
@@ -36,7 +45,7 @@ def parse(files: Files, state: bytes) -> Position:
             if zlib.crc32(envelope["body"]) != envelope["crc32"]:
                 raise damaged
             body = msgpack.unpackb(envelope["body"])
-            fingerprint, position = body["files"], Position(*body["position"])
+            fingerprint, position = body["files"], Position.checked(body["position"])
             contents = body.get("contents")
             if not isinstance(contents, bytes | None):
                 raise damaged

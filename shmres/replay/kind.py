@@ -24,6 +24,11 @@ class ReplayKind(Kind["ReplayBuffer"]):
     )
     holds_data = True
 
+    def check_spec(
+        self, resource: "ReplayBuffer", attributes: Settings, details: Settings
+    ) -> Settings:
+        return self.check_saved(resource, attributes, details)[0]
+
     def save(self, resource: "ReplayBuffer", sink: Sink, timeout: float | None) -> Settings:
         return resource._core.save(sink, timeout) | resource._spec.details
 
@@ -31,8 +36,7 @@ class ReplayKind(Kind["ReplayBuffer"]):
         self, resource: "ReplayBuffer", attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
         label, seed = resource._label, state["seed"]
-        if type(seed) is not int or not 0 <= seed < 2**64:
-            raise ValueError(f"the seed cannot be {seed!r}")
+        arguments.check_counts(seed)
         return arguments.call_with(declare, attributes | {"label": label}), {"seed": seed}
 
     def load(self, resource: "ReplayBuffer", source: Source, state: Settings) -> None:

@@ -58,6 +58,12 @@ def call_with(declare: Callable[..., dict[str, Any]], saved: Mapping[str, Any]) 
     return declare(**{name: saved[name] for name in inspect.signature(declare).parameters})
 
 
+def check_counts(*numbers: Any, bits: int = 64) -> None:
+    """For stored numbers, which are damaged if they are anything else."""
+    if not all(type(number) is int and 0 <= number < 2**bits for number in numbers):
+        raise ValueError(f"{numbers} are not all counts")
+
+
 def fits(actual: tuple[int, ...], declared: Shape | None) -> bool:
     if declared is None or actual == declared:
         return True

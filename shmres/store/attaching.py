@@ -16,7 +16,7 @@ from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.kind import Kind, find_kind
 from shmres.store.segment_file import SegmentFile
-from shmres.store.spec import Spec
+from shmres.store.spec import MALFORMED, Spec, damaged
 
 if TYPE_CHECKING:
     from shmres.store.resource import Resource
@@ -88,7 +88,22 @@ def read_spec(file: SegmentFile) -> tuple[Kind[Any], Spec]:
             f"{label} has segment layout {file.segment.version}, but this release of shmres "
             f"reads layout {kind.version}; upgrade shmres, or use another name"
         )
-    return kind, spec._replace(attributes=kind.from_stored(spec.attributes, label))
+    spec = spec._replace(attributes=kind.from_stored(spec.attributes, label))
+    if not file.segment.is_attended():  # Otherwise its first process has made it, or checked it.
+        _check_spec(kind, spec, label)
+    return kind, spec
+
+
+def _check_spec(kind: Kind[Any], spec: Spec, label: str) -> None:
+    """The core takes its sizes from the spec, to which release 0.1 gave no checksum."""
+    try:
+        checked = kind.check_spec(kind.blank(label), spec.attributes, spec.details)
+    except (*MALFORMED, ResourceExhaustedError) as error:
+        if isinstance(error.__context__, ImportError):  # no damage, but a dtype's missing package
+            raise error.__context__ from None
+        raise damaged(label) from error
+    if checked != spec.attributes:
+        raise damaged(label)
 
 
 def migrate_if_older(file: SegmentFile, kind: Kind[Any], spec: Spec) -> bool:

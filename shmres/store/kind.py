@@ -77,6 +77,13 @@ class Kind(Generic[R]):
             )
         return stored | {key: value for key, value in self.defaults.items() if key not in stored}
 
+    def check_spec(self, resource: R, attributes: Settings, details: Settings) -> Settings:
+        """A segment's attributes as a constructor would give them, for a blank resource.
+
+        It raises unless `_bind` can trust them and the details.
+        """
+        return attributes
+
     # Older bodies.
 
     @property

@@ -10,6 +10,9 @@ from shmres.store.handle import ResourceHandle
 Settings = dict[str, Any]
 """Plain data, with tuples for sequences, so that it compares equal after a trip through msgpack."""
 
+MALFORMED = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+"""What comes of using stored settings that no release would have written."""
+
 
 class Spec(NamedTuple):
     kind: str
@@ -28,9 +31,12 @@ class Spec(NamedTuple):
         try:
             fields = msgpack.unpackb(data or b"", use_list=False, unicode_errors="surrogatepass")
             handle = ResourceHandle.parse(fields["handle"])
-            return cls(fields["kind"], handle, fields["attributes"], fields["details"])
+            spec = cls(fields["kind"], handle, fields["attributes"], fields["details"])
         except (KeyError, TypeError, ValueError):
             raise damaged(label) from None
+        if [type(field) for field in spec] != [str, ResourceHandle, dict, dict]:
+            raise damaged(label)
+        return spec
 
 
 def damaged(label: str) -> DataLossError:

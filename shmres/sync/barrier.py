@@ -12,16 +12,24 @@ from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
 from shmres.store.presence import all_claims
 from shmres.store.resource import IfExists, Resource
+from shmres.store.spec import Settings
 from shmres.sync.base import Synchronizer, detail
 from shmres.wording import naming
 
 _MOST_PARTIES = 2000  # A line has 2,047 tickets.
 
 
+def _declare(label: str, parties: int) -> Settings:
+    return {"parties": arguments.integer(label, "parties", parties, 1, _MOST_PARTIES)}
+
+
 class _BarrierKind(Kind["Barrier"]):
     type_name = "shmres.Barrier"
     type_hash = 0x1C94F7B05E63A82D
     required = ("parties",)
+
+    def check_spec(self, resource: "Barrier", attributes: Settings, details: Settings) -> Settings:
+        return _declare(resource._label, attributes["parties"])
 
     def line(self, reading: Reading) -> Line:
         stats, parties = reading.stats, reading.attributes["parties"]
@@ -62,14 +70,14 @@ class Barrier(Synchronizer, kind=_BarrierKind("Barrier")):
         if_exists: IfExists = "attach",
     ) -> None:
         identity = self._identify(container, shared_name)
-        parties = arguments.integer(self._label, "parties", parties, 1, _MOST_PARTIES)
+        attributes = _declare(self._label, parties)
         if action and not callable(action):
             raise InvalidArgumentError(
                 f"action must be None or a function, not {action!r}; give a timeout as timeout= "
                 f"[{self._label}]"
             )
         self._action, self._timeout = action, timeout
-        self._open(identity, {"parties": parties}, persist, if_exists, None)
+        self._open(identity, attributes, persist, if_exists, None)
 
     def wait(self, timeout: float | None = None) -> int:
         """Wait until all have come, and return this call's place among them, counting from 0.

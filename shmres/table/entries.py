@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmres._core.table.items import Batch
+from shmres.store.spec import damaged
 from shmres.values.convert import Array
 from shmres.values.value_type import ValueType
 from shmres.wording import counted
@@ -54,7 +55,7 @@ class KeyType(ValueType):
 
     def unpack(self, batch: Batch) -> Array:
         if self.is_text:
-            return batch.decoded(self.decode)
+            return _decoded(self, batch)
         return np.frombuffer(batch.joined(), np.int64).astype(self.dtype)
 
     def encode(self, value: Any) -> bytes:
@@ -118,7 +119,7 @@ class EntryType(ValueType):
 
     def unpack(self, batch: Batch) -> Array:
         if self.is_blob:
-            return batch.decoded(self.decode)
+            return _decoded(self, batch)
         return np.ndarray((len(batch), *self.shape), self.dtype, batch.joined())
 
     def to_bytes(self, value: Any) -> bytes:
@@ -127,7 +128,10 @@ class EntryType(ValueType):
     def to_python(self, data: bytes) -> Any:
         """One value as a dict would hold it: a Python number where there is one for it."""
         if self.is_blob:
-            return self.decode(data)
+            try:
+                return self.decode(data)
+            except (ValueError, RecursionError) as error:
+                raise damaged(self.label) from error
         array = np.ndarray(self.shape, self.dtype, bytearray(data))
         return array.item() if self._is_number else array[()]
 
@@ -139,6 +143,13 @@ class EntryType(ValueType):
     def placeholder(self) -> bytes:
         """Some valid value, for keys whose real one is filled in afterwards."""
         return self.encode(None) if self.type_name == "object" else bytes(self.fixed_bytes or 0)
+
+
+def _decoded(kind: ValueType, batch: Batch) -> Array:
+    try:
+        return batch.decoded(kind.decode)
+    except (ValueError, RecursionError) as error:
+        raise damaged(kind.label) from error
 
 
 def _listed(values: Any) -> Any:

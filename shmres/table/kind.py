@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from shmres._core.base.transfer import Sink, Source
+from shmres.store.arguments import check_counts
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading, counted
 from shmres.store.spec import Settings
@@ -18,6 +19,10 @@ class TableKind(Kind["Table"]):
     required: tuple[str, ...] = ("key_dtype", "value_dtype", "value_shape", "default_value")
     holds_data = True
 
+    def check_spec(self, resource: "Table", attributes: Settings, details: Settings) -> Settings:
+        check_counts(details["seed"])
+        return self.check_saved(resource, attributes, {})[0]
+
     def save(self, resource: "Table", sink: Sink, timeout: float | None) -> Settings:
         return resource._core.save(sink, timeout) if resource._core.is_initialized() else {}
 
@@ -26,7 +31,9 @@ class TableKind(Kind["Table"]):
     ) -> tuple[Settings, Settings]:
         default, shape = attributes["default_value"], attributes["value_shape"]
         checked = resource._declare(attributes["key_dtype"], attributes["value_dtype"], None, shape)
-        if default is not None and resource._values.fixed_bytes not in (None, len(default)):
+        if default is not None and not (
+            type(default) is bytes and resource._values.fixed_bytes in (None, len(default))
+        ):
             raise ValueError("the default value has the wrong size")
         return checked | {"default_value": default}, resource._plan(checked)
 

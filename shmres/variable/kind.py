@@ -24,6 +24,9 @@ class VariableKind(Kind["Variable"]):
     required = ("dtype", "shape")
     holds_data = True
 
+    def check_spec(self, resource: "Variable", attributes: Settings, details: Settings) -> Settings:
+        return self.check_saved(resource, attributes, {})[0]
+
     def save(self, resource: "Variable", sink: Sink, timeout: float | None) -> Settings:
         def save(layout: Layout, deadline: int) -> Settings | None:
             if (pin := resource._core.pin(deadline)) is None:

@@ -131,9 +131,7 @@ def test_wrong_contents_under_right_checksums_cannot_crash(container):
         except ShmresError:
             outcomes["refused"] += 1
         else:
-            # In a wrong body, a str or an object may no longer decode.
-            undecodable = (ValueError,) if field == "body" else ()
-            with resource, contextlib.suppress(ShmresError, *undecodable):
+            with resource, contextlib.suppress(ShmresError):
                 if hasattr(resource._core, "check") and resource.stats().get("initialized", True):
                     resource._core.check()
                 outcomes["used"] += 1

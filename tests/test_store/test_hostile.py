@@ -236,7 +236,7 @@ def test_a_damaged_persistent_segment_never_crashes_or_hangs_its_user(fill, monk
                 with np.errstate(all="ignore"), shmres.attach("it") as resource:
                     use_in_every_way(resource)
                 uses += 1
-            except (ShmresError, KeyError, UnicodeDecodeError) as error:
+            except (ShmresError, KeyError) as error:
                 refusals += isinstance(error, DataLossError)
         return refusals, uses
 

@@ -119,6 +119,8 @@ class StreamFetcher(Fetcher):
         self._open(opened(bookmark.snapshot))
         # Whole batches are made, so that a stream that shares a generator with collate_fn repeats.
         for _ in range(bookmark.since + bookmark.has_ended):
+            if self._has_ended:
+                break
             with contextlib.suppress(Exception):  # It was raised the first time.
                 samples, name_of = self._take(self.recipe.batch_size)
                 if samples:

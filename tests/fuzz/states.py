@@ -1,0 +1,114 @@
+"""The states of readers and loaders. PyTorch's orders are among them if it is installed."""
+
+import importlib.util
+import json
+import zlib
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+import shmres
+from fuzz.resources import attempt
+from fuzz.script import pack, unpack
+
+SAVED = Path(__file__).parents[1] / "saved"
+
+
+class Stateful:
+    """What is in its state is its own business, so it takes any."""
+
+    def state_dict(self):
+        return {"calls": 1}
+
+    def load_state_dict(self, state):
+        pass
+
+
+class Dataset(Stateful):
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, key):
+        return {"x": 1.5, "y": np.arange(2)}
+
+
+class Stream(Stateful):
+    def __call__(self, worker, workers):
+        return range(20)
+
+
+def reader():
+    return shmres.FixedLengthRecordReader(["a.bin", "b.bin"], 2)
+
+
+def loaders():
+    """Functions that make one. A pool takes its records in threads, and the rest run inline."""
+    loader = partial(shmres.Loader, batch_size=4, num_workers=0)
+    yield partial(loader, range(20), shuffle=True)
+    yield partial(loader, Dataset(), snapshot_every_n_steps=3)
+    yield partial(loader, Stream(), snapshot_every_n_steps=3)
+    yield partial(loader, lambda worker, workers: range(20), replay=True)
+    yield partial(loader, Stream(), num_workers=2, multiprocessing_context="fork")
+    yield lambda: loader(reader())
+    yield lambda: loader(reader(), shuffle=True, shuffle_buffer=8)
+    if importlib.util.find_spec("torch"):
+        from shmres.torch import DataLoader
+
+        yield partial(DataLoader, Dataset(), 4, shuffle=True)
+        yield partial(DataLoader, range(20), batch_sampler=[[0, 1], [2], [3, 4]])
+
+
+def seeds():
+    Path("a.bin").write_bytes(bytes(range(30))), Path("b.bin").write_bytes(bytes(10))
+    with reader() as source:
+        source.read_up_to(3)
+        made = [(_reader_state, source.serialize_state())] * 2
+    for make in loaders():
+        with make() as loader:
+            for count in (2, None):  # in an epoch, and after one
+                list(islice(loader, count))
+                made.append((partial(_loader_state, make), loader.state_dict()))
+    for path in sorted(SAVED.glob("loader_states_*.json")):
+        make = partial(shmres.Loader, range(1000), 400, num_workers=0, shuffle=True)
+        state = json.loads(path.read_text())["dataset shuffled"]["state"]
+        made.append((partial(_loader_state, make), state))
+    return made
+
+
+def state(seed, script):
+    parse, whole = seed
+    return parse(whole, script)
+
+
+def _reader_state(data, script):
+    envelope = unpack(data)
+    body, part = unpack(envelope["body"]), "body"
+    while script and (part := script.choose(["body"] * 5 + ["its bytes", "envelope"])) == "body":
+        body = script.changed_value(body)
+    packed = script.changed_bytes(pack(body)) if part == "its bytes" else pack(body)
+    envelope |= {"body": packed, "crc32": zlib.crc32(packed)}
+    data = pack(script.changed_value(envelope) if part == "envelope" else envelope)
+    with reader() as source:
+        try:
+            source.restore_state(data)
+        except shmres.ShmresError:
+            assert source.read()[0] == "a.bin:0", "a state that was refused moved the reader"
+            return False
+        attempt(source.read_up_to, 30), source.stats()
+        source.restore_state(source.serialize_state())
+    return True
+
+
+def _loader_state(make, plain, script):
+    while script:
+        plain = script.changed_value(plain)
+    with make() as loader:
+        try:
+            loader.load_state_dict(plain)
+        except shmres.ShmresError:
+            return False
+        for _ in range(2):
+            attempt(list, loader), loader.state_dict(), loader.stats()
+    return True

@@ -1,0 +1,249 @@
+"""The fuzz targets still work, and what they have found stays mended."""
+
+import io
+import json
+import random
+import struct
+import zlib
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fuzz import states, stored, targets
+from fuzz.script import pack, replaced, unpack
+from support import run_script, segment_path, segment_paths
+
+import shmres
+from shmres import DataLossError
+from shmres.checkpoint.format import read_manifest, write_manifest
+from shmres.cli import inventory
+from shmres.loader import generators
+
+pytestmark = pytest.mark.usefixtures("small_files")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("records.bin").write_bytes(b"aabbccdd")
+
+
+@pytest.mark.parametrize("name", targets.TARGETS)
+def test_a_target_accepts_its_seeds_and_refuses_some_damage(name):
+    chance = random.Random(0)
+    with targets.prepared(name) as (run, seeds):
+        assert [seed for seed in seeds if not run(seed)] == []
+        assert not all(run(chance.choice(seeds) + chance.randbytes(9)) for _ in range(50))
+
+
+def changed(value, path, new):
+    """`path` is like "details.sizes.0"."""
+    return replaced(value, [int(key) if key.isdigit() else key for key in path.split(".")], [new])
+
+
+MAKERS = {
+    "barrier": partial(shmres.Barrier, 2),
+    "cache": partial(shmres.Cache, 1 << 20),
+    "list": partial(shmres.SharedList, [1], int, ()),
+    "queue": partial(shmres.FIFOQueue, 4, int, (8,)),
+    "ragged queue": partial(shmres.FIFOQueue, 4, int, (None,)),
+    "reader": partial(shmres.FixedLengthRecordReader, "records.bin", 2),
+    "replay": partial(shmres.ReplayBuffer, 4, int),
+    "shuffle": partial(shmres.RandomShuffleQueue, 4, 1, int, ()),
+    "standard queue": partial(shmres.Queue, 4),
+    "table": partial(shmres.MutableHashTable, str, str, "none"),
+    "variable": partial(shmres.Variable, [1, 2]),
+}
+
+
+# Segments.
+
+
+def left_on_its_own(resource):
+    """The bytes of a persistent resource named "it"."""
+    resource.detach()
+    return bytearray(segment_path("it").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "value"),
+    [
+        ("variable", "kind", {}),
+        ("barrier", "details", None),
+        ("barrier", "attributes.parties", 0),
+        ("cache", "attributes.max_bytes", "x"),
+        ("list", "attributes.dtypes.0", "["),
+        ("queue", "attributes.capacity", "x"),
+        ("queue", "attributes.dtypes.0", "i8"),  # not as a constructor spells it
+        ("queue", "details.cell_bytes", 0),
+        ("queue", "details.cell_bytes", 8),
+        ("queue", "details.cell_limit", 2**40),
+        ("ragged queue", "details.small_cells.0", 0),
+        ("standard queue", "details.cell_bytes", 0),
+        ("shuffle", "details.seeds", (1,)),
+        ("reader", "attributes.hop_bytes", 0),
+        ("reader", "details.sizes", ()),
+        ("reader", "details.sizes.0", "x"),
+        ("reader", "details.paths.0", "\0"),
+        ("reader", "details.marks.0.3", 1),
+        ("replay", "attributes.capacity", 2**63),
+        ("replay", "details.seed", -1),
+        ("table", "attributes.default_value", (1,)),
+        ("table", "details.seed", None),
+        ("variable", "attributes.shape", "x"),
+    ],
+)
+def test_a_segment_with_a_wrong_spec_is_refused_and_can_be_listed_and_replaced(kind, path, value):
+    make = partial(MAKERS[kind], shared_name="it", persist=True)
+    data = left_on_its_own(make())
+    stored.change_spec(data, lambda spec: changed(spec, path, value))
+    segment_path("it").write_bytes(data)
+    with pytest.raises(DataLossError, match=r"'it' .* is damaged"):
+        shmres.attach("it")
+    assert [bool(listing.problem) for listing in inventory.survey()] == [True]
+    assert make(if_exists="replace").created
+
+
+def test_a_dtype_whose_package_is_missing_is_not_taken_for_damage():
+    shmres.FIFOQueue(4, "bfloat16", (), shared_name="it", persist=True).detach()
+    source = """
+        import sys
+        sys.modules["ml_dtypes"] = None
+        try:
+            shmres.attach("it")
+        except ImportError as error:
+            print(error)
+    """
+    assert "ml_dtypes" in run_script(source).stdout
+
+
+def test_a_segment_of_a_reader_whose_count_would_overflow():
+    reader = MAKERS["reader"](shared_name="it", persist=True)
+    reader.read_up_to(3)
+    data, position = left_on_its_own(reader), struct.pack("4Q", 0, 3, 3, 0)
+    segment_path("it").write_bytes(data.replace(position, struct.pack("4Q", 0, 3, 2**64 - 1, 0)))
+    with pytest.raises(DataLossError):
+        shmres.attach("it")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "text", "call"),
+    [
+        (str, b"the key", lambda table: table.export()),
+        (str, b"the value", lambda table: table.lookup(["the key"])),
+        (object, b"\xa9the value", lambda table: table["the key"]),
+    ],
+)
+def test_a_tables_entry_that_does_not_decode(dtype, text, call):
+    table = shmres.MutableHashTable(str, dtype, shared_name="it", persist=True)
+    table["the key"] = "the value"
+    segment_path("it").write_bytes(left_on_its_own(table).replace(text, b"\xc1" * len(text)))
+    with pytest.raises(DataLossError):
+        call(shmres.attach("it"))
+
+
+# Checkpoints.
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "value"),
+    [
+        ("reader", "state.marks.0.3", 1),
+        ("reader", "state.position.2", 2**64 - 1),
+        ("shuffle", "state.seeds.0", 1.5),
+        ("table", "attributes.default_value", (1,)),
+    ],
+)
+def test_a_checkpoint_with_a_wrong_field(kind, path, value):
+    with MAKERS[kind]() as resource:
+        shmres.save("file", [resource])
+    data = Path("file").read_bytes()
+    (entry,) = read_manifest(io.BytesIO(data), "")
+    with open("file", "wb") as file:
+        file.write(data[: entry.offset + entry.length])
+        write_manifest(file, [entry._replace(**changed(entry._asdict(), path, value))])
+    with pytest.raises(DataLossError, match="'file' is damaged"):
+        shmres.restore("file")
+    assert segment_paths() == []
+
+
+# States.
+
+
+@pytest.mark.parametrize("count", [-1, 2**64 - 1, "x"])
+def test_a_readers_state_with_a_wrong_count(count):
+    reader = MAKERS["reader"]()
+    envelope = unpack(reader.serialize_state())
+    body = pack(changed(unpack(envelope["body"]), "position.2", count))
+    with pytest.raises(DataLossError):
+        reader.restore_state(pack(envelope | {"body": body, "crc32": zlib.crc32(body)}))
+
+
+def stream_loader():
+    return shmres.Loader(states.Stream(), 4, num_workers=0, snapshot_every_n_steps=3)
+
+
+def state_after_two_batches(make, path, value):
+    with make() as loader:
+        list(islice(loader, 2))
+        return changed(loader.state_dict(), path, value)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("types", 1),
+        ("types", {"()": "x"}),
+        ("types", {"()": "["}),
+        ("types", {"()": ()}),
+        ("parts.0.told_epoch", "x"),
+        ("parts.0.sampler_epoch", 1.5),
+        ("parts.0.worker_seed", -1),
+        ("parts.0.shared_seed", "x"),
+        ("parts.0.sampler", 1),
+        ("parts.0.workers.0.snapshot", 1),
+        ("parts.0.workers.0.since", 2**64),
+    ],
+)
+def test_a_loaders_state_with_a_wrong_field(path, value):
+    state = state_after_two_batches(stream_loader, path, value)
+    with stream_loader() as loader, pytest.raises(DataLossError, match="the state is damaged"):
+        loader.load_state_dict(state)
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(("key", "value"), [("since", 2**62), ("has_ended", "x")])
+def test_skipping_stops_at_the_end_of_a_stream(key, value):
+    state = state_after_two_batches(stream_loader, "parts.0.workers.0.since", 5)
+    with stream_loader() as loader:
+        loader.load_state_dict(changed(state, f"parts.0.workers.0.{key}", value))
+        assert list(loader) == []
+
+
+def test_a_state_with_a_seed_but_no_generators_starts_its_sampler():
+    pytest.importorskip("torch")
+    from shmres.torch import DataLoader
+
+    make = partial(DataLoader, range(6), batch_sampler=[[0, 1], [2], [3, 4]])
+    loader = make()
+    loader.load_state_dict(state_after_two_batches(make, "parts.0.generators", []))
+    assert list(loader)[-1].tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("bits", "path", "value"),
+    [
+        (np.random.MT19937, "state.pos", 2**30),
+        (np.random.MT19937, "state.pos", -(2**30)),
+        (np.random.Philox, "buffer_pos", -(2**30)),
+        (np.random.PCG64, "state", None),
+    ],
+)
+def test_a_wrong_state_of_a_generator(bits, path, value):
+    others = [np.random.Generator(bits(0))]
+    saved = generators.save(others)
+    generators.restore(saved, others)
+    with pytest.raises(DataLossError, match="the state is damaged"):
+        generators.restore({"0": json.dumps(changed(json.loads(saved["0"]), path, value))}, others)
