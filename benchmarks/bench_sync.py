@@ -12,6 +12,7 @@ from functools import partial
 
 import posix_ipc
 from harness import Comparison, Suite, main, rate
+from stalls import stall_table
 
 import shmres
 
@@ -200,6 +201,7 @@ SUITE = Suite(
     [],
     {
         "Hangs": kill_table,
+        "Stalls": stall_table,
         "Hangs of a POSIX semaphore used as a lock": posix_hangs,
     },
 )

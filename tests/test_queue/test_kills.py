@@ -137,3 +137,23 @@ def test_a_killed_waiter_holds_up_nobody():
     queue.close()
     producer.kill()
     assert [batch.tolist() for batch in queue.batches(2)] == [[1, 2]]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("shape", [(128,), (None,)], ids=["fixed", "varying"])
+@pytest.mark.parametrize("left", [0, 1, 64, 700])
+def test_repair_follows_rings_that_wrap_and_span_windows(shuffled, shape, left):
+    """Its first window has 64 cells, and its census a word for every 64."""
+    rows = np.arange(1000).repeat(128).reshape(1000, 128)
+    with (
+        RandomShuffleQueue(None, 0, int, shape)
+        if shuffled
+        else FIFOQueue(None, int, shape) as queue
+    ):
+        for _ in range(5):
+            queue.enqueue_many(rows)
+            first = queue.dequeue_many(len(rows) - left)[:, 0]
+            queue._core.check(distrust=True)
+            rest = [queue.dequeue()[0] for _ in range(left)]
+            order = [*first, *rest]
+            assert (sorted(order) if shuffled else order) == list(range(len(rows)))

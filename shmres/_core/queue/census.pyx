@@ -1,14 +1,13 @@
 """Accounting for every cell of a queue, under both locks, and trusting none of its bytes."""
 
-from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 
 from shmres._core.base.line cimport is_sound
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
-from shmres._core.base.system cimport load32
+from shmres._core.base.system cimport load32, prefetch
 from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL, SIBLING, entry, stream_at
 from shmres._core.elements.measuring cimport MALFORMED, measure_element
-from shmres._core.queue.holders cimport ASIDE, OUT, record_of
+from shmres._core.queue.holders cimport ASIDE, OUT, is_marked, record_of
 from shmres._core.queue.state cimport (
     FAILED,
     FAILURE_BYTES,
@@ -21,19 +20,27 @@ from shmres._core.queue.state cimport (
     pool_entry,
     pool_size,
     ring_entry,
+    ring_run,
     room,
 )
 
+cdef enum:
+    AHEAD = 32  # entries, by which a shuffled pool's marks and links are prefetched
+
 
 cdef Census new_census(Queue* queue) noexcept nogil:
-    return Census(queue, <uint8_t*>calloc(queue.shared.cell_count + 1, 1), True)
+    return Census(queue, <uint64_t*>calloc(queue.shared.cell_count // 64 + 1, 8), True)
+
+
+cdef inline void mark(uint64_t* marks, uint32_t cell) noexcept nogil:
+    marks[cell >> 6] |= <uint64_t>1 << (cell & 63)
 
 
 cdef inline bint count_cell(Census* census, uint32_t cell) noexcept nogil:
-    if cell >= census.queue.shared.cell_count or census.used[cell]:
+    if cell >= census.queue.shared.cell_count or is_marked(census.used, cell):
         census.is_sound = False
     else:
-        census.used[cell] = True
+        mark(census.used, cell)
     return census.is_sound
 
 
@@ -46,6 +53,36 @@ cdef uint64_t count_element(Census* census, uint32_t cell) noexcept nogil:
         if cell == NO_CELL:
             break
     return length
+
+
+cdef int64_t count_queued(Census* census, int64_t place) noexcept nogil:
+    """From that place in the pool on. Stops at an entry whose cell is counted or out of range.
+
+    Returns where it stopped. This is most of a repair, so it takes a window's entries at a time.
+    """
+    cdef Queue* queue = census.queue
+    cdef uint64_t* used = census.used
+    cdef uint32_t cells = queue.shared.cell_count, cell
+    cdef int64_t size = pool_size(queue), run, index
+    cdef uint32_t* entries
+    while place < size:
+        run = min(size - place, ring_run(queue, place if queue.shuffled
+                                         else queue.shared.outlet.dequeued + place))
+        entries = pool_entry(queue, place)
+        for index in range(run):
+            cell = entries[index]
+            if cell >= cells or is_marked(used, cell):
+                return place + index
+            if index + AHEAD < run and entries[index + AHEAD] < cells:
+                prefetch(&used[entries[index + AHEAD] >> 6])
+                if queue.chained:
+                    prefetch(entry(&queue.cells, NEXT, entries[index + AHEAD]))
+            if queue.chained:
+                count_element(census, cell)
+            else:
+                mark(used, cell)
+        place += run
+    return place
 
 
 cdef uint32_t count_claims(Census* census, Line* line) noexcept nogil:
@@ -71,7 +108,7 @@ cdef void count_leases(Census* census, uint32_t* leased, uint32_t* set_aside) no
             record = record_of(queue, cell)[0] & (ASIDE | OUT)
             if record == ASIDE:
                 aside += count_element(census, cell) != 0
-            elif record == ASIDE | OUT and census.used[cell]:
+            elif record == ASIDE | OUT and is_marked(census.used, cell):
                 held, aside = held - 1, aside + 1
         census.is_sound &= held <= queue.shared.cell_count
     leased[0], set_aside[0] = held, aside
@@ -135,7 +172,7 @@ cdef int find_fault(Queue* queue) noexcept nogil:
     for total in range(shared.inlet.taken, shared.outlet.freed):
         count_cell(&census, ring_entry(queue, FREE, total)[0])
     for cell in range(shared.cell_count):
-        census.is_sound &= census.used[cell]
+        census.is_sound &= is_marked(census.used, cell)
     free(census.used)
     return 0 if census.is_sound else BEYOND_REPAIR
 

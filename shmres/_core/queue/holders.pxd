@@ -1,4 +1,4 @@
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from shmres._core.base.line cimport Ticket
 from shmres._core.elements.cells cimport DELIVERIES, entry
@@ -25,7 +25,7 @@ cdef enum:
 cdef uint32_t lend(Queue* queue, Ticket* ticket, uint32_t* firsts, uint32_t most) noexcept nogil
 cdef uint32_t lend_set_aside(Queue* queue, Ticket* ticket, uint32_t* firsts) noexcept nogil
 cdef void end_lease(Queue* queue, uint32_t number) noexcept nogil
-cdef void leave_for_good(Queue* queue, uint32_t number, uint8_t* queued) noexcept nogil
+cdef void leave_for_good(Queue* queue, uint32_t number, uint64_t* queued) noexcept nogil
 cdef void end_oldest_task(Queue* queue, uint32_t number) noexcept nogil
 cdef void merge_tasks(Queue* queue, uint64_t owner) noexcept nogil
 cdef uint64_t this_thread() noexcept nogil
@@ -34,6 +34,11 @@ cdef uint32_t this_pid() noexcept nogil
 
 cdef inline uint32_t* record_of(Queue* queue, uint32_t cell) noexcept nogil:
     return entry(&queue.cells, DELIVERIES, cell)
+
+
+cdef inline bint is_marked(uint64_t* marks, uint32_t cell) noexcept nogil:
+    """In a census, which has a bit for each cell."""
+    return marks[cell >> 6] >> (cell & 63) & 1
 
 
 cdef inline bint is_of_this_process(uint64_t owner) noexcept nogil:

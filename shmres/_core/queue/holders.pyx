@@ -154,7 +154,7 @@ cdef void end_lease(Queue* queue, uint32_t number) noexcept nogil:
         commit64(&outlet.released, outlet.released - returned + (0 if queue.joinable else count))
 
 
-cdef void leave_for_good(Queue* queue, uint32_t number, uint8_t* queued) noexcept nogil:
+cdef void leave_for_good(Queue* queue, uint32_t number, uint64_t* queued) noexcept nogil:
     """All of a lease's end that is not derived. It can be killed and run again.
 
     Repair gives `queued`, which marks the cells that are in the queue already.
@@ -168,14 +168,14 @@ cdef void leave_for_good(Queue* queue, uint32_t number, uint8_t* queued) noexcep
     leave_line(&queue.shared.holders, number)
 
 
-cdef uint32_t judge(Queue* queue, Ticket* ticket, uint8_t* queued) noexcept nogil:
+cdef uint32_t judge(Queue* queue, Ticket* ticket, uint64_t* queued) noexcept nogil:
     """Note a failure in the records of a lease's elements. Returns how many are to go back."""
     cdef bint has_failed = ticket.ending == RUNNING or ticket.ending == FAILED
     cdef bint counts = queue.max_deliveries and (ticket.claimed == 1 or queue.joinable)
     cdef uint32_t cell = ticket.first, count = 0, record
     for _ in range(ticket.claimed):
         record = record_of(queue, cell)[0]
-        if record & OUT and not (queued and queued[cell]):
+        if record & OUT and not (queued and is_marked(queued, cell)):
             if record & (SPOILED | ASIDE) == SPOILED and queue.max_deliveries:
                 record ^= SPOILED | ASIDE   # Another process may be able to read it.
             elif has_failed and not record & ASIDE:
@@ -189,11 +189,12 @@ cdef uint32_t judge(Queue* queue, Ticket* ticket, uint8_t* queued) noexcept nogi
     return count
 
 
-cdef inline bint goes_back(Queue* queue, uint32_t cell, uint8_t* queued) noexcept nogil:
-    return not (record_of(queue, cell)[0] & (ASIDE | SPOILED) or (queued and queued[cell]))
+cdef inline bint goes_back(Queue* queue, uint32_t cell, uint64_t* queued) noexcept nogil:
+    return not (record_of(queue, cell)[0] & (ASIDE | SPOILED)
+                or (queued and is_marked(queued, cell)))
 
 
-cdef void send_back(Queue* queue, Ticket* ticket, uint32_t count, uint8_t* queued) noexcept nogil:
+cdef void send_back(Queue* queue, Ticket* ticket, uint32_t count, uint64_t* queued) noexcept nogil:
     cdef Outlet* outlet = &queue.shared.outlet
     cdef int64_t place = pool_size(queue) if queue.shuffled else -<int64_t>count
     cdef uint32_t cell = ticket.first

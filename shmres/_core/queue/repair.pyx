@@ -1,6 +1,6 @@
 """Finding the dead, and rebuilding a queue from what was committed. All under both locks."""
 
-from libc.stdint cimport int64_t, uint16_t, uint32_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 
 from shmres._core.base.line cimport TICKETS, Line, Ticket, first_dead, leave_line
@@ -13,6 +13,7 @@ from shmres._core.queue.census cimport (
     count_claims,
     count_element,
     count_leases,
+    count_queued,
     has_sound_claim,
     has_sound_counts,
     new_census,
@@ -31,6 +32,7 @@ from shmres._core.queue.state cimport (
     pool_size,
     read_outlet,
     ring_entry,
+    ring_run,
 )
 
 cdef enum:
@@ -89,25 +91,21 @@ cdef int repair(Queue* queue) noexcept nogil:
         return NO_MEMORY
     drop_dead_tickets(queue)
     admit(queue)
+    cdef int64_t index = 0
     cdef uint32_t* place
-    for index in range(pool_size(queue)):
+    while (index := count_queued(&census, index)) < pool_size(queue):
         place = pool_entry(queue, index)
-        if place[0] < shared.cell_count and census.used[place[0]]:
+        if place[0] < shared.cell_count:    # It is listed twice, as a swap was cut in half.
             commit32(place, shared.outlet.displaced)
         count_element(&census, place[0])
+        index += 1
     if shared.outlet.leases.in_use and census.is_sound:
         end_dead_leases(queue, &census)
     shared.inlet.filling = count_claims(&census, &shared.enqueuers)
     cdef uint32_t claimed = count_claims(&census, &shared.dequeuers)
     count_leases(&census, &shared.outlet.leases.leased, &shared.outlet.leases.set_aside)
     shared.outlet.released = shared.outlet.dequeued - claimed - places_leased(queue)
-    shared.outlet.freed = shared.inlet.taken
-    for cell in range(shared.cell_count):
-        if not census.used[cell]:
-            if shared.outlet.leases.in_use and record_of(queue, cell)[0]:
-                record_of(queue, cell)[0] = 0
-            ring_entry(queue, FREE, shared.outlet.freed)[0] = cell
-            shared.outlet.freed += 1
+    free_the_rest(queue, census.used)
     free(census.used)
     if not census.is_sound:
         return BEYOND_REPAIR
@@ -116,6 +114,26 @@ cdef int repair(Queue* queue) noexcept nogil:
     commit32(&shared.inlet.lock.damaged, False)
     commit32(&shared.outlet.lock.damaged, False)
     return 0
+
+
+cdef void free_the_rest(Queue* queue, uint64_t* used) noexcept nogil:
+    cdef uint64_t freed = queue.shared.inlet.taken, unused
+    cdef uint32_t cells = queue.shared.cell_count, cell, word
+    cdef bint has_records = queue.shared.outlet.leases.in_use
+    cdef uint32_t* slot = NULL
+    cdef int64_t left = 0   # slots from there on, in the same window
+    for word in range((cells + 63) // 64):
+        unused, cell = ~used[word], 64 * word
+        while unused and cell < cells:
+            if unused & 1:
+                if has_records and record_of(queue, cell)[0]:
+                    record_of(queue, cell)[0] = 0
+                if left == 0:
+                    slot, left = ring_entry(queue, FREE, freed), ring_run(queue, freed)
+                slot[0] = cell
+                slot, left, freed = slot + 1, left - 1, freed + 1
+            unused, cell = unused >> 1, cell + 1
+    queue.shared.outlet.freed = freed
 
 
 cdef void end_dead_leases(Queue* queue, Census* census) noexcept nogil:

@@ -198,6 +198,12 @@ cdef inline uint32_t* ring_entry(Queue* queue, Index ring, uint64_t total) noexc
                  total & (positions_for(&queue.cells, queue.shared.cell_count) - 1))
 
 
+cdef inline int64_t ring_run(Queue* queue, uint64_t total) noexcept nogil:
+    """How many entries lie together in one window, from that one on."""
+    cdef uint32_t position = total & (positions_for(&queue.cells, queue.shared.cell_count) - 1)
+    return positions_for(&queue.cells, position + 1) - position
+
+
 cdef inline uint32_t* pool_entry(Queue* queue, int64_t place) noexcept nogil:
     """Where an admitted element is listed. Without a shuffle, it stays among the arrivals."""
     if queue.shuffled:
