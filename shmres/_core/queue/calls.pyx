@@ -4,17 +4,8 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memmove
 
 from shmres._core.base cimport tokens
-from shmres._core.base.call cimport (
-    DONE,
-    LAST_TRY,
-    Call,
-    Outcome,
-    accept_waiter,
-    end_call,
-    resume,
-    run_call,
-)
-from shmres._core.base.line cimport Line, line_length
+from shmres._core.base.call cimport LAST_TRY, end_call, resume
+from shmres._core.base.line cimport Line
 from shmres._core.base.segment cimport (
     KIND_TOKENS,
     Mapping,
@@ -22,10 +13,10 @@ from shmres._core.base.segment cimport (
     check_usable,
     rejoin_after_fork,
 )
-from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
+from shmres._core.base.system cimport LONG_COPY, commit32, load32
 from shmres._core.base.transfer cimport Sink, Source
 from shmres._core.base.waiter cimport Waiter
-from shmres._core.base.waiting cimport NEVER, deadline_after
+from shmres._core.base.waiting cimport NEVER
 from shmres._core.elements.cells cimport MAX_CELLS, populate_cells, unmap_cells
 from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, Unreadable
 from shmres._core.elements.packing cimport describe
@@ -37,45 +28,20 @@ from shmres._core.elements.unpacking cimport (
 )
 from shmres._core.queue cimport leasing, steps
 from shmres._core.queue.body cimport copy_body, open_body, open_holders
-from shmres._core.queue.describing cimport byte_limit, describe_once, measure, most_at_once
-from shmres._core.queue.errors cimport explain
-from shmres._core.queue.job cimport (
-    CLAIMED,
-    NEEDS_CATCHING_UP,
-    Action,
-    Job,
-    Portion,
-    free_claim,
-    run_action,
-    run_soon,
-    run_under_both,
-    start_job,
+from shmres._core.queue.describing cimport describe_once, measure, most_at_once
+from shmres._core.queue.driving cimport (
+    begin_job,
+    prepare_job,
+    reserve,
+    run_on_both_sides,
+    run_on_own_side,
 )
-from shmres._core.queue.lease cimport BATCH, ELEMENT, LIST, deliver, holder_pids
-from shmres._core.queue.sizing cimport choose_cell_size, follow_cell_size, suits_small_cells
-from shmres._core.queue.state cimport (
-    FAILED,
-    FAILURE_BYTES,
-    FINISHED,
-    UNDECIDED,
-    Queue,
-    Shared,
-    admit,
-    cells_for_bytes,
-    free_count,
-    is_closed,
-)
+from shmres._core.queue.job cimport Job, Portion, free_claim, run_action, run_soon
+from shmres._core.queue.lease cimport BATCH, ELEMENT, LIST, deliver
+from shmres._core.queue.looking cimport gather_stats, read_totals
+from shmres._core.queue.state cimport FAILURE_BYTES, UNDECIDED, Queue, Shared, is_closed
 from shmres._core.queue.tasks cimport new_tasks
-from shmres._core.queue.transfer cimport (
-    Save,
-    Summary,
-    load_cells,
-    load_chain,
-    load_set_aside,
-    load_summary,
-    next_size,
-    save_elements,
-)
+from shmres._core.queue.transfer cimport Summary, load_queue, save_queue
 
 cdef enum:
     QUICK_COPY = 8192   # up to this many bytes, copying under the lock beats locking twice
@@ -113,7 +79,7 @@ cdef class QueueCore:
         self.mapping = open_body(queue, segment, geometry, create)
         self.shared = queue.shared
         if create and self.shared.cell_size != UNDECIDED:
-            self.reserve(queue.first_cells)
+            reserve(&self.queue, queue.first_cells)
 
     def __dealloc__(self):
         unmap_cells(&self.queue.cells)
@@ -138,14 +104,14 @@ cdef class QueueCore:
         if batched:
             self.populate()
         try:
-            self.run_on_own_side(&job, steps.try_enqueue)
+            run_on_own_side(&job, steps.try_enqueue)
             while job.done < job.wanted:
                 if size < LONG_COPY:
                     steps.copy_in(&self.queue, &job)
                 else:
                     with nogil:
                         steps.copy_in(&self.queue, &job)
-                self.run_on_own_side(&job, steps.finish_enqueue)
+                run_on_own_side(&job, steps.finish_enqueue)
         except BaseException as error:
             error.enqueued = job.done
             if job.call.waiter != NULL:
@@ -164,7 +130,7 @@ cdef class QueueCore:
         job.quick, job.columns, job.column_count = True, columns, self.layout.count
         arrays = new_fixed_element(self.layout, columns)
         self.become_consumer()
-        self.run_on_own_side(&job, steps.try_dequeue)
+        run_on_own_side(&job, steps.try_dequeue)
         if job.should_shrink:
             run_soon(&self.queue, steps.give_memory_back)
         return finish_fixed_element(self.layout, arrays, columns)
@@ -189,7 +155,7 @@ cdef class QueueCore:
         self.begin_leasing(&job, timeout)
         job.wanted = 1
         self.become_consumer()
-        self.run_on_own_side(&job, steps.try_dequeue)
+        run_on_own_side(&job, steps.try_dequeue)
         return deliver(self, self.layout, &job, ELEMENT, None)
 
     def lease_batch(self, count, at_least, plan, timeout):
@@ -200,7 +166,7 @@ cdef class QueueCore:
         self.become_consumer()
         self.populate()
         try:
-            self.run_on_own_side(&job, steps.try_dequeue)
+            run_on_own_side(&job, steps.try_dequeue)
             return deliver(self, self.layout, &job, BATCH, plan)
         finally:
             free_claim(&job)
@@ -210,7 +176,7 @@ cdef class QueueCore:
         self.begin(&job, &self.shared.dequeuers, timeout)
         job.call.patience = LAST_TRY    # A holder's death may be the failure that counts.
         try:
-            self.run(&job, leasing.lease_set_aside)
+            run_on_both_sides(&job, leasing.lease_set_aside)
             if job.claimed == 0:
                 return []
             with deliver(self, self.layout, &job, LIST, None) as elements:
@@ -224,7 +190,7 @@ cdef class QueueCore:
     def task_done(self):
         cdef Job job
         self.begin_leasing(&job, None)
-        self.run_on_own_side(&job, leasing.task_done)
+        run_on_own_side(&job, leasing.task_done)
         if job.should_shrink:
             run_soon(&self.queue, steps.give_memory_back)
 
@@ -235,19 +201,19 @@ cdef class QueueCore:
     def wait_drained(self, timeout):
         cdef Job job
         self.begin(&job, &self.shared.watchers, timeout)
-        self.run(&job, steps.try_drained)
+        run_on_both_sides(&job, steps.try_drained)
 
     def close(self, bint cancel, timeout):
         cdef Job job
         self.begin(&job, &self.shared.enqueuers, timeout)
-        self.run(&job, steps.close_and_cancel if cancel else steps.close)
+        run_on_both_sides(&job, steps.close_and_cancel if cancel else steps.close)
 
     def enter_producer(self, timeout):
         """Return what `exit_producer` needs."""
         cdef Job job
         self.begin(&job, &self.shared.producers, timeout)
         job.call.patience = LAST_TRY  # A replacement must find its dead predecessor gone.
-        self.run(&job, steps.enter_producer)
+        run_on_both_sides(&job, steps.enter_producer)
         return job.call.ticket, self.segment.member
 
     def exit_producer(self, uint32_t ticket, uint32_t member, bytes traceback):
@@ -255,90 +221,40 @@ cdef class QueueCore:
         if member != self.segment.member or self.segment.header.destroyed:
             return  # A forked child leaves its parent's block alone.
         cdef Job job
-        self.prepare(&job, &self.shared.producers, None)
+        prepare_job(&job, self, &self.queue, &self.shared.producers, None)
         traceback = traceback[-FAILURE_BYTES:]
         job.call.ticket, job.text, job.text_length = ticket, traceback, len(traceback)
         job.call.give_up = NULL     # A block that cannot end has failed.
-        self.run(&job, steps.exit_producer)
+        run_on_both_sides(&job, steps.exit_producer)
 
     def stop_waiting(self, Waiter waiter):
         cdef Job job
-        self.prepare(&job, waiter.line, waiter)
+        prepare_job(&job, self, &self.queue, waiter.line, waiter)
         resume(&job.call)
         end_call(&job.call, job.call.give_up)
 
     # Checkpoints.
 
     def save(self, Sink sink, timeout):
-        cdef Save save
-        cdef Job* job = &save.job
-        self.begin(job, &self.shared.dequeuers, timeout)
-        save.sink = <void*>sink
-        while True:
-            job.call.outer_lock = &self.shared.inlet.lock
-            self.run(job, steps.catch_up)
-            job.call.outer_lock = NULL      # so that enqueues go on
-            job.call.step, job.action = run_action, save_elements
-            if run_call(&job.call) != NEEDS_CATCHING_UP:
-                break
-        return dict(save.summary, set_aside=save.set_aside) if save.set_aside else save.summary
+        return save_queue(self, &self.queue, sink, timeout)
 
     def load(self, Source source, Summary summary, uint64_t set_aside):
-        load_summary(&self.queue, &summary, source)
-        if set_aside > source.left // 8:
-            raise ValueError("a count is out of range")
-        cdef uint64_t count = summary.size + set_aside
-        if count and self.shared.cell_size == UNDECIDED:
-            # What fitted its limit in small cells may not in large ones.
-            most = source.left + count * self.queue.cells.cell_bytes
-            choose_cell_size(&self.queue, most > byte_limit(&self.queue)
-                             or suits_small_cells(&self.queue, source.left // count))
-        self.reserve(summary.size)
-        if self.layout.chained:
-            for _ in range(summary.size):
-                size = next_size(source)
-                if cells_for_bytes(&self.queue, size) > free_count(&self.queue):
-                    self.reserve(cells_for_bytes(&self.queue, size))
-                load_chain(&self.queue, source, size)
-        else:
-            load_cells(&self.queue, source, summary.size)
-        admit(&self.queue)  # as saving did to the original, whose next draws depend on it
-        if set_aside:
-            open_holders(&self.queue)
-        for _ in range(set_aside):
-            size = next_size(source) if self.layout.chained else summary.stride
-            self.reserve(cells_for_bytes(&self.queue, size))
-            load_set_aside(&self.queue, source, size)
+        load_queue(&self.queue, source, &summary, set_aside)
 
     def take_over(self, QueueCore old):
         """Become a copy of a queue of an older version, to which nobody is attached."""
         old.check(0, distrust=True)
         copy_body(&old.queue, &self.queue)
 
-    cdef int reserve(self, uint64_t cells) except -1:
-        """Have this many free cells, in a queue that nobody else can reach yet."""
-        cdef Job job
-        self.begin(&job, &self.shared.enqueuers, None)
-        job.cells_needed = cells
-        self.run(&job, steps.reserve)
-        if free_count(&self.queue) < cells:
-            raise ValueError("the elements are above the queue's limit")
-        return 0
-
     # Looking, which never waits long for the lock.
 
     def size(self):
         check_usable(self.segment)
-        enqueued, dequeued = self.totals()
+        enqueued, dequeued = read_totals(self.shared)
         return enqueued - dequeued
 
     def totals(self):
-        cdef uint64_t enqueued, dequeued
-        while True:
-            dequeued = load64(&self.shared.outlet.dequeued)
-            enqueued = load64(&self.shared.inlet.enqueued)
-            if dequeued == load64(&self.shared.outlet.dequeued):
-                return enqueued, dequeued
+        return read_totals(self.shared)
 
     def failures(self):
         """How many elements have gone back in all, and how many are set aside now."""
@@ -350,31 +266,7 @@ cdef class QueueCore:
 
     def stats(self):
         check_usable(self.segment)
-        cdef Shared* shared = self.shared
-        run_soon(&self.queue, steps.catch_up)
-        follow_cell_size(&self.queue)
-        enqueued, dequeued = self.totals()
-        redelivered, set_aside = self.failures()
-        cdef int64_t cells_used = shared.cell_count - (shared.outlet.freed - shared.inlet.taken)
-        return {
-            "size": enqueued - dequeued,
-            "closed": is_closed(&self.queue),
-            "enqueued": enqueued,
-            "dequeued": dequeued,
-            "bytes_used": max(cells_used, 0) * self.queue.cells.cell_bytes,
-            "enqueues_pending": line_length(&shared.enqueuers),
-            "dequeues_pending": line_length(&shared.dequeuers),
-            "enqueue_wait_seconds": shared.enqueuers.waited / 1e9,
-            "dequeue_wait_seconds": shared.dequeuers.waited / 1e9,
-            "producers_active": line_length(&shared.producers),
-            "producers_finished": shared.endings[<int>FINISHED],
-            "producers_failed": shared.endings[<int>FAILED],
-            "consumers_lost": shared.desertions,
-            "leased": shared.outlet.leases.leased,
-            "holder_pids": holder_pids(&self.queue),
-            "redelivered": redelivered,
-            "set_aside": set_aside,
-        }
+        return gather_stats(&self.queue)
 
     def check(self, timeout=None, bint distrust=False):
         """Assert the invariants, after any repair that is due, or with `distrust` in any case."""
@@ -383,44 +275,21 @@ cdef class QueueCore:
         if distrust:
             commit32(&self.shared.outlet.lock.damaged, True)
         job.call.patience = LAST_TRY
-        self.run(&job, steps.check)
+        run_on_both_sides(&job, steps.check)
 
-    # Driving a call.
+    # What the calls share.
 
     cdef inline int begin(self, Job* job, Line* line, timeout) except -1:
-        check_usable(self.segment)
-        return self.prepare(job, line, timeout)
+        return begin_job(job, self, &self.queue, line, timeout)
 
     cdef inline int begin_leasing(self, Job* job, timeout) except -1:
         self.begin(job, &self.shared.dequeuers, timeout)
         job.leasing = True
         return 0 if load32(&self.shared.outlet.leases.in_use) else open_holders(&self.queue)
 
-    cdef inline int prepare(self, Job* job, Line* line, timeout) except -1:
-        start_job(job, &self.queue, line, deadline_after(timeout, self.segment.label))
-        job.call.give_up = give_up
-        accept_waiter(&job.call, timeout, self)
-        return 0
-
-    cdef inline int run_on_own_side(self, Job* job, Action action) except -1:
-        """Run an action that needs the other side's lock only at times."""
-        job.action = action
-        cdef Outcome outcome = run_call(&job.call)
-        if outcome == DONE or outcome == CLAIMED:
-            return 0
-        try:
-            raise explain(outcome, job)
-        finally:
-            if job.call.ticket:
-                end_call(&job.call, job.call.give_up)
-
-    cdef inline int run(self, Job* job, Action action) except -1:
-        job.call.step, job.call.is_long = run_under_both, True
-        return self.run_on_own_side(job, action)
-
     cdef object receive(self, Job* job, bint batched, plan):
         self.become_consumer()
-        self.run_on_own_side(job, steps.try_dequeue)
+        run_on_own_side(job, steps.try_dequeue)
         try:
             if batched:
                 result = unpack_batch(self.layout, &self.queue.cells, job.claim, job.claimed, plan)
@@ -443,7 +312,7 @@ cdef class QueueCore:
 
     cdef int give_back(self, Job* job) except -1:
         job.call.deadline = NEVER   # Abandoning the claim would lose its elements.
-        return self.run(job, steps.give_up)
+        return run_on_both_sides(job, steps.give_up)
 
     cdef inline int become_consumer(self) except -1:
         rejoin_after_fork(self.segment)
@@ -469,8 +338,3 @@ cdef void spoil(Job* job, Py_ssize_t row) noexcept:
     cdef uint32_t cell = job.claim[row]
     memmove(job.claim + 1, job.claim, row * sizeof(uint32_t))
     job.claim[0], job.spoiled = cell, 1
-
-
-cdef Outcome give_up(Call* call) noexcept nogil:
-    (<Job*>call).action = steps.give_up
-    return run_under_both(call)

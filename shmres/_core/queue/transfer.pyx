@@ -1,11 +1,10 @@
 """A queue's elements in a checkpoint: whole cells, or if sizes vary, each after its size."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 
-from shmres._core.base.call cimport DONE
+from shmres._core.base.call cimport DONE, Outcome, run_call
 from shmres._core.base.line cimport Ticket
 from shmres._core.base.system cimport prefetch
-from shmres._core.base.transfer cimport Sink
 from shmres._core.elements.cells cimport (
     SIBLING,
     Cells,
@@ -17,15 +16,22 @@ from shmres._core.elements.cells cimport (
     stream_at,
 )
 from shmres._core.elements.measuring cimport MALFORMED
+from shmres._core.queue.body cimport open_holders
 from shmres._core.queue.census cimport measure
+from shmres._core.queue.describing cimport byte_limit
+from shmres._core.queue.driving cimport begin_job, reserve, run_on_both_sides
 from shmres._core.queue.holders cimport ASIDE, record_of
+from shmres._core.queue.job cimport NEEDS_CATCHING_UP, Job, run_action
+from shmres._core.queue.sizing cimport choose_cell_size, suits_small_cells
 from shmres._core.queue.state cimport (
     CANCELLED,
     FINISHED,
     OPEN,
+    UNDECIDED,
     Shared,
     admit,
     cells_for_bytes,
+    free_count,
     has_failed,
     most_queued,
     pool_entry,
@@ -33,9 +39,31 @@ from shmres._core.queue.state cimport (
     publish,
     take_free_chain,
 )
+from shmres._core.queue.steps cimport catch_up
 
 cdef enum:
     AHEAD = 8
+
+cdef struct Save:
+    Job job             # first, so that the step can find the rest
+    void* sink
+    Summary summary
+    uint64_t set_aside  # elements, which follow the rest
+
+
+cdef dict save_queue(core, Queue* queue, Sink sink, timeout):
+    cdef Save save
+    cdef Job* job = &save.job
+    begin_job(job, core, queue, &queue.shared.dequeuers, timeout)
+    save.sink = <void*>sink
+    while True:
+        job.call.outer_lock = &queue.shared.inlet.lock
+        run_on_both_sides(job, catch_up)
+        job.call.outer_lock = NULL      # so that enqueues go on
+        job.call.step, job.action = run_action, save_elements
+        if run_call(&job.call) != NEEDS_CATCHING_UP:
+            break
+    return dict(save.summary, set_aside=save.set_aside) if save.set_aside else save.summary
 
 
 cdef Outcome save_elements(Queue* queue, Job* job) noexcept nogil:
@@ -98,8 +126,38 @@ cdef inline void put_element(Cells* cells, uint32_t cell, uint64_t size, Sink si
         stream.left, size = 0, size - run
 
 
-cdef int load_summary(Queue* queue, Summary* summary, Source source) except -1:
+cdef int load_queue(Queue* queue, Source source, Summary* summary, uint64_t set_aside) except -1:
     """Into a new queue, which nobody else can reach yet."""
+    load_summary(queue, summary, source)
+    if set_aside > source.left // 8:
+        raise ValueError("a count is out of range")
+    cdef uint64_t count = summary.size + set_aside
+    if count and queue.shared.cell_size == UNDECIDED:
+        # What fitted its limit in small cells may not in large ones.
+        most = source.left + count * queue.cells.cell_bytes
+        choose_cell_size(queue, most > byte_limit(queue)
+                         or suits_small_cells(queue, source.left // count))
+    need_cells(queue, summary.size)
+    if queue.chained:
+        for _ in range(summary.size):
+            load_chain(queue, source, next_size(source))
+    else:
+        load_cells(queue, source, summary.size)
+    admit(queue)  # as saving did to the original, whose next draws depend on it
+    if set_aside:
+        open_holders(queue)
+    for _ in range(set_aside):
+        load_set_aside(queue, source, next_size(source) if queue.chained else summary.stride)
+    return 0
+
+
+cdef int need_cells(Queue* queue, uint64_t cells) except -1:
+    if cells > free_count(queue) and not reserve(queue, cells):
+        raise ValueError("the elements are above the queue's limit")
+    return 0
+
+
+cdef int load_summary(Queue* queue, Summary* summary, Source source) except -1:
     cdef Shared* shared = queue.shared
     if (summary.size > <uint64_t>most_queued(queue) or summary.dequeued >> 62
             or summary.closing > CANCELLED or summary.producers_finished >> 31
@@ -134,7 +192,7 @@ cdef uint64_t next_size(Source source) except 0:
 
 
 cdef int load_chain(Queue* queue, Source source, uint64_t size) except -1:
-    """One element of a size that varies. The caller has seen to it that enough cells are free."""
+    """One element of a size that varies."""
     cdef uint32_t cell = read_chain(queue, source, size)
     publish(queue, &cell, 1)
     return 0
@@ -149,6 +207,7 @@ cdef int load_set_aside(Queue* queue, Source source, uint64_t size) except -1:
 
 
 cdef int64_t read_chain(Queue* queue, Source source, uint64_t size) except -1:
+    need_cells(queue, cells_for_bytes(queue, size))
     cdef uint32_t cell = take_free_chain(queue, cells_for_bytes(queue, size))
     cdef Stream stream = stream_at(&queue.cells, cell)
     cdef uint64_t left = size, run
