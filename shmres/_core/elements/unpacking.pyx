@@ -60,6 +60,8 @@ cdef object unpack_element(Layout layout, Cells* cells, uint32_t cell):
 
 cdef object read_element(Layout layout, Cells* cells, Stream stream):
     """`cells` may be NULL if the element lies in one piece."""
+    if layout.count == 1 and layout.names is None:
+        return read_value(<Component>layout.pointers[0], cells, &stream, 0)
     return layout.join(
         [read_value(<Component>component, cells, &stream, 0) for component in layout.components])
 
