@@ -106,10 +106,11 @@ cdef class QueueCore:
         try:
             run_on_own_side(&job, steps.try_enqueue)
             while job.done < job.wanted:
-                if size < LONG_COPY:
+                if size < LONG_COPY and not job.new_to:
                     steps.copy_in(&self.queue, &job)
                 else:
                     with nogil:
+                        steps.fault_in(&self.queue, &job)
                         steps.copy_in(&self.queue, &job)
                 run_on_own_side(&job, steps.finish_enqueue)
         except BaseException as error:

@@ -58,6 +58,7 @@ cdef struct Job:
     Column* columns
     int column_count
     uint64_t cells_needed   # for growth
+    uint32_t new_from, new_to   # cells that it has added, whose pages it has yet to fault in
     const char* text        # a traceback
     uint32_t text_length
 
@@ -74,7 +75,7 @@ cdef inline void start_job(Job* job, Queue* queue, Line* line, int64_t deadline)
                &shared.outlet.lock if takes_out else &shared.inlet.lock, run_action, deadline)
     call.outer_lock, call.inner_lock = &shared.inlet.lock, &shared.outlet.lock
     call.line, job.queue, job.portion = line, queue, ALL
-    job.wanted = job.done = job.claimed = job.spoiled = 0
+    job.wanted = job.done = job.claimed = job.spoiled = job.new_to = 0
     job.quick = job.leasing = job.should_shrink = False
     job.least, job.claim, job.claim_room = 1, &job.single, 1
 

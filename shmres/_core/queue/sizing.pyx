@@ -5,7 +5,7 @@ from libc.stdint cimport uint32_t
 from shmres._core.base.call cimport DONE, FAULT, fault
 from shmres._core.base.segment cimport NO_MEMORY, Segment
 from shmres._core.base.system cimport commit32, load32
-from shmres._core.elements.cells cimport allocate_cells, map_cells, populate_cells, release_cells
+from shmres._core.elements.cells cimport allocate_cells, map_cells, release_cells
 from shmres._core.queue.state cimport (
     LARGE_CELLS,
     SMALL_CELLS,
@@ -61,7 +61,6 @@ cdef Outcome grow(Queue* queue, Call* call, uint64_t cells_needed) noexcept nogi
     if not map_cells(&queue.cells, <Segment>queue.segment, count):
         release_cells(&queue.cells, <Segment>queue.segment, old)
         return fault(call, NO_MEMORY, 0)
-    populate_cells(&queue.cells, old, count)
     adopt_cells(queue, count)
     read_outlet(queue)
     return DONE

@@ -6,6 +6,7 @@ from shmres._core.queue.state cimport Queue
 cdef enum:
     CONSUMER_TOKEN = 0  # past KIND_TOKENS; shared by the attachments that have dequeued
 
+cdef void fault_in(Queue* queue, Job* job) noexcept nogil
 cdef void copy_in(Queue* queue, Job* job) noexcept nogil
 
 # These need only the lock of their own side.

@@ -20,7 +20,14 @@ from shmres._core.base.segment cimport KIND_TOKENS, NO_MEMORY, Segment
 from shmres._core.base.system cimport commit32, commit64, finish_streaming
 from shmres._core.base.tokens cimport is_held
 from shmres._core.base.waiting cimport NEVER
-from shmres._core.elements.cells cimport FREE, SIBLING, entry, prefetch_cell, prefetch_chain
+from shmres._core.elements.cells cimport (
+    FREE,
+    SIBLING,
+    entry,
+    populate_cells,
+    prefetch_cell,
+    prefetch_chain,
+)
 from shmres._core.elements.layout cimport element_bytes, read_fixed_element, write_element
 from shmres._core.queue.census cimport find_fault
 from shmres._core.queue.job cimport (
@@ -173,13 +180,15 @@ cdef Outcome try_enqueue(Queue* queue, Job* job) noexcept nogil:
         if shared.cell_size == UNDECIDED:
             choose_cell_size(queue, suits_small_cells(queue, mean_bytes(job)))
             count_fitting(queue, job)
+        job.new_from = shared.cell_count
         if grow(queue, &job.call, job.cells_needed) == FAULT:
             return FAULT
+        job.new_to = shared.cell_count
         count = count_fitting(queue, job)
     if count == 0:
         return wait_for_room(queue, job)
 
-    cdef bint at_once = job.quick and job.done + count == job.wanted
+    cdef bint at_once = job.quick and job.done + count == job.wanted and not job.new_to
     if not at_once and not take_ticket(&job.call):
         return FAULT
     if not make_room_to_claim(job, count):
@@ -196,6 +205,16 @@ cdef Outcome try_enqueue(Queue* queue, Job* job) noexcept nogil:
     if free_count(queue):
         prefetch_cell(&queue.cells, ring_entry(queue, FREE, shared.inlet.taken)[0])
     return leave(&job.call)
+
+
+cdef void fault_in(Queue* queue, Job* job) noexcept nogil:
+    """The pages of the new cells. This is most of what growth costs, so it holds no lock.
+
+    The caller has a ticket, which keeps the queue from shrinking meanwhile.
+    """
+    if job.new_to:
+        populate_cells(&queue.cells, job.new_from, job.new_to)
+        job.new_to = 0
 
 
 cdef void copy_in(Queue* queue, Job* job) noexcept nogil:
@@ -262,7 +281,10 @@ cdef bint is_deserted(Queue* queue) noexcept nogil:
 
 
 cdef Outcome reserve(Queue* queue, Job* job) noexcept nogil:
-    return grow(queue, &job.call, job.cells_needed)
+    cdef uint32_t old_count = queue.shared.cell_count
+    cdef Outcome outcome = grow(queue, &job.call, job.cells_needed)
+    populate_cells(&queue.cells, old_count, queue.shared.cell_count)
+    return outcome
 
 
 cdef Outcome give_memory_back(Queue* queue, Job* job) noexcept nogil:
