@@ -1,7 +1,7 @@
 # A hash table's entries: open addressing over buckets, with a heap for what is larger than a word.
 # A bucket's tags share a cache line, and its slots their page, so a lookup costs one TLB miss.
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from shmres._core.base.system cimport commit8, commit64, prefetch
@@ -21,8 +21,6 @@ cdef extern from "base/hashing.h" nogil:
 cdef enum:
     SLOTS = 15
     CHUNK = 64              # keys whose cache misses overlap, in a change
-    FIND_CHUNK = 512        # and in a lookup,
-    AHEAD = 24              # where each stage runs this far ahead of the next
     # A word that refers to the heap is an offset above a length. From LONG up, the length is
     # in the eight bytes at the offset instead.
     LENGTH_BITS = 24
@@ -110,6 +108,11 @@ cdef inline uint8_t overflow_bit(uint64_t hash) noexcept nogil:
     return 1 << (hash >> 8 & 7)
 
 
+cdef inline bint has_overflowed(Bucket* bucket, uint64_t hash) noexcept nogil:
+    """Whether a key with this hash may have gone on to a later bucket."""
+    return bucket.overflow & overflow_bit(hash) != 0
+
+
 cdef inline Bucket* following(View* view, Bucket* bucket) noexcept nogil:
     return view.buckets if bucket + 1 == view.buckets + view.bucket_count else bucket + 1
 
@@ -123,7 +126,7 @@ cdef inline Place locate(View* view, Span key, uint64_t hash) noexcept nogil:
             if holds(view, &bucket.slots[lowest_bit(candidates)], key):
                 return Place(bucket, lowest_bit(candidates))
             candidates &= candidates - 1
-        if not bucket.overflow & overflow_bit(hash):
+        if not has_overflowed(bucket, hash):
             break
         bucket = following(view, bucket)
     return Place(NULL, 0)
@@ -140,54 +143,6 @@ cdef inline void hash_ahead(View* view, Items* keys, uint64_t start, int count,
     for index in range(count):
         hashes[index] = hash_of(view, item(keys, start + index))
         prefetch(home(view, hashes[index]))
-
-
-cdef inline Slot* likely_slot(Bucket* bucket, uint64_t hash) noexcept nogil:
-    """The first slot with the right tag, or NULL; without a branch, which would be mispredicted."""
-    cdef uint32_t candidates = match(bucket.tags, tag_of(hash))
-    cdef Slot* slot = &bucket.slots[0] + lowest_bit(candidates | 1 << SLOTS)
-    return <Slot*>(<uintptr_t>slot & -<uintptr_t>(candidates != 0))
-
-
-cdef inline void find_chunk(View* view, Items* keys, uint64_t start, int count,
-                            Slot** slots) noexcept nogil:
-    """Find up to FIND_CHUNK keys in stages, each of which prefetches what a later one reads."""
-    cdef uint64_t[FIND_CHUNK] hashes
-    cdef int[FIND_CHUNK] overflowed
-    cdef int index, at, overflow_count = 0
-    cdef Bucket* bucket
-    hash_ahead(view, keys, start, min(count, <int>AHEAD), hashes)
-    for index in range(count):
-        if index + AHEAD < count:
-            hash_ahead(view, keys, start + index + AHEAD, 1, &hashes[index + AHEAD])
-        bucket = home(view, hashes[index])
-        slots[index] = likely_slot(bucket, hashes[index])
-        prefetch(<void*>max(<uintptr_t>slots[index], <uintptr_t>bucket))
-        if (slots[index] == NULL) & (bucket.overflow & overflow_bit(hashes[index]) != 0):
-            prefetch(following(view, bucket))
-            overflowed[overflow_count] = index
-            overflow_count += 1
-
-    for at in range(overflow_count):
-        index = overflowed[at]
-        bucket = following(view, home(view, hashes[index]))
-        slots[index] = likely_slot(bucket, hashes[index])
-        if slots[index] == NULL:
-            slots[index] = find(view, item(keys, start + index), hashes[index])
-        else:
-            prefetch(slots[index])
-
-    for index in range(-AHEAD if view.text_keys else 0, count):
-        if view.text_keys and index + AHEAD < count and slots[index + AHEAD] != NULL:
-            prefetch_span(key_of(view, slots[index + AHEAD]))
-        if index >= 0 and slots[index] != NULL:
-            if not holds(view, slots[index], item(keys, start + index)):
-                slots[index] = find(view, item(keys, start + index), hashes[index])
-
-
-cdef inline void prefetch_span(Span span) noexcept nogil:
-    prefetch(span.data)
-    prefetch(span.data + span.size - 1)
 
 
 # Changes. The caller has checked that there is room.
@@ -242,7 +197,7 @@ cdef inline bint erase(View* view, Span key, uint64_t hash) noexcept nogil:
     commit8(&place.bucket.tags[place.index], 0)     # Commit. Killed before: the entry stays.
     view.extent.size -= 1
     # Overflow bits are never cleared. Withholding room brings on the rebuild that does it.
-    view.extent.room += not home(view, hash).overflow & overflow_bit(hash)
+    view.extent.room += not has_overflowed(home(view, hash), hash)
     return True
 
 

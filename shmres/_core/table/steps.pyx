@@ -1,14 +1,14 @@
 """What each call does to a table: under the lock if it is mutable, and without the GIL."""
 
+from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 
 from shmres._core.base.call cimport DONE, FAULT, RETRY_SLOWLY
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY
-from shmres._core.base.system cimport commit8, commit32, commit64, prefetch
+from shmres._core.base.system cimport commit8, commit32, commit64
 from shmres._core.table.buckets cimport (
     CHUNK,
-    FIND_CHUNK,
     SLOTS,
     Bucket,
     Slot,
@@ -18,7 +18,6 @@ from shmres._core.table.buckets cimport (
     entry_cost,
     erase,
     find,
-    find_chunk,
     hash_ahead,
     hash_of,
     key_of,
@@ -30,6 +29,7 @@ from shmres._core.table.buckets cimport (
 )
 from shmres._core.table.growth cimport is_oversized, make_room, shrink
 from shmres._core.table.items cimport append_blob, item, start_blobs
+from shmres._core.table.lookup cimport look_up_all
 from shmres._core.table.state cimport (
     count_entries,
     discard,
@@ -39,14 +39,6 @@ from shmres._core.table.state cimport (
     rebuild,
     repair,
 )
-
-
-cdef extern from *:
-    """
-    /* The lookup loops are specialised by inlining them where the kind of key is known. */
-    #undef CYTHON_INLINE
-    #define CYTHON_INLINE inline __attribute__((always_inline))
-    """
 
 
 cdef Outcome run_action(Call* call) noexcept nogil:
@@ -77,57 +69,11 @@ cdef inline int chunk_at(Job* job, uint64_t start) noexcept nogil:
 # Reading.
 
 cdef Outcome look_up(Table* table, Job* job) noexcept nogil:
-    # Private copies with constants in them, so that the compiler makes a loop for each kind of key.
-    cdef View view = table.view
-    cdef Items keys = job.keys[0]
-    if view.text_keys:
-        view.text_keys = True
-        return look_up_in(view, keys, job)
-    keys.bounds, keys.item_bytes = NULL, 8
-    return look_up_in(view, keys, job)
-
-
-cdef inline Outcome look_up_in(View view, Items keys, Job* job) noexcept nogil:
-    cdef Slot* slots[FIND_CHUNK]
-    cdef uint64_t start = 0, absent = 0
-    cdef int length, index
-    while start < keys.count:
-        length = min(keys.count - start, <uint64_t>FIND_CHUNK)
-        find_chunk(&view, &keys, start, length, slots)
-        for index in range(length):
-            absent += slots[index] == NULL
-        if job.found != NULL:
-            for index in range(length):
-                job.found[start + index] = slots[index] != NULL
-        if job.values != NULL and not copy_values(&view, slots, length, job, start):
-            return fault(job, NO_MEMORY)
-        start += length
+    cdef int64_t absent = look_up_all(&table.view, job.keys, job.values, job.found, job.fill)
+    if absent < 0:
+        return fault(job, NO_MEMORY)
     job.count = absent
     return DONE
-
-
-cdef inline bint copy_values(View* view, Slot** slots, int length, Job* job,
-                             uint64_t start) noexcept nogil:
-    cdef char* rows = job.values.data + start * job.values.item_bytes
-    cdef Slot absent
-    cdef Span value
-    cdef int index
-    if view.inline_bytes == 8 and job.values.bounds == NULL:
-        memcpy(&absent.value, job.fill.data, 8)
-        for index in range(length):
-            source = slots[index] if slots[index] else &absent
-            memcpy(rows + 8 * index, &source.value, 8)
-        return True
-    for index in range(length):
-        if slots[index] != NULL:
-            prefetch(value_of(view, slots[index]).data)
-    for index in range(length):
-        value = job.fill if slots[index] == NULL else value_of(view, slots[index])
-        if job.values.bounds == NULL:
-            memcpy(rows + index * value.size, value.data, value.size)
-        elif not append_blob(job.values, value):
-            return False
-    return True
 
 
 cdef Outcome count(Table* table, Job* job) noexcept nogil:
