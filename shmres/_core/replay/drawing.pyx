@@ -32,8 +32,13 @@ from shmres._core.replay.tree cimport (
 cdef enum:
     STEPS_PER_REDRAW = 16       # looking at this many in order costs about what one draw does
     BYTES_PER_LOOK = 64 << 10   # between a copy's looks at what has been dropped meanwhile
-    ROWS_AHEAD = 8
-    PREFETCHED_BYTES = 256      # of a step
+    ROWS_AHEAD = 8              # for prefetching the start of a step,
+    PREFETCHED_BYTES = 256      # which is all of a usual one without images
+    # A field of a size between these is prefetched whole while the one before it is copied. That is
+    # a seventh faster for frames of 84x84; a larger one would not stay in the nearest cache.
+    SMALLEST_FRAME = 1 << 10
+    LARGEST_FRAME = 32 << 10
+    CACHE_LINE = 64
 
 
 # Windows.
@@ -197,21 +202,51 @@ cdef void copy_rows(Buffer* buffer, Batch* batch) noexcept nogil:
 
 
 cdef inline uint64_t copy_row(Buffer* buffer, Batch* batch, int64_t number) noexcept nogil:
-    cdef uint32_t* middle = middle_of(batch, number)
-    cdef Reach real = batch.rows[number].real
     cdef Field* field
     cdef char* out
-    cdef int64_t place, nearest
+    cdef char* source
+    cdef int64_t place
     cdef uint64_t size = 0
     for index in range(batch.field_count):
         field = &batch.fields[index]
-        out = field.out + number * field.width * field.size
         for place in range(field.width):
-            nearest = min(max(field.first + place, -<int64_t>real.back), <int64_t>real.ahead)
-            memcpy(out + place * field.size, bytes_in(buffer, middle[nearest]) + field.offset,
-                   field.size)
+            out = field.out + (number * field.width + place) * field.size
+            source = source_of(buffer, batch, field, number, place)
+            if SMALLEST_FRAME <= field.size <= LARGEST_FRAME:
+                later = next_source(buffer, batch, field, number, place)
+                copy_frame(out, source, field.size, later)
+            else:
+                memcpy(out, source, field.size)
         size += field.width * field.size
     return size
+
+
+cdef inline char* source_of(Buffer* buffer, Batch* batch, Field* field, int64_t number,
+                            int64_t place) noexcept nogil:
+    """For a place in a drawn row's window. Beyond the episode, it is the nearest step's."""
+    cdef Reach real = batch.rows[number].real
+    cdef int64_t nearest = min(max(field.first + place, -<int64_t>real.back), <int64_t>real.ahead)
+    return bytes_in(buffer, middle_of(batch, number)[nearest]) + field.offset
+
+
+cdef inline char* next_source(Buffer* buffer, Batch* batch, Field* field, int64_t number,
+                              int64_t place) noexcept nogil:
+    """What this field copies after that place, or for the last, the same again."""
+    if place + 1 < field.width:
+        place += 1
+    elif number + 1 < batch.count and batch.rows[number + 1].stage == DRAWN:
+        number, place = number + 1, 0
+    return source_of(buffer, batch, field, number, place)
+
+
+cdef inline void copy_frame(char* out, char* source, uint64_t size, char* later) noexcept nogil:
+    """The processor's own prefetching starts over at each page, and cannot know what comes next."""
+    cdef uint64_t done = 0
+    while done + CACHE_LINE <= size:
+        prefetch(later + done)
+        memcpy(out + done, source + done, CACHE_LINE)
+        done += CACHE_LINE
+    memcpy(out + done, source + done, size - done)
 
 
 cdef void check_copies(Buffer* buffer, Batch* batch, int64_t start, int64_t end) noexcept nogil:
