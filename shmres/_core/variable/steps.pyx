@@ -178,8 +178,13 @@ cdef Outcome open_view(Variable* variable, Job* job) noexcept nogil:
 
 cdef inline char* row_at(Job* job, char* rows, uint64_t index) noexcept nogil:
     """The row for an index, after asking for the start of one further on."""
-    cdef uint64_t size = job.pieces.size, line
+    cdef uint64_t size = job.pieces.size, line, later
     cdef char* ahead
+    # A prefetch holds up what follows until its page is found. Several in a row overlap that wait.
+    if index % ROWS_AHEAD == 0:
+        for later in range(index + ROWS_AHEAD,
+                           min(index + 2 * ROWS_AHEAD, <uint64_t>job.index_count)):
+            prefetch(rows + job.indices[later] * size)
     if index + ROWS_AHEAD < job.index_count:
         ahead = rows + job.indices[index + ROWS_AHEAD] * size
         for line in range((min(size, <uint64_t>512) + 63) // 64):
