@@ -44,15 +44,17 @@ def reader():
 
 
 def loaders():
-    """Functions that make one. A pool takes its records in threads, and the rest run inline."""
+    """Functions that make one. Most have no workers, which take far longer than a state does."""
     loader = partial(shmres.Loader, batch_size=4, num_workers=0)
+    forking = partial(loader, multiprocessing_context="fork")
     yield partial(loader, range(20), shuffle=True)
     yield partial(loader, Dataset(), snapshot_every_n_steps=3)
     yield partial(loader, Stream(), snapshot_every_n_steps=3)
     yield partial(loader, lambda worker, workers: range(20), replay=True)
-    yield partial(loader, Stream(), num_workers=2, multiprocessing_context="fork")
+    yield partial(forking, Stream(), num_workers=2)
     yield lambda: loader(reader())
     yield lambda: loader(reader(), shuffle=True, shuffle_buffer=8)
+    yield lambda: forking(reader(), shuffle=True, shuffle_buffer=8, num_workers=1)
     if importlib.util.find_spec("torch"):
         from shmres.torch import DataLoader
 
