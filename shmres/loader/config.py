@@ -104,11 +104,14 @@ class Config:
 
     @functools.cached_property
     def gathers(self) -> bool:
-        """Whether positions are shuffled in place of samples, since nothing needs to see those."""
+        """Whether positions are shuffled in place of samples, since nothing needs to see those.
+
+        It must not depend on the number of workers, which a DataLoader's user may change.
+        """
         recipe, source = self.recipe, self.source
         is_raw = isinstance(source, RecordFiles) and source.suits_gathering
         is_untouched = not (recipe.transform or recipe.records_transform)
-        return is_raw and is_untouched and self.workers > 0 and self.shuffle_size > 0
+        return is_raw and is_untouched and self.shuffle_size > 0
 
     @property
     def pool_size(self) -> int:
@@ -133,12 +136,12 @@ class Config:
         if self.shuffle_buffer is None:
             raise InvalidArgumentError(
                 "Loader: shuffling a reader or an iterable needs shuffle_buffer=, the number of "
-                "samples to hold in shared memory, such as 10_000"
+                "samples to mix at a time, such as 10_000"
             )
         if self.recipe.collate:
             raise InvalidArgumentError(
-                "Loader: collate_fn cannot run in a worker when batches are drawn from a shuffle "
-                "pool; use transform= and pad_fields="
+                "Loader: collate_fn cannot be used with shuffle_buffer, as batches may be drawn "
+                "from a shuffle pool; use transform= and pad_fields="
             )
         size = arguments.integer("Loader", "shuffle_buffer", self.shuffle_buffer, 1, 2**31 - 1)
         return max(size, 4 * len(self.ranks.local) * self.recipe.batch_size)

@@ -282,17 +282,22 @@ class Engine:
             "has a pool": config.pool_size > 0,
         }
         name = resolve_container(""), f"loader {uuid.uuid4().hex}"
-        everyone = ranks.gather((settings, self.seed, name))
-        for theirs, _, _ in everyone:
-            if theirs != everyone[0][0]:
+        own = settings, config.shuffle_size, self.seed, name
+        all_settings, sizes, seeds, names = zip(*ranks.gather(own), strict=True)
+        for theirs in all_settings:
+            if theirs != all_settings[0]:
                 raise InvalidArgumentError(
                     f"Loader: every rank needs the same arguments, but got "
-                    f"{everyone[0][0]} and {theirs}"
+                    f"{all_settings[0]} and {theirs}"
                 )
-        self.seed, self._has_agreed = everyone[0][1], True
+        if len(set(zip(ranks.nodes, sizes, strict=True))) > len(set(ranks.nodes)):
+            raise InvalidArgumentError(
+                f"Loader: the ranks of a node need the same shuffle_buffer, but got {list(sizes)}"
+            )
+        self.seed, self._has_agreed = seeds[0], True
         if config.pool_size:
             workers = len(ranks.local) * max(config.workers, 1)
-            container, name = everyone[ranks.local.start][2]
+            container, name = names[ranks.local.start]
             plan = PoolPlan(container, name, len(ranks.local), workers, config.marked_positions)
             shared = self._shared = ShufflePool(plan)
             place = ranks.rank - ranks.local.start

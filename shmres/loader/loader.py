@@ -32,11 +32,14 @@ class Loader:
       still comes exactly once, if an iterable has `state_dict()` or `replay` says that it repeats.
     - `num_workers`: None is the available CPUs; 0 works in this process.
     - `shuffle`: permutes a dataset. The other sources are mixed through `shuffle_buffer`.
+    - `seed`: of the shuffle, and of the workers' random numbers. None draws one.
     - `deterministic`: fix the order, and each sample's random state, by seed, epoch and index.
     - `transform` maps a sample; `records_transform` maps a reader's `Records` to a batch.
     - `collate_fn` makes a batch of a list of samples, in a worker. It may return whatever pickles.
     - `pad_fields`: the keys of arrays that vary in size, to be padded with `pad_value`.
       `return_lengths` makes each item `(batch, {field: lengths})`.
+    - `in_order=False` gives whichever batch is ready first.
+    - `timeout`: the seconds to wait for a batch before `DeadlineExceededError`.
     """
 
     # Its private names say "shmres", so that those of a subclass of DataLoader cannot meet them.

@@ -13,7 +13,15 @@ import pytest
 from loader_sources import flat
 from support import FORK, Child
 
-from shmres import DataLossError, FixedLengthRecordReader, Loader, WorkerError
+from shmres import (
+    DataLossError,
+    FailedPreconditionError,
+    FixedLengthRecordReader,
+    InvalidArgumentError,
+    Loader,
+    NotFoundError,
+    WorkerError,
+)
 from shmres.loader.ranks import Ranks
 from shmres.reader import Gatherer, files_of
 
@@ -45,9 +53,10 @@ def numbers(batches):
     return flat(map(numbers_in, batches))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("batch_size", [16, 200])  # copied from the worker, and viewed in place
-def test_each_epoch_has_every_record_once_in_a_new_order(batch_size, tmp_path):
-    with shuffled(wide_files(tmp_path), batch_size) as loader:
+def test_each_epoch_has_every_record_once_in_a_new_order(batch_size, workers, tmp_path):
+    with shuffled(wide_files(tmp_path), batch_size, num_workers=workers) as loader:
         batches = iter(loader)
         kept = [next(batches)]
         assert loader.stats()["pool_size"] == 0
@@ -104,7 +113,8 @@ def test_it_and_a_pool_resume_from_each_others_states(tmp_path):
         ({"batch_size": 7, "shuffle_buffer": 30}, 40),
         ({}, 0),
         (POOLED, 30),
-        ({"num_workers": 1}, 35),
+        ({"num_workers": 1}, 20),
+        ({"num_workers": 0}, 15),
         ({}, None),
     ]
     for options, steps in runs:
@@ -117,6 +127,15 @@ def test_it_and_a_pool_resume_from_each_others_states(tmp_path):
     assert (state["epoch"], state["marks"]) == (1, [""])
 
 
+def join_ranks(loader, number, nodes, ends, **changes):
+    def gather(value):
+        ends[number].send(value)
+        return [value, ends[number].recv()][:: 1 - 2 * number]
+
+    ranks = Ranks(number, nodes, gather)
+    loader._settings = dataclasses.replace(loader._settings, ranks=ranks, **changes)
+
+
 @pytest.mark.parametrize("nodes", [(0, 0), (0, 1)])
 @pytest.mark.parametrize(
     ("remainder", "total"), [("uneven", 3001), ("repeat", 3002), ("drop", 3000)]
@@ -125,16 +144,10 @@ def test_ranks_share_an_epoch_across_resumes(nodes, remainder, total, tmp_path):
     reader, ends = wide_files(tmp_path), FORK.Pipe()
 
     def rank(number):
-        def gather(value):
-            ends[number].send(value)
-            return [value, ends[number].recv()][:: 1 - 2 * number]
-
         seen, state = [], None
         for options, steps in [({}, 21 + 9 * number), (POOLED, 5), ({}, 20), ({}, None)]:
             with shuffled(reader, num_workers=1, multiprocessing_context=FORK, **options) as loader:
-                loader._settings = dataclasses.replace(
-                    loader._settings, ranks=Ranks(number, nodes, gather), asked_remainder=remainder
-                )
+                join_ranks(loader, number, nodes, ends, asked_remainder=remainder)
                 if state:
                     loader.load_state_dict(state)
                 seen += numbers(itertools.islice(loader, steps))
@@ -145,6 +158,36 @@ def test_ranks_share_an_epoch_across_resumes(nodes, remainder, total, tmp_path):
     first, second = rank(0), other.result()
     assert (len(first), len(second)) == (total - total // 2, total // 2)
     assert len({*first, *second}) == min(total, 3001)
+
+
+@pytest.mark.parametrize("options", [{}, POOLED])
+def test_the_ranks_of_a_node_need_the_same_buffer(options, tmp_path):
+    reader, ends = wide_files(tmp_path), FORK.Pipe()
+
+    def rank(number):
+        with shuffled(reader, shuffle_buffer=128 + 32 * number, **options) as loader:
+            join_ranks(loader, number, (0, 0), ends)
+            with pytest.raises(InvalidArgumentError, match=r"shuffle_buffer, but got \[128, 160\]"):
+                iter(loader)
+
+    other = Child(rank, 1)
+    rank(0)
+    other.result()
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 0}, POOLED])
+def test_an_error_ends_the_epoch_and_its_state_loses_no_record(options, tmp_path):
+    reader, seen = wide_files(tmp_path), []
+    with shuffled(reader, **options) as loader:
+        (tmp_path / "2.bin").rename(tmp_path / "away")
+        batches = iter(loader)
+        with pytest.raises((NotFoundError, WorkerError), match=r"2\.bin' no longer exists"):
+            seen.extend(number for batch in batches for number in numbers_in(batch))
+        (tmp_path / "away").rename(tmp_path / "2.bin")
+        with pytest.raises(FailedPreconditionError, match="ended by an error"):
+            next(batches)
+        loader.load_state_dict(loader.state_dict())
+        assert sorted(seen + numbers(loader)) == list(range(3001))
 
 
 def cut_short(path):

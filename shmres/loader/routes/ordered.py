@@ -68,7 +68,8 @@ class OrderedRoute(HealingRoute):
                 self._due = {n: due for n, due in self._due.items() if due.task.slot != task.slot}
             else:
                 self._order(task.slot)
-            self._survives_error = True
+            # A gathered batch cannot be left out, since the marks follow from a count.
+            self._survives_error = not (reply.failure and self.config.gathers)
             if reply.failure:
                 framework = self.config.recipe.framework
                 raise reply.failure.error(may_stop_iteration=framework.may_stop_iteration)

@@ -36,7 +36,7 @@ class Route:
 
     def can_go_on(self) -> bool:
         """After `next` has raised."""
-        return True
+        return not self.config.gathers  # whose marks would count the failed batch
 
     def finish(self) -> None:
         """After this rank's last batch."""
