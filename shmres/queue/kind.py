@@ -36,7 +36,7 @@ class QueueKind(Kind["QueueCalls"]):
     def check_spec(
         self, resource: "QueueCalls", attributes: Settings, details: Settings
     ) -> Settings:
-        checked, _ = self.check_saved(resource, attributes, details)
+        checked = arguments.call_with(resource._declare, attributes)
         check_cells(Schema(resource._label, checked), details)
         return checked
 
