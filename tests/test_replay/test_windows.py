@@ -185,7 +185,7 @@ def test_windows_over_steps_that_were_never_linked_warn_once(capacity):
 def test_frames_are_whole_on_either_side_of_the_sizes_that_are_copied_by_the_line(size):
     frames = np.random.default_rng(size).integers(0, 256, (6, size), np.uint8)
     frames[:, 0] = range(6)
-    buffer = ReplayBuffer(6, "uint8", (size,))
+    buffer = ReplayBuffer(20, "uint8", (size,))
     buffer.add_episode(frames)
     stacks = buffer.sample(20, window=(-2, 1)).data
     steps = np.clip(stacks[:, 2, :1].astype(int) + np.arange(-2, 2), 0, 5)

@@ -1,5 +1,6 @@
 """The ends of things: of descriptors, of memory, and of the process."""
 
+import gc
 import os
 import resource
 import subprocess
@@ -25,6 +26,7 @@ def test_running_out_of_descriptors_is_explained_and_leaves_no_file(call, free, 
     }
 
     def starve():
+        gc.collect()  # or inherited garbage might give a descriptor back later
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         held = []
         with pytest.raises(OSError, match="Too many"):  # noqa: PT012
