@@ -53,7 +53,6 @@ cdef extern from "<pthread.h>" nogil:
 cdef enum:
     POPULATE_WRITE = 23     # MADV_POPULATE_WRITE, which older C libraries do not name
     COLLAPSE = 25           # MADV_COLLAPSE, likewise
-    COLLAPSE_RUN = 8        # huge pages to a call, since each call waits for the other cores
     VAST = 64 << 20
     ALLOCATION_STEP = 8 << 20
 
@@ -80,19 +79,16 @@ cdef struct Collapse:
     int fd
     char* address
     uint64_t offset
-    uint32_t count          # of huge pages
-    uint32_t runs_taken
+    uint32_t count, taken   # huge pages
 
 
 cdef void* collapse(void* argument) noexcept nogil:
     cdef Collapse* work = <Collapse*>argument
-    cdef uint64_t first, end, number
-    while (first := (increment32(&work.runs_taken) - 1) * COLLAPSE_RUN) < work.count:
-        end = min(first + COLLAPSE_RUN, <uint64_t>work.count)
-        for number in range(first, end):    # Each needs one page to start from.
-            if fallocate(work.fd, 0, work.offset + (number + 1) * HUGE_PAGE - PAGE, PAGE) != 0:
-                return NULL
-        if madvise(work.address + first * HUGE_PAGE, (end - first) * HUGE_PAGE, COLLAPSE) != 0:
+    cdef uint64_t number
+    while (number := increment32(&work.taken) - 1) < work.count:
+        # Collapsing needs one page to start from, and allocates the rest.
+        if (fallocate(work.fd, 0, work.offset + (number + 1) * HUGE_PAGE - PAGE, PAGE) != 0
+                or madvise(work.address + number * HUGE_PAGE, HUGE_PAGE, COLLAPSE) != 0):
             break
     return NULL
 
