@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+RUNS = 5
+
 Measurement = Callable[[], float]
 """Returns a rate, so more is better. It must pickle."""
 
@@ -100,21 +102,18 @@ def with_prefix(per_second: float | None) -> str:
     return f"{per_second:.3g} /s"
 
 
-def describe_machine() -> str:
+def describe_machine(packages: list[str]) -> str:
     cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].split("\n")[0].strip("\t: ")
     kernel = ".".join(platform.release().split(".")[:2])
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ["numpy", *packages]]
     return (
         f"{cpu}, {os.cpu_count()} cores; Linux {kernel}, Python {platform.python_version()}, "
-        f"{versions(['numpy'])}"
+        + ", ".join(versions)
     )
 
 
-def versions(packages: list[str]) -> str:
-    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-
-
-def run(suite: Suite, runs: int, only: str = "") -> tuple[list[Result], str]:
-    """The results, and a report of them in Markdown."""
+def run(suite: Suite, runs: int, only: str = "") -> str:
+    """A report in Markdown."""
     results = [compare(one, runs) for one in suite.comparisons if only in one.work]
     rows = []
     for result in results:
@@ -128,14 +127,14 @@ def run(suite: Suite, runs: int, only: str = "") -> tuple[list[Result], str]:
     parts = [
         "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)),
         "\n".join(f"- {name}: {isolated(f)}" for name, f in suite.figures.items() if only in name),
-        suite.packages and f"Peers: {versions(suite.packages)}.",
+        f"Medians of {runs} runs on {describe_machine(suite.packages)}.",
     ]
-    return results, "\n\n".join(filter(None, parts))
+    return "\n\n".join(filter(None, parts))
 
 
 def main(suite: Suite) -> None:
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("only", nargs="?", default="", help="just the rows that hold this text")
-    parser.add_argument("--runs", type=int, default=5, help="of each contender (default: 5)")
+    parser.add_argument("--runs", type=int, default=RUNS, help="of each contender")
     options = parser.parse_args()
-    print(describe_machine(), run(suite, options.runs, options.only)[1], sep="\n\n")
+    print(run(suite, options.runs, options.only))

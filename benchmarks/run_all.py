@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 from typing import NamedTuple
 
-from harness import describe_machine, run
+from harness import RUNS, run
 
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 CHART = PAGE.with_suffix(".svg")
@@ -23,13 +23,12 @@ SUITES = [
     "checkpoint",
     "contention",
 ]
-RUNS = 5
 # The chart's rows, as the tables name them and as it does. They include losses on purpose.
 HEADLINES = {
     "float32 3x224x224, batches of 64": "DataLoader, images ready in memory",
     "Token lists through pad_sequence, 32": "DataLoader, padded tokens",
-    "Loader, 1 ms of CPU per sample (three runs)": "Loader, 1 ms of work per sample",
-    "Loader, reader source, pool of 10,000": "Loader, shuffled raw records",
+    "Loader, 1 ms of CPU per sample": "Loader, 1 ms of work per sample",
+    "Loader, reader source, no transform": "Loader, shuffled raw records",
     "CachedDataset, later epochs over 320 JPEGs": "CachedDataset, later epochs of JPEGs",
     "SharedList, random reads of 1,000,000 (path, label) tuples": "SharedList, random reads",
     "3 KB image and label, one per call": "Shuffle queue, single 3 KB records",
@@ -38,20 +37,19 @@ HEADLINES = {
     "Learn: sample 256, update, capacity 1 M": "ReplayBuffer, sample and update",
     "Lookups, 1 M int64 keys": "HashTable, integer lookups",
     "scatter_add, 4,096 rows of 64 floats": "Variable, scatter_add",
-    "Restore a variable": "Restoring a variable, in bytes",
+    "Restore a variable": "Restoring a variable",
 }
 
 
 class Bar(NamedTuple):
     work: str
-    rate: str
     ratio: float
     peer: str
 
     @property
     def caption(self) -> str:
         ratio = f"{self.ratio:.0f}" if self.ratio >= 10 else f"{self.ratio:#.2g}".rstrip(".")
-        return f"{ratio}x {self.peer}  ({self.rate})"
+        return f"{ratio}x {self.peer}"
 
 
 def fill_in(name: str, text: str) -> None:
@@ -70,11 +68,10 @@ def bars_in_tables() -> list[Bar]:
             header = cells
         elif "Ratio" in header and cells[0] != "---":
             row = dict(zip(header, cells, strict=True))
-            work, rate = (row["Work"], row["shmres"]) if row["Work"] else bars[-1][:2]
-            peer = row["Peer"]
+            work, peer = row["Work"] or bars[-1].work, row["Peer"]
             if peer.startswith("the same"):
                 peer = peer.replace("the same", bars[-1].peer.partition(",")[0])
-            bars.append(Bar(work, rate, float(row["Ratio"].removesuffix("x")), peer))
+            bars.append(Bar(work, float(row["Ratio"].removesuffix("x")), peer))
     return bars
 
 
@@ -92,7 +89,7 @@ def draw() -> None:
     from matplotlib import pyplot, ticker
 
     bars = sorted(headline_bars(), key=lambda bar: bar.ratio)
-    works, _, ratios, _ = zip(*bars, strict=True)
+    works, ratios, _ = zip(*bars, strict=True)
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(9, 0.21 * len(bars) + 0.6), layout="constrained")
     colours = ["#2a7ab0" if ratio >= 1 else "#d1603d" for ratio in ratios]
@@ -101,7 +98,7 @@ def draw() -> None:
         axes.text(1.06 * max(bar.ratio, 1), place, bar.caption, va="center")
     limits = 0.8 * min(ratios), 30 * max(ratios)
     axes.set(xscale="log", xlim=limits, ylim=(-0.7, len(bars) - 0.3))
-    axes.set_xlabel("Speed against the fastest peer, with shmres's rate in brackets")
+    axes.set_xlabel("Speed against the fastest alternative that was measured")
     axes.set_xticks([tick for tick in (0.5, 1, 2, 5, 10, 20, 50) if tick < 2 * max(ratios)])
     axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
     axes.minorticks_off()
@@ -114,10 +111,11 @@ def draw() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--redraw", action="store_true", help="draw the chart and measure nothing")
-    if not parser.parse_args().redraw:
-        fill_in("machine", f"Measured on: {describe_machine()}.")
-        for name in SUITES:
-            fill_in(name, run(importlib.import_module(f"bench_{name}").SUITE, RUNS)[1])
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, help="these suites")
+    parser.add_argument("--runs", type=int, default=RUNS, help="of each contender")
+    options = parser.parse_args()
+    for name in [] if options.redraw else options.only:
+        fill_in(name, run(importlib.import_module(f"bench_{name}").SUITE, options.runs))
     draw()
 
 
