@@ -36,7 +36,7 @@ class QueueKind(Kind["QueueCalls"]):
     def check_spec(
         self, resource: "QueueCalls", attributes: Settings, details: Settings
     ) -> Settings:
-        checked = arguments.call_with(resource._declare, attributes)
+        checked, _ = self.check_saved(resource, attributes, details)
         check_cells(Schema(resource._label, checked), details)
         return checked
 
