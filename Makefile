@@ -2,7 +2,6 @@
 PYTHON ?= python3
 PYTHONS ?= python3.11 python3.12 python3.13 python3.14
 KILLS ?= 10000
-PROOFS ?= slow
 # Tests spend much of their time waiting for other processes, so one more than the cores.
 JOBS ?= $(shell expr $$(nproc) + 1)
 # With EXTRA=lint, which has PyTorch too, one build serves the tests, the demo and the linters.
@@ -23,9 +22,9 @@ test: $(TEST_VENV)/ready
 	$(PYTEST)
 
 # The slow tests: kills inside repair, repairs broken on purpose, sizes past 4 GiB, and the models,
-# which need spin.
+# which need spin. TESTS= names only some of them, here and for `sanitize`.
 prove: $(TEST_VENV)/ready
-	$(PYTEST) -m "$(PROOFS)"
+	$(PYTEST) -m slow $(TESTS)
 
 # Lightning, Accelerate and transformers, added to the tests' environment. It needs Fashion-MNIST.
 frameworks: $(TEST_VENV)/frameworks
@@ -41,7 +40,7 @@ soak: $(TEST_VENV)/ready
 	cd tests && ../$(TEST_VENV)/bin/python -m soak --kills $(KILLS) $(if $(SEED),--seed $(SEED))
 
 sanitize:
-	.ci/sanitize $(PYTHON)
+	.ci/sanitize $(PYTHON) $(TESTS)
 
 # That many seconds for each of four targets.
 SECONDS ?= 600

@@ -88,11 +88,8 @@ def small_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses among them.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("long"):
-            item.add_marker(pytest.mark.slow)
         # On a busy machine a slow test takes several times as long.
         if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(600))

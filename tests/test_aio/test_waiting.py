@@ -62,7 +62,7 @@ async def cancel_at_random(call, times, chance):
     return results
 
 
-@pytest.mark.parametrize("cancellations", [400, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("cancellations", [400, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_cancellations_at_random_moments_lose_and_double_nothing(cancellations):
     queue = shmres.FIFOQueue(3, producers=1)
     numbers = iter(range(10**9))

@@ -210,7 +210,7 @@ def is_whole(key, value):
     return value == sealed(key, len(value) - 6)
 
 
-@pytest.mark.parametrize("kills", [40, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [40, pytest.param(1000, marks=pytest.mark.slow)])
 def test_random_kills_tear_nothing_hang_nobody_and_leak_nothing(kills):
     cache, calls, chance = Cache(8 * MB), ledger(3), random.Random(0)
 

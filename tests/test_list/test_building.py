@@ -146,7 +146,7 @@ def growth_in_a_scan(paths):
 @pytest.mark.unsanitary
 @pytest.mark.parametrize("method", START_METHODS[:2])
 @pytest.mark.parametrize(
-    ("count", "workers"), [(300_000, 1), pytest.param(5_000_000, 8, marks=pytest.mark.long)]
+    ("count", "workers"), [(300_000, 1), pytest.param(5_000_000, 8, marks=pytest.mark.slow)]
 )
 def test_workers_who_scan_a_list_do_not_copy_it(method, count, workers):
     paths = shmres.SharedList(map(path, range(count)))

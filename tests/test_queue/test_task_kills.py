@@ -82,7 +82,7 @@ class Workers:
 
 @pytest.mark.parametrize("way", [Leases, Joinable])
 @pytest.mark.parametrize(
-    ("tasks", "kills"), [(1000, 10), pytest.param(100_000, 1000, marks=pytest.mark.long)]
+    ("tasks", "kills"), [(1000, 10), pytest.param(100_000, 1000, marks=pytest.mark.slow)]
 )
 def test_no_task_is_lost(way, tasks, kills):
     way, chance = way(), random.Random(0)

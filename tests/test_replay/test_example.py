@@ -15,7 +15,7 @@ def steps_in(text):
     return [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) steps", text)]
 
 
-@pytest.mark.parametrize("goal", [60, pytest.param(400, marks=pytest.mark.long)])
+@pytest.mark.parametrize("goal", [60, pytest.param(400, marks=pytest.mark.slow)])
 def test_it_learns_on_after_a_kill_and_resumes(goal, tmp_path):
     pytest.importorskip("gymnasium")
     arguments = "dqn_cartpole.py", "--actors=1", f"--checkpoint={tmp_path / 'dqn.ckpt'}"

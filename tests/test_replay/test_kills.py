@@ -30,7 +30,7 @@ def learn(buffer, batches, place):
 
 
 @pytest.mark.parametrize("width", [1000, 8192], ids=["8 KB", "64 KB"])
-@pytest.mark.parametrize("kills", [12, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("kills", [12, pytest.param(1000, marks=pytest.mark.slow)])
 def test_no_row_is_torn_while_actors_overwrite_and_are_killed(width, kills):
     buffer, batches = ReplayBuffer(64, int, (width,), alpha=1), ledger(2)
     learners = [Child(learn, buffer, batches, place) for place in range(2)]

@@ -94,7 +94,7 @@ def test_the_least_priority_is_still_above_zero():
     assert buffer.sample(2).keys.tolist() == [1, 1]
 
 
-@pytest.mark.parametrize("updates", [300_000, pytest.param(10**8, marks=pytest.mark.long)])
+@pytest.mark.parametrize("updates", [300_000, pytest.param(10**8, marks=pytest.mark.slow)])
 def test_sums_do_not_drift_and_zero_is_never_drawn(updates):
     size, chance = 50_000, np.random.default_rng(0)
     buffer, model = ReplayBuffer(size, bool, alpha=1), np.ones(size)

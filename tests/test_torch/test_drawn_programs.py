@@ -215,7 +215,7 @@ def test_a_drawn_program(seed):
     assert_like_torch(lambda loader_class: run_drawn_program(seed, loader_class))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40, 200))
 def test_more_drawn_programs(seed):
     assert_like_torch(lambda loader_class: run_drawn_program(seed, loader_class))

@@ -194,7 +194,7 @@ def test_a_job_that_is_resumed_again_and_again_is_the_uninterrupted_one(seed):
     check_drawn_stops(seed)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30, 200))
 def test_more_resumed_jobs(seed):
     check_drawn_stops(seed)
