@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from fuzz import states, stored, targets
 from fuzz.script import pack, replaced, unpack
-from support import run_script, segment_path, segment_paths
+from support import Child, run_script, segment_path, segment_paths
 
 import shmres
 from shmres import DataLossError
@@ -117,6 +117,25 @@ def test_a_dtype_whose_package_is_missing_is_not_taken_for_damage():
             print(error)
     """
     assert "ml_dtypes" in run_script(source).stdout
+
+
+@pytest.mark.parametrize("place", ["queued", "leased", "set aside"])
+def test_a_queues_element_that_outgrows_its_cells(place):
+    def leave_it_there():
+        queue = shmres.FIFOQueue(4, bytes, (), max_deliveries=1, shared_name="it", persist=True)
+        queue.enqueue(b"element")
+        if place != "queued":
+            lease = queue.lease()
+            lease.__enter__()
+        if place == "set aside":
+            lease.__exit__(ValueError, ValueError(), None)
+        return segment_path("it").read_bytes()
+
+    data, element = Child(leave_it_there).result(), struct.pack("Q", 7) + b"element"
+    assert data.count(element) == 1
+    segment_path("it").write_bytes(data.replace(element, struct.pack("Q", 10**6) + b"element"))
+    with pytest.raises(DataLossError):
+        shmres.attach("it")
 
 
 def test_a_segment_of_a_reader_whose_count_would_overflow():

@@ -8,6 +8,7 @@ cdef struct Census:
     Queue* queue
     uint64_t* used      # a bit for each cell; NULL if there was no memory, else to be freed
     bint is_sound       # no cell so far was out of range, or counted twice
+    bint measures       # whether each element must also fit its cells, by its own account
 
 cdef Census new_census(Queue* queue) noexcept nogil
 cdef uint64_t count_element(Census* census, uint32_t cell) noexcept nogil

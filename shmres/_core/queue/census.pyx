@@ -29,7 +29,7 @@ cdef enum:
 
 
 cdef Census new_census(Queue* queue) noexcept nogil:
-    return Census(queue, <uint64_t*>calloc(queue.shared.cell_count // 64 + 1, 8), True)
+    return Census(queue, <uint64_t*>calloc(queue.shared.cell_count // 64 + 1, 8), True, False)
 
 
 cdef inline void mark(uint64_t* marks, uint32_t cell) noexcept nogil:
@@ -46,12 +46,16 @@ cdef inline bint count_cell(Census* census, uint32_t cell) noexcept nogil:
 
 cdef uint64_t count_element(Census* census, uint32_t cell) noexcept nogil:
     """Returns the number of its cells."""
+    cdef Queue* queue = census.queue
     cdef uint64_t length = 0
+    cdef uint32_t first = cell
     while count_cell(census, cell):
         length += 1
-        cell = entry(&census.queue.cells, NEXT, cell)[0] if census.queue.chained else NO_CELL
+        cell = entry(&queue.cells, NEXT, cell)[0] if queue.chained else NO_CELL
         if cell == NO_CELL:
             break
+    if census.measures and census.is_sound:
+        census.is_sound = measure(queue, first, length * queue.cells.cell_bytes) != MALFORMED
     return length
 
 
@@ -148,7 +152,7 @@ cdef bint has_sound_counts(Queue* queue) noexcept nogil:
 cdef int find_fault(Queue* queue) noexcept nogil:
     """0 if every invariant holds, as it must once any repair is done; else an error."""
     cdef Shared* shared = queue.shared
-    cdef uint64_t total, length, free_cells = shared.outlet.freed - shared.inlet.taken
+    cdef uint64_t total, free_cells = shared.outlet.freed - shared.inlet.taken
     if (not has_sound_counts(queue) or free_cells > shared.cell_count
             or (room(queue) < 0 and not queue.joinable)):
         return BEYOND_REPAIR
@@ -156,13 +160,12 @@ cdef int find_fault(Queue* queue) noexcept nogil:
     if census.used == NULL:
         return NO_MEMORY
     admit(queue)
+    if count_claims(&census, &shared.enqueuers) != shared.inlet.filling:
+        census.is_sound = False
+    census.measures = queue.chained     # Only those were not whole yet.
     for index in range(pool_size(queue)):
-        cell = pool_entry(queue, index)[0]
-        length = count_element(&census, cell)
-        if census.is_sound and queue.chained:
-            census.is_sound = measure(queue, cell, length * queue.cells.cell_bytes) != MALFORMED
-    if (count_claims(&census, &shared.enqueuers) != shared.inlet.filling
-            or count_claims(&census, &shared.dequeuers)
+        count_element(&census, pool_entry(queue, index)[0])
+    if (count_claims(&census, &shared.dequeuers)
             != shared.outlet.dequeued - shared.outlet.released - places_leased(queue)):
         census.is_sound = False
     cdef uint32_t leased = 0, set_aside = 0
