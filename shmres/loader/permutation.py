@@ -15,7 +15,7 @@ class Permutation:
         # RandomState's stream is frozen, so a saved state means the same under any later numpy.
         self._bits = np.random.MT19937(0)
         generator = np.random.RandomState(self._bits)
-        generator.seed([seed % 2**32, seed >> 32, epoch])
+        generator.seed([seed % 2**32, seed >> 32, epoch % 2**32])
         self._filled, self._unsettled = 0, length - 1
         self.order: Array = np.empty(length, np.uint32)
         if length >= 2**32:

@@ -213,10 +213,16 @@ class DenseCalls(Resource):
                 continue
             length = np.zeros(1, "<u8")
             if self._core.copy_out(live, [0], [length], deadline, is_value=False):
-                header = np.zeros(LENGTH_BYTES + min(int(length[0]), _LONGEST_LAYOUT), _BYTE)
+                size = LENGTH_BYTES + min(int(length[0]), _LONGEST_LAYOUT)
+                self._check_reach(live, size, deadline)
+                header = np.zeros(size, _BYTE)
                 if self._core.copy_out(live, [0], [header], deadline, is_value=False):
                     self._last_layout = Layout.parse(self._label, header, live)
         return None
+
+    def _check_reach(self, layout: int, size: int, deadline: int) -> None:
+        """The variable is damaged if its buffer has fewer bytes."""
+        self._core.copy_out(layout, [size], [np.empty(0)], deadline, is_value=False)
 
 
 def _each(function: Callable[[Any], Any], given: Any) -> Any:

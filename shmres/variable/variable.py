@@ -117,8 +117,8 @@ class Variable(SparseCalls, kind=VariableKind("Variable")):
     def _audit(self) -> None:
         super()._audit()
         deadline = deadline_after(0, self._label)
-        if layout := self._layout(deadline):  # The buffer must reach to the end of its last array.
-            self._core.copy_out(layout.hash, [layout.size], [np.empty(0)], deadline, is_value=False)
+        if layout := self._layout(deadline):
+            self._check_reach(layout.hash, layout.size, deadline)
 
     def _finish_constructor(self) -> None:
         if self._declared is None:

@@ -4,6 +4,7 @@ import io
 import json
 import random
 import struct
+import tracemalloc
 import zlib
 from functools import partial
 from itertools import islice
@@ -138,6 +139,21 @@ def test_a_queues_element_that_outgrows_its_cells(place):
         shmres.attach("it")
 
 
+def test_a_variables_wrong_length_is_not_allocated():
+    variable = MAKERS["variable"](shared_name="it", persist=True)
+    variable.scatter_add([0], 1)  # From now on, its layout is copied.
+    header = variable._last_layout.header.tobytes()
+    damaged = struct.pack("Q", 2**29) + header[8:]
+    segment_path("it").write_bytes(left_on_its_own(variable).replace(header, damaged))
+    tracemalloc.start()
+    try:
+        with pytest.raises(DataLossError):
+            shmres.attach("it")
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_segment_of_a_reader_whose_count_would_overflow():
     reader = MAKERS["reader"](shared_name="it", persist=True)
     reader.read_up_to(3)
@@ -230,6 +246,15 @@ def test_a_loaders_state_with_a_wrong_field(path, value):
     state = state_after_two_batches(stream_loader, path, value)
     with stream_loader() as loader, pytest.raises(DataLossError, match="the state is damaged"):
         loader.load_state_dict(state)
+
+
+@pytest.mark.parametrize("epoch", [2**32 - 1, 2**64 - 1])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_goes_on_from_any_epoch(epoch, workers):
+    make = partial(shmres.Loader, range(9), 3, num_workers=workers, shuffle=True)
+    with make() as loader:
+        loader.load_state_dict(state_after_two_batches(make, "epoch", epoch))
+        assert [len(list(loader)) for _ in range(2)] == [1, 3]
 
 
 @pytest.mark.timeout(20)
