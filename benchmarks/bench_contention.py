@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import Suite, main, with_prefix
+from harness import Suite, children, main, with_prefix
 
 import shmres
 
@@ -18,27 +18,6 @@ PROCESSES = 200
 SECONDS = 5
 SETTLING = 3
 """Seconds before waiters count as idle."""
-
-
-@contextlib.contextmanager
-def children(work, count=PROCESSES):
-    """Processes that each run `work(number)`, and are killed at the end of the block."""
-    pids = []
-    try:
-        for number in range(count):
-            if not (pid := os.fork()):
-                try:
-                    work(number)
-                finally:
-                    os._exit(1)
-            pids.append(pid)
-        yield pids
-        assert not any(os.waitpid(pid, os.WNOHANG)[0] for pid in pids), "one has ended"
-    finally:
-        for pid in pids:
-            os.kill(pid, signal.SIGKILL)
-        for pid in pids:
-            os.waitpid(pid, 0)
 
 
 # Turns.
@@ -59,7 +38,7 @@ def turns(make, *arguments):
             counts[number] += 1
             worst[number], before = max(worst[number], after - before), after
 
-    with resource, children(work):
+    with resource, children(work, PROCESSES):
         os.write(start, bytes(PROCESSES))
         time.sleep(1)
         first, began, worst[:] = counts.copy(), time.perf_counter(), 0
@@ -92,7 +71,7 @@ def idle_share(scene):
 
     with contextlib.ExitStack() as stack:
         wait = scene(stack.enter_context)
-        pids = stack.enter_context(children(lambda _: wait()))
+        pids = stack.enter_context(children(lambda _: wait(), PROCESSES))
         time.sleep(SETTLING)
         before, began = cpu_seconds(), time.perf_counter()
         time.sleep(SECONDS)

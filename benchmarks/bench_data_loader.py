@@ -62,18 +62,22 @@ def touch(batch):
         batch.numpy().reshape(-1)[:: 4096 // batch.itemsize].sum()
 
 
-def throughput(make_dataset, batch_size, options, library):
-    """Samples a second over whole epochs, with what it costs to start each."""
+def loader_of(dataset, batch_size, library, **options):
     import torch.utils.data
 
     import shmres.torch
 
-    dataset = make_dataset()
     options = {"num_workers": 2, "persistent_workers": True} | options
     if options["num_workers"]:
         options["multiprocessing_context"] = "fork"
     make = (shmres.torch if library == "shmres" else torch.utils.data).DataLoader
-    loader = make(dataset, batch_size, shuffle=True, **options)
+    return make(dataset, batch_size, shuffle=True, **options)
+
+
+def throughput(make_dataset, batch_size, options, library):
+    """Samples a second over whole epochs, with what it costs to start each."""
+    dataset = make_dataset()
+    loader = loader_of(dataset, batch_size, library, **options)
 
     def epoch():
         for batch in loader:

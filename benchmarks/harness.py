@@ -2,19 +2,23 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import ctypes
 import dataclasses
+import functools
 import importlib.metadata
 import multiprocessing
 import os
 import platform
+import signal
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 RUNS = 5
+COUNTS = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
 
 Measurement = Callable[[], float]
 """Returns a rate, so more is better. It must pickle."""
@@ -39,6 +43,8 @@ class Suite:
     packages: list[str]
     figures: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict)
     """Those that have no peer."""
+    scalings: dict[str, Callable[[int], float]] = dataclasses.field(default_factory=dict)
+    """Each gives the rate of that many processes together."""
 
 
 @dataclasses.dataclass
@@ -67,6 +73,27 @@ def isolated(function: Callable[[], object]):
         return pool.submit(function).result()
 
 
+@contextlib.contextmanager
+def children(work: Callable[[int], object], count: int) -> Iterator[list[int]]:
+    """Processes that each run `work(number)`, and are killed at the end of the block."""
+    pids = []
+    try:
+        for number in range(count):
+            if not (pid := os.fork()):
+                try:
+                    work(number)
+                finally:
+                    os._exit(1)
+            pids.append(pid)
+        yield pids
+        assert not any(os.waitpid(pid, os.WNOHANG)[0] for pid in pids), "one has ended"
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        for pid in pids:
+            os.waitpid(pid, 0)
+
+
 def with_tuned_malloc(measurement: Measurement, **settings) -> float:
     """Spare a peer the page faults that malloc's defaults cause with large results."""
     trim_threshold, mmap_threshold = -1, -3
@@ -91,6 +118,19 @@ def compare(comparison: Comparison, runs: int) -> Result:
     medians = {name: statistics.median(values) for name, values in rates.items()}
     ours, limit, tenfold = (medians.pop(name, None) for name in ("ours", "limit", "tenfold"))
     return Result(comparison.work, ours, medians, limit, tenfold)
+
+
+def scale(work: str, measure: Callable[[int], float], runs: int) -> list[str]:
+    rates = [[measure(count) for count in COUNTS] for _ in range(runs)]
+    print(f"{work}: {[list(map(with_prefix, run)) for run in rates]}", file=sys.stderr)
+    medians = [statistics.median(column) for column in zip(*rates, strict=True)]
+    return [work, *map(with_prefix, medians), f"{medians[-1] / medians[0]:.2f}x"]
+
+
+def table(header: list[str], rules: list[str], rows: list[list[str]]) -> str:
+    """Without its empty columns."""
+    columns = [column for column in zip(header, rules, *rows, strict=True) if any(column[2:])]
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
 
 
 def with_prefix(per_second: float | None) -> str:
@@ -123,9 +163,14 @@ def run(suite: Suite, runs: int, only: str = "") -> str:
             lead = [""] * len(lead)
     header = ["Work", "shmres", "At 10x", "Limit", "Peer", "Its rate", "Ratio"]
     rules = ["---", "--:", "--:", "--:", "---", "--:", "--:"]
-    columns = [column for column in zip(header, rules, *rows, strict=True) if any(column[2:])]
+    scaled = [
+        isolated(functools.partial(scale, work, measure, runs))
+        for work, measure in suite.scalings.items()
+        if only in work
+    ]
     parts = [
-        "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True)),
+        table(header, rules, rows),
+        table(["Work", *map(str, COUNTS), "Gain"], ["---", *["--:"] * (len(COUNTS) + 1)], scaled),
         "\n".join(f"- {name}: {isolated(f)}" for name, f in suite.figures.items() if only in name),
         f"Medians of {runs} runs on {describe_machine(suite.packages)}.",
     ]

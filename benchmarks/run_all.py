@@ -22,6 +22,7 @@ SUITES = [
     "sync",
     "checkpoint",
     "contention",
+    "scaling",
 ]
 # The chart's rows, as the tables name them and as it does. They include losses on purpose.
 HEADLINES = {
