@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
 from shmres._core.base.segment import Segment
 from shmres._core.base.waiting import deadline_after
 from shmres._core.variable.calls import VariableCore
