@@ -7,7 +7,7 @@ from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY, Segment
 from shmres._core.base.system cimport load32, prefetch
 from shmres._core.elements.cells cimport FREE, NEXT, NO_CELL, SIBLING, entry, stream_at
 from shmres._core.elements.measuring cimport MALFORMED, measure_element
-from shmres._core.queue.holders cimport ASIDE, OUT, is_marked, record_of
+from shmres._core.queue.holders cimport ASIDE, OUT, is_marked, mark, record_of
 from shmres._core.queue.state cimport (
     FAILED,
     FAILURE_BYTES,
@@ -30,10 +30,6 @@ cdef enum:
 
 cdef Census new_census(Queue* queue) noexcept nogil:
     return Census(queue, <uint64_t*>calloc(queue.shared.cell_count // 64 + 1, 8), True, False)
-
-
-cdef inline void mark(uint64_t* marks, uint32_t cell) noexcept nogil:
-    marks[cell >> 6] |= <uint64_t>1 << (cell & 63)
 
 
 cdef inline bint count_cell(Census* census, uint32_t cell) noexcept nogil:

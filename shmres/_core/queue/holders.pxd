@@ -41,5 +41,9 @@ cdef inline bint is_marked(uint64_t* marks, uint32_t cell) noexcept nogil:
     return marks[cell >> 6] >> (cell & 63) & 1
 
 
+cdef inline void mark(uint64_t* marks, uint32_t cell) noexcept nogil:
+    marks[cell >> 6] |= <uint64_t>1 << (cell & 63)
+
+
 cdef inline bint is_of_this_process(uint64_t owner) noexcept nogil:
     return owner >> 24 == this_thread() >> 24
