@@ -246,12 +246,18 @@ class Resource:
         """An attacher does this after the gate, since binding may be slow while others wait."""
         self._bind(file.segment, create=create)
         if self._attachment.is_first and not create:
-            # A timeout means that a call which outlasted its `detach()` is still at work.
-            with contextlib.suppress(DeadlineExceededError):
-                self._audit()
+            self._audit_unless_busy(file.segment)
         self._finish_constructor()
         self.created, self._file = create, file
         self._attachment.on_last_detach = self._on_last_detach()
+
+    def _audit_unless_busy(self, segment: Segment) -> None:
+        """It is busy if a call that outlasted its `detach()` is still at work."""
+        for _ in range(2):
+            with contextlib.suppress(DeadlineExceededError):
+                self._audit()
+                return
+            segment.take_new_id()  # Damage may have left a lock in the name of the old one.
 
     def _abandon(self, file: SegmentFile) -> None:
         """After a failure to open, once the gate is free: leave, and remove what is unfinished."""

@@ -71,8 +71,9 @@ def saved_layout(label: str, entries: Sequence[Entry]) -> Layout:
         )
         for key, type_name, shape in entries
     ]
-    if (keys := [key for key, _, _ in checked]) != [None]:
-        _keys(label, dict.fromkeys(keys))
+    keys = [key for key, _, _ in checked]
+    if keys != [None] and _keys(label, dict.fromkeys(keys)) != keys:
+        raise ValueError("two arrays have the same key")
     return Layout(label, checked)
 
 

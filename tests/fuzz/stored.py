@@ -24,7 +24,7 @@ from shmres.store.identity import DIRECTORY, Identity
 
 SAVED = Path(__file__).parents[1] / "saved"
 PAGE, LINE = 4096, 64
-SPEC_BYTES, SPEC_CRC, SPEC = 20, 28, 256  # places in a segment
+SPEC_BYTES, LAST_MEMBER, SPEC_CRC, SPEC = 20, 24, 28, 256  # places in a segment
 
 
 def checkpoint_seeds():

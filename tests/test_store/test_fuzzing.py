@@ -2,6 +2,7 @@
 
 import io
 import json
+import mmap
 import random
 import struct
 import tracemalloc
@@ -56,6 +57,7 @@ MAKERS = {
     "standard queue": partial(shmres.Queue, 4),
     "table": partial(shmres.MutableHashTable, str, str, "none"),
     "variable": partial(shmres.Variable, [1, 2]),
+    "weights": partial(shmres.Variable, {"w": [1, 2], "step": 0}),
 }
 
 
@@ -154,6 +156,23 @@ def test_a_variables_wrong_length_is_not_allocated():
         tracemalloc.stop()
 
 
+@pytest.mark.timeout(20)
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        ("queue", lambda queue: queue.enqueue(range(8), timeout=0)),
+        ("table", lambda table: table.insert(["a"], ["b"], timeout=0)),
+        ("variable", lambda variable: variable.assign([3, 4], timeout=0)),
+    ],
+)
+def test_a_lock_in_the_name_of_the_next_attacher_is_taken_over(kind, call):
+    data = left_on_its_own(MAKERS[kind](shared_name="it", persist=True))
+    (last_member,) = struct.unpack_from("I", data, stored.LAST_MEMBER)
+    struct.pack_into("I", data, mmap.PAGESIZE, last_member + 1)  # Each body starts with a lock.
+    segment_path("it").write_bytes(data)
+    call(shmres.attach("it"))
+
+
 def test_a_segment_of_a_reader_whose_count_would_overflow():
     reader = MAKERS["reader"](shared_name="it", persist=True)
     reader.read_up_to(3)
@@ -189,6 +208,7 @@ def test_a_tables_entry_that_does_not_decode(dtype, text, call):
         ("reader", "state.position.2", 2**64 - 1),
         ("shuffle", "state.seeds.0", 1.5),
         ("table", "attributes.default_value", (1,)),
+        ("weights", "state.arrays.1.0", "w"),  # as the first is named
     ],
 )
 def test_a_checkpoint_with_a_wrong_field(kind, path, value):

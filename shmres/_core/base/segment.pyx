@@ -219,6 +219,10 @@ cdef class Segment:
         self.member, self.member_token, self.forks_at_join = member, token, self.forks[0]
         return 0
 
+    def take_new_id(self):
+        """Whatever the old one claims then counts as a dead member's."""
+        self.join()
+
     def own_member(self):
         rejoin_after_fork(self)
         return self.member
