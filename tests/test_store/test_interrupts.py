@@ -32,6 +32,7 @@ def interrupted(call, number):
         return trace if frame.f_trace_opcodes else None
 
     previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 must see some frame ask, before settrace.
     try:
         sys.settrace(trace)
         call()
