@@ -141,6 +141,23 @@ def test_a_queues_element_that_outgrows_its_cells(place):
         shmres.attach("it")
 
 
+@pytest.mark.parametrize("name", [b",i8", b"|O8", b"<U2"])
+def test_an_array_in_a_value_with_a_wrong_dtype(name):
+    queue = shmres.FIFOQueue(4, shared_name="it", persist=True)
+    queue.enqueue([np.arange(3)])
+    segment_path("it").write_bytes(left_on_its_own(queue).replace(b"<i8", name))
+    with pytest.raises(DataLossError):
+        shmres.attach("it").dequeue()
+
+
+@pytest.mark.parametrize("order", "<>")
+def test_an_array_in_a_value_may_have_any_dtype_of_numbers(order):
+    queue = shmres.FIFOQueue(4)
+    for code in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]:
+        queue.enqueue([sent := np.ones(2, order + code)])
+        np.testing.assert_array_equal(queue.dequeue()[0], sent, strict=True)
+
+
 def test_a_variables_wrong_length_is_not_allocated():
     variable = MAKERS["variable"](shared_name="it", persist=True)
     variable.scatter_add([0], 1)  # From now on, its layout is copied.

@@ -50,6 +50,10 @@ cdef struct Reader:
 # numpy's numbers for its dtypes are part of its ABI.
 cdef dict SCALAR_TYPES = {np.dtype(code).type: np.dtype(code) for code in "?bBhHiIlLqQefdFD"}
 cdef dict SCALAR_NUMBERS = {dtype.num: dtype for dtype in SCALAR_TYPES.values()}
+# By name, so that numpy never parses a stored one.
+cdef dict ARRAY_TYPES = {
+    name: np.dtype(name)
+    for name in [np.dtype(order + code).str for order in "<>" for code in "?bBhHiIqQefdgFDG"]}
 
 
 cdef class Memory:
@@ -276,9 +280,9 @@ cdef object get_array(Reader* reader, uint8_t code):
     dtype, shape = get(reader, -1), get(reader, 1)
     if code == TENSOR:
         return (<object>reader.tensor_in)(buffer, 0, dtype, shape, None)
-    if not cnp.PyArray_ISNUMBER(array := np.ndarray(shape, dtype, buffer)):
+    if dtype not in ARRAY_TYPES:
         raise ValueError("an array is not of numbers")
-    return array
+    return np.ndarray(shape, ARRAY_TYPES[dtype], buffer)
 
 
 cdef object get_scalar(Reader* reader):
