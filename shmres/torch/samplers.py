@@ -33,8 +33,8 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
     parts = list(_wrapped_by(sampler))
     held = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
     generators = {id(one): one for one in (loader.generator, *held) if is_generator(one)}
-    if type(sampler) is data.RandomSampler and not sampler.replacement:
-        sampler = _LongShuffle(sampler) if _LONG <= len(sampler.data_source) < 2**31 else sampler
+    if _is_long_shuffle(sampler):
+        sampler = _LongShuffle(sampler)
     return Sampling(
         None if isinstance(loader.dataset, data.IterableDataset) else sampler,
         group,
@@ -43,6 +43,15 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
         list(generators.values()),
         functools.partial(draw_seed, loader.generator),
         _SharedSeeds(loader.dataset, loader.generator),
+    )
+
+
+def _is_long_shuffle(sampler: Any) -> bool:
+    return (
+        type(sampler) is data.RandomSampler
+        and not sampler.replacement
+        and (sampler.generator is None or sampler.generator.device.type == "cpu")
+        and _LONG <= len(sampler.data_source) < 2**31
     )
 
 
