@@ -15,7 +15,7 @@ from shmres.store.attachment import release_all_at_exit
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.kind import Kind, find_kind
-from shmres.store.segment_file import SegmentFile
+from shmres.store.segment_file import SegmentFile, sweep
 from shmres.store.spec import MALFORMED, Spec, damaged
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ def attach_by_handle(
     for _ in bell.listening(identity.file_name, deadline, expects_ring=True):
         if (resource := _attach_if_live(identity, handle, gate_deadline, cls)) is not None:
             return resource
+    if handle.device:
+        sweep()  # Its maker may have been killed, leaving more that was meant for this process.
     origin = f" (its handle was made on host {handle.device!r})" if handle.device else ""
     raise NotFoundError(
         f"there is no {label} on host {os.uname().nodename!r}{origin}; a resource lasts only "

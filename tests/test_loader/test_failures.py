@@ -137,6 +137,35 @@ def test_no_worker_and_no_segment_outlives_the_trainer(number, send):
     assert output == ("[8] 0\n" if number == signal.SIGTERM else "")
 
 
+@pytest.mark.parametrize(
+    ("route", "late"), [("dataset", 1), ("dataset", 2), ("reader", 2), ("pool", 2)]
+)
+def test_a_trainer_that_dies_before_its_workers_have_started_leaves_nothing(route, late, tmp_path):
+    source = f"""
+        import os, pathlib, signal
+        from loader_sources import numbers_loader
+        loader = numbers_loader(
+            {route!r}, pathlib.Path({str(tmp_path)!r}), 100, 4, num_workers=2,
+            multiprocessing_context="spawn", timeout={DEADLINE},
+        )
+        batches = iter(loader)
+        workers = loader.stats()["worker_pids"]
+        for worker in workers[-{late}:]:
+            os.kill(worker, signal.SIGSTOP)
+        if {late} == 1:
+            next(batches)
+        print(*workers, flush=True)
+        signal.raise_signal(signal.SIGKILL)
+        """
+    with subprocess.Popen(script(source), stdout=subprocess.PIPE, cwd=TESTS) as trainer:
+        workers = list(map(int, trainer.stdout.readline().split()))
+    assert len(workers) == 2
+    for worker in workers[-late:]:
+        os.kill(worker, signal.SIGCONT)
+    until(lambda: not any(map(is_running, workers)))
+    assert segment_paths() == []
+
+
 def test_a_worker_that_holds_the_gil_does_not_outlive_its_trainer():
     source = """
         from loader_sources import hold_the_gil

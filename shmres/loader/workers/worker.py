@@ -27,6 +27,7 @@ from shmres.loader.workers.messages import BEGIN, FETCH, ArenaFile, Packed, pack
 from shmres.store.access import detach_quietly, segment_of
 from shmres.store.attachment import release_all
 from shmres.store.handle import ResourceHandle
+from shmres.store.segment_file import sweep
 
 STOPPED = -1
 """In place of the run that the trainer wants."""
@@ -190,5 +191,6 @@ class _Worker:
             outlive(segment_of(self._board), self._meter.cells[TRAINER])
             try:
                 release_all()
+                sweep()  # what only the trainer held
             finally:
                 os._exit(1)
