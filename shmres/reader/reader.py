@@ -223,10 +223,12 @@ class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader
         self._core = Cursor(segment, create)
 
     def _audit(self) -> None:
+        version, position = self._core.load()
         try:
-            Position.checked(self._position())
+            Position.checked(position)
         except ValueError:
             raise damaged(self._label) from None
+        self._core.replace(version, position, deadline_after(0, self._label))  # to try its lock
 
     def _differences(self, attributes: Settings) -> Settings:
         """Files agree if they are the same files, or the same names that lead nowhere from here."""

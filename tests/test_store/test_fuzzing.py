@@ -178,6 +178,7 @@ def test_a_variables_wrong_length_is_not_allocated():
     ("kind", "call"),
     [
         ("queue", lambda queue: queue.enqueue(range(8), timeout=0)),
+        ("reader", lambda reader: reader.read_up_to(1, timeout=0)),
         ("table", lambda table: table.insert(["a"], ["b"], timeout=0)),
         ("variable", lambda variable: variable.assign([3, 4], timeout=0)),
     ],
