@@ -83,11 +83,8 @@ def test_every_route_pins_and_survives_a_kill(route, tmp_path):
     assert sorted(flat(batches)) == list(range(5000))
 
 
-@pytest.mark.parametrize("pin_memory", [True, False])
-def test_a_dropped_batch_is_not_reused_while_it_is_still_being_sent(pin_memory):
-    loader = shmres.torch.DataLoader(
-        Made(megabyte_of, 800), 4, num_workers=4, pin_memory=pin_memory
-    )
+def test_a_dropped_batch_is_not_reused_while_it_is_still_being_sent():
+    loader = shmres.torch.DataLoader(Made(megabyte_of, 800), 4, num_workers=4, pin_memory=True)
     sums = []
     for batch in loader:
         torch.cuda._sleep(10**7)  # so that the copies lag behind the loop

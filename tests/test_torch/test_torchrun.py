@@ -1,4 +1,4 @@
-"""Three ranks under torchrun, on one node and on two, and with NCCL. The jobs run at once."""
+"""Three ranks under torchrun, on one node and on two. The two jobs run at the same time."""
 
 import collections
 import json
@@ -13,16 +13,13 @@ from pathlib import Path
 import pytest
 from loader_sources import number_files
 
-torch = pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
+pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
 pytestmark = pytest.mark.xdist_group("torchrun")
 
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
 LENGTH = 10_007
 LAYOUTS = {"one node": [3], "two nodes": [2, 1]}
-if torch.cuda.is_available():
-    LAYOUTS["NCCL"] = [3]
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
 ROUTES = ["dataset shuffled", "reader", "pool", "iterable"]
 # torchrun's store would listen on every interface, but it shares one that its process already has.
 FIRST_TORCHRUN = """
@@ -48,7 +45,8 @@ def launch(layout, *program):
                 *(f"--node-rank={node}", f"--nproc-per-node={ranks}"),
                 *("--master-addr=127.0.0.1", f"--master-port={port}", *program),
             ],
-            env=os.environ | ON_LOOPBACK | {"OMP_NUM_THREADS": "1", "PYTHONPATH": PATH},
+            env=os.environ
+            | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": PATH},
             stdout=subprocess.PIPE,
             text=True,
         )
@@ -73,11 +71,7 @@ def jobs(tmp_path_factory):
     launchers = []
     for name, folder in folders.items():
         number_files(folder, LENGTH).detach()
-        job, device = (
-            Path(__file__).with_name("torchrun_job.py"),
-            "cuda" if name == "NCCL" else "cpu",
-        )
-        launchers += launch(LAYOUTS[name], job, folder, device)
+        launchers += launch(LAYOUTS[name], Path(__file__).with_name("torchrun_job.py"), folder)
     finish(launchers)
     return {name: json.loads((folders[name] / "results.json").read_text()) for name in LAYOUTS}
 

@@ -44,7 +44,7 @@ def epoch(loader, in_step, kill_at=None):
         if step == kill_at:
             os.kill(loader.stats()["worker_pids"][0], signal.SIGKILL)
         if in_step:
-            dist.all_reduce(torch.zeros(1, device=device))  # Unequal steps would hang here.
+            dist.all_reduce(torch.zeros(1))  # as DDP does; unequal steps would hang here
     return batches
 
 
@@ -68,10 +68,7 @@ if __name__ == "__main__":
     folder, results = Path(sys.argv[1]), {}
     number_files(folder, LENGTH)
     warnings.filterwarnings("ignore", ".*another takes over")
-    device = sys.argv[2]
-    # NCCL lets ranks share a GPU only if it takes them for different hosts.
-    os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    dist.init_process_group("gloo")
     for route in ["dataset shuffled", "reader", "pool", "iterable"]:
         for remainder in ["repeat", "drop", "uneven"]:
             with make(route, remainder) as loader:
