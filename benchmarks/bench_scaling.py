@@ -11,7 +11,7 @@ from functools import partial
 import bench_data_loader
 import bench_replay
 import numpy as np
-from harness import Suite, children, main, rate, with_tuned_malloc
+from harness import Suite, check_running, children, main, rate, with_tuned_malloc
 
 import shmres
 
@@ -38,8 +38,9 @@ def rate_together(scene, arguments, processes):
                     call()
                 counts[number] += items * len(repeats)
 
-        with children(work, processes):
+        with children(work, processes) as pids:
             while not counts.all():
+                check_running(pids)
                 time.sleep(0.01)
             time.sleep(WARM_UP)
             first, start = counts.sum(), time.perf_counter()
@@ -178,7 +179,7 @@ def barrier_rounds(keep, processes, is_ours):
 def loading(make_dataset, batch_size, library, workers):
     """Samples a second, in the midst of a long epoch."""
     dataset = make_dataset()
-    dataset.length = 10**6
+    dataset.length = 4 * 10**6
     batches = iter(bench_data_loader.loader_of(dataset, batch_size, library, num_workers=workers))
     for batch in itertools.islice(batches, 4 * workers):
         bench_data_loader.touch(batch)

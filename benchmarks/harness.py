@@ -14,6 +14,7 @@ import signal
 import statistics
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -82,16 +83,23 @@ def children(work: Callable[[int], object], count: int) -> Iterator[list[int]]:
             if not (pid := os.fork()):
                 try:
                     work(number)
+                except BaseException:
+                    traceback.print_exc()
                 finally:
                     os._exit(1)
             pids.append(pid)
         yield pids
-        assert not any(os.waitpid(pid, os.WNOHANG)[0] for pid in pids), "one has ended"
+        check_running(pids)
     finally:
         for pid in pids:
             os.kill(pid, signal.SIGKILL)
         for pid in pids:
             os.waitpid(pid, 0)
+
+
+def check_running(pids: list[int]) -> None:
+    if any(os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) for pid in pids):
+        raise ChildProcessError("a process of the benchmark has ended")
 
 
 def with_tuned_malloc(measurement: Measurement, **settings) -> float:
@@ -122,7 +130,8 @@ def compare(comparison: Comparison, runs: int) -> Result:
 
 def scale(work: str, measure: Callable[[int], float], runs: int) -> list[str]:
     rates = [[measure(count) for count in COUNTS] for _ in range(runs)]
-    print(f"{work}: {[list(map(with_prefix, run)) for run in rates]}", file=sys.stderr)
+    for count, values in zip(COUNTS, zip(*rates, strict=True), strict=True):
+        print(f"{work}: {count}: {', '.join(map(with_prefix, values))}", file=sys.stderr)
     medians = [statistics.median(column) for column in zip(*rates, strict=True)]
     return [work, *map(with_prefix, medians), f"{medians[-1] / medians[0]:.2f}x"]
 
@@ -180,6 +189,6 @@ def run(suite: Suite, runs: int, only: str = "") -> str:
 def main(suite: Suite) -> None:
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
     parser.add_argument("only", nargs="?", default="", help="just the rows that hold this text")
-    parser.add_argument("--runs", type=int, default=RUNS, help="of each contender")
+    parser.add_argument("--runs", type=int, default=RUNS, help="how often to run each contender")
     options = parser.parse_args()
     print(run(suite, options.runs, options.only))

@@ -113,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--redraw", action="store_true", help="draw the chart and measure nothing")
     parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES, help="these suites")
-    parser.add_argument("--runs", type=int, default=RUNS, help="of each contender")
+    parser.add_argument("--runs", type=int, default=RUNS, help="how often to run each contender")
     options = parser.parse_args()
     for name in [] if options.redraw else options.only:
         fill_in(name, run(importlib.import_module(f"bench_{name}").SUITE, options.runs))
