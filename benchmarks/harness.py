@@ -130,9 +130,10 @@ def compare(comparison: Comparison, runs: int) -> Result:
 
 def scale(work: str, measure: Callable[[int], float], runs: int) -> list[str]:
     rates = [[measure(count) for count in COUNTS] for _ in range(runs)]
-    for count, values in zip(COUNTS, zip(*rates, strict=True), strict=True):
+    medians = []
+    for count, *values in zip(COUNTS, *rates, strict=True):
         print(f"{work}: {count}: {', '.join(map(with_prefix, values))}", file=sys.stderr)
-    medians = [statistics.median(column) for column in zip(*rates, strict=True)]
+        medians.append(statistics.median(values))
     return [work, *map(with_prefix, medians), f"{medians[-1] / medians[0]:.2f}x"]
 
 
