@@ -19,16 +19,19 @@ LAYERS = [
     {"values"},
     {KIND},
     {"kinds"},
+    {"workers"},
     {"checkpoint", "datasets", "loader"},
     {"__init__"},
     {"cli", "torch"},
     {"__main__"},
 ]
-MAY_USE_TORCHS_PRIVATE_NAMES = Path("torch/internals.py")
+MAY_USE_PRIVATE_NAMES = {Path("torch/internals.py"), Path("torch/frameworks/internals.py")}
+OWNERS_OF_CORES = {"_core.arena": "workers"}
+"""Any other belongs to the package of its name."""
 DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
 """Python's own public names, despite their looks."""
-HOOKS = {"_register_atexit"}
-"""Of `threading`. It has no public counterpart, and `concurrent.futures` relies on it too."""
+HOOKS = {"_register_atexit", "_popen"}
+"""Of `threading` and `multiprocessing`, which have no public counterparts of them."""
 
 
 def layer_of(package):
@@ -150,9 +153,8 @@ def wrong_imports(root):
             target = module.package_of(parts)
             if target in (None, module.package):
                 continue
-            is_anothers_core = (
-                LAYERS[layer_of(target)] == {KINDS_CORE} and target != f"_core.{module.package}"
-            )
+            owner = OWNERS_OF_CORES.get(target, target.removeprefix("_core."))
+            is_anothers_core = LAYERS[layer_of(target)] == {KINDS_CORE} and owner != module.package
             if layer_of(target) >= layer_of(module.package) or is_anothers_core:
                 yield f"{module.path}:{line}: {module.package} imports {target}"
 
@@ -163,7 +165,7 @@ def private_uses(root):
         own[module.package].update(module.own_names())
     ours = set().union(*own.values())
     for module in modules:
-        is_exempt = module.path == MAY_USE_TORCHS_PRIVATE_NAMES
+        is_exempt = module.path in MAY_USE_PRIVATE_NAMES
         for line, _, parts in module.imports():
             target = module.package_of(parts)
             names = parts[2:] if parts[:2] == ["shmres", "_core"] else parts[1:]

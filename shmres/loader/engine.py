@@ -1,371 +1,362 @@
-"""What lasts from one epoch of a loader to the next: its progress, its workers and its pool."""
+"""What lasts from one epoch of a loader to the next: its position, its workers and its pool."""
 
-import dataclasses
 import functools
 import time
-import uuid
-import warnings
 import weakref
 from collections.abc import Callable
-from multiprocessing import util
 from typing import Any
 
-from shmres.errors import FailedPreconditionError, InvalidArgumentError
-from shmres.loader import state as states
-from shmres.loader.bookmark import Bookmark
+from shmres.errors import FailedPreconditionError
+from shmres.loader import generators, saved, team
+from shmres.loader.board import LoaderBoard
 from shmres.loader.collate.columns import Assembler
-from shmres.loader.config import Config
-from shmres.loader.epoch import Epoch, Record
-from shmres.loader.meter import Meter, between
-from shmres.loader.progress import Progress
-from shmres.loader.recipe import Recipe
-from shmres.loader.routes import pooled
+from shmres.loader.epoch import Epoch, Run
+from shmres.loader.generators import Seeds, mixed_seed
+from shmres.loader.meter import Meter, Record, between
+from shmres.loader.orders import Order, SampledOrder, order_for
+from shmres.loader.orders.sampled import sampler_epoch, tell_samplers
+from shmres.loader.place import Place
+from shmres.loader.plan import MOST_PREFETCHED, Plan
+from shmres.loader.position import Position, SamplerPlace
 from shmres.loader.routes.inline import InlineRoute
 from shmres.loader.routes.ordered import OrderedRoute
-from shmres.loader.routes.orders import (
-    Orders,
-    SampledOrders,
-    SeededOrders,
-    sampler_epoch,
-    tell_samplers,
-)
+from shmres.loader.routes.pooled import PooledRoute
 from shmres.loader.routes.route import Route
-from shmres.loader.shuffle_pool import PoolPlan, ShufflePool
-from shmres.loader.workers.forks import let_go_in_children
-from shmres.loader.workers.worker_pool import PATIENCE, WorkerPool
-from shmres.store.identity import resolve_container
+from shmres.loader.saved import fitting
+from shmres.loader.shuffle_pool import ShufflePool
+from shmres.loader.sources.source import tell_epoch
+from shmres.loader.worker import Worker
+from shmres.workers import lifetimes
+from shmres.workers.launching import THREADS
+from shmres.workers.supervisor import Supervisor
 
-
-def _at_the_end_of(owner: object, close: Callable[..., None], *arguments: Any) -> Any:
-    # At exit this must come before multiprocessing waits for workers that ignore SIGTERM.
-    return util.Finalize(owner, close, arguments, exitpriority=10)
+Pin = Callable[[bool], Callable[[Any], Any]]
 
 
 class Engine:
-    """It is given a config at each call, since a loader's attributes may change between them."""
+    """It is given a plan at each call, since a loader's attributes may change between them."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int | None) -> None:
+        """There is no seed if the framework draws all."""
         self.seed = seed
-        self._progress, self._is_begun = Progress(0), False
+        self.is_loaded = False
+        """Whether the position came from elsewhere, so that the workers are yet to be put at it."""
+        self._position = Position(0)
+        self._run: Run | None = None
+        """It has the position from `begin` until another is chosen."""
+        self._last_end: Position | None = None
         self._chosen_epoch: int | None = None
         self._told_epoch: int | None = None
+        """These two wait for the epoch that is under way to be left."""
         self._assembler = Assembler()
-        self._is_closed = self._has_agreed = False
-        self._reset()
-
-    def _reset(self) -> None:
-        """All that belongs to this process."""
-        self._pool: WorkerPool | None = None
-        """The latest workers."""
-        self._recipe_kept_alive: Recipe | None = None
-        """They refer to it weakly, and need it to replace one that dies."""
-        self._ordered_route: OrderedRoute | None = None
-        """Their route, if it knows how far they have got in a source with state."""
-        self._shared: ShufflePool | None = None
-        self._closers: list[Any] = []
+        self._workers: Supervisor | None = None
+        self._workers_are_for: object = None
+        self._route: Route | None = None
+        """The latest, if its workers or its pool outlast its iterator."""
+        self._pool: ShufflePool | None = None
+        self._started: weakref.WeakSet[Supervisor] = weakref.WeakSet()
         self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
-        self._pooled_route: Route | None = None
         self._record: Record | None = None
-        self._runs = 0
         self._replaced: list[int] = []
-        """The slots of the workers that were replaced."""
+        self._pool_runs = 0
+        self._is_closed = self._has_agreed = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the progress, and starts workers of its own."""
-        own = ("seed", "_progress", "_is_begun", "_chosen_epoch", "_told_epoch", "_assembler")
-        return {name: getattr(self, name) for name in own}
+        """A copy starts the epoch that this one would start next, on workers of its own."""
+        position = self.position
+        if self._is_under_way:
+            position = Position(self.next_epoch, told=position.told)
+        own = {"seed": self.seed, "is_loaded": self.is_loaded, "_assembler": self._assembler}
+        return own | {"_position": position}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Engine.__init__(self, 0)
+        Engine.__init__(self, None)
         vars(self).update(state)
 
-    # Epochs.
+    # Where it stands.
 
     @property
-    def epoch(self) -> int:
-        return self._progress.epoch + self._progress.finished
+    def position(self) -> Position:
+        return self._run.position if self._run else self._position
 
     @property
     def next_epoch(self) -> int:
         """The one that `begin` would start."""
         if self._chosen_epoch is not None:
             return self._chosen_epoch
-        return self._progress.epoch + self._is_begun
+        return self.position.epoch + self._is_under_way
 
-    def set_epoch(self, config: Config, epoch: int) -> None:
-        self.choose_epoch(epoch)
-        self._told_epoch = epoch
-        config.source.set_epoch(epoch)
-        if config.sampling:
-            tell_samplers(config.sampling, epoch)
+    @property
+    def has_run(self) -> bool:
+        return self._record is not None
 
-    def choose_epoch(self, epoch: int) -> None:
+    def position_after_its_epoch(self, plan: Plan) -> Position:
+        """The start of the next epoch, if the one under way were left now."""
+        if not self._is_under_way:
+            return self.position
+        end = self._route.left_off() if self._route and self._has_workers else self.position
+        return (end or self.position.with_new_workers()).followed(plan)
+
+    def set_epoch(self, plan: Plan, epoch: int) -> None:
+        self.choose_epoch(plan, epoch)
+        if self._is_under_way:
+            self._told_epoch = epoch
+        else:
+            self._position = self._position.telling(epoch)
+        tell_epoch(plan.source.given, epoch)
+        if plan.sampling:
+            tell_samplers(plan.sampling, epoch)
+
+    def choose_epoch(self, plan: Plan, epoch: int) -> None:
         """Without telling the sampler or the dataset."""
-        if self._is_begun and not self._progress.finished:
-            self._chosen_epoch = epoch  # Its iterator may go on, and the state must follow it.
-        elif self._is_begun or epoch != self._progress.epoch:
-            self._progress, self._is_begun = self._progress.followed_by(epoch), False
+        if self._is_under_way:  # Its iterator may go on, and the state must follow it.
+            self._chosen_epoch = epoch
+            return
+        position = self._position_to_begin(plan)
+        if position.is_begun and epoch != position.epoch:
+            position = self._past_the_loaded_epoch(plan, position)
+        self._stand_at(position._replace(epoch=epoch))
 
-    def is_sampled(self) -> bool:
-        """Whether an epoch in a framework's order is under way, or was loaded."""
-        return bool(self._progress.generators) and not self._progress.finished
+    def _stand_at(self, position: Position) -> None:
+        self._last_end = self._run.end if self._run and self._run.end else self._last_end
+        self._position, self._run = position, None
+        self._chosen_epoch = self._told_epoch = None
 
-    def is_resuming(self) -> bool:
-        """Whether the next `begin` goes on with such an epoch."""
-        return self.is_sampled() and not self._is_begun
+    def _past_the_loaded_epoch(self, plan: Plan, position: Position) -> Position:
+        if position.sampler:
+            position = SampledOrder(plan, position, self.seed or 0).run_out()
+        places = [one if one.has_ended else one.without_its_epoch() for one in position.places]
+        return position._replace(places=tuple(places)).followed(plan)
 
-    def begin(self, config: Config) -> Epoch:
+    @property
+    def _is_under_way(self) -> bool:
+        return self._run is not None and self._run.end is None
+
+    @property
+    def _has_workers(self) -> bool:
+        return self._workers is not None and self._workers.is_open
+
+    # Beginning an epoch.
+
+    def begin(self, plan: Plan) -> Epoch:
         if self._is_closed:
             raise FailedPreconditionError("Loader: it was closed; make a new one")
         asked_at = time.monotonic_ns()
-        self.agree(config)
-        begun = self._progress if self._is_begun else None
-        progress = self._next_progress(config)
-        last = begun or progress.previous
-        pool = self._kept_pool(config, progress)
-        is_there = not (progress.was_loaded or (last and last.was_loaded and not last.has_run))
-        is_there &= bool(pool) or not config.workers
-        orders = self._orders(config, progress, last, has_pool=bool(pool))
-        self._place_workers(config, progress, last, has_pool=bool(pool))
-        progress.previous, progress.has_run = progress.previous if config.sampling else None, True
-        if last:
-            last.previous = None
-        are_new = progress.worker_seed is None
-        orders.draw_seeds()
-        is_new_pool = not pool and (config.workers or config.pool_size)
-        if is_new_pool:
-            pool = self._pool = WorkerPool(config, self._replaced)
-            self._recipe_kept_alive = config.recipe
+        self.agree(plan)
+        self._leave_the_last_epoch(plan)
+        order = order_for(plan, self.position, self.seed or 0)
+        order.before_workers()
+        is_new = bool(plan.workers or plan.pool_size) and not (
+            plan.persistent and self._has_workers
+        )
+        if is_new:
+            self._workers = self._new_workers(plan)
+        workers = self._workers if plan.workers or plan.pool_size else None
         try:
-            if pool:
-                pool.start()
-            orders.start(has_workers=bool(config.workers), are_new=are_new)
-            route = self._route(config, progress, pool, orders, is_there)
-            record = self._record = Record(route)
+            pin = self._start(plan, workers if is_new else None)
+            order.after_workers()
+            order.position = _begun(order)
+            route = self._route_for(order, workers)
+            record = self._record = Record(route.meter)
             route.start()
         except BaseException:
-            if pool:
-                _stop(pool, well=False)
+            _stop(workers, well=False)
             raise
         record.count_from(asked_at)
-        on_end = functools.partial(self._end_epoch, config.persistent, pool, record)
-        epoch = Epoch(route, self._batch_finisher(config), on_end)
-        if pool and is_new_pool:
-            is_kept = config.persistent or config.pool_size
-            close_pool = _at_the_end_of(self if is_kept else epoch, pool.close)
-            self._closers = [close_pool, *(one for one in self._closers if one.still_active())]
+        self._run, self.is_loaded = Run(route.position), False
+        self._route = route if workers and (plan.persistent or plan.pool_size) else None
+        on_end = functools.partial(_end_epoch, record, workers, plan.persistent)
+        epoch = Epoch(route, self._run, self._batch_finisher(plan, pin), on_end)
+        if workers and is_new:
+            lifetimes.end_with(self if self._route else epoch, workers)
         self._epochs.add(epoch)
         return epoch
 
-    def _next_progress(self, config: Config) -> Progress:
-        if self._is_begun:
-            self._progress = self._progress.followed_by(self.next_epoch)
-        elif config.sampling and self.is_resuming():
-            saved, now = self._progress.sampler_epoch, sampler_epoch(config.sampling)
-            if saved is not None and now is not None and now > saved:  # told since it was loaded
-                self._progress = self._progress.followed_by(self._progress.epoch + now - saved)
-        progress, self._is_begun, self._chosen_epoch = self._progress, True, None
-        if self._told_epoch is not None:
-            progress.told_epoch, self._told_epoch = self._told_epoch, None
-        return progress
+    def agree(self, plan: Plan) -> None:
+        if not self._has_agreed and (len(plan.ranks) > 1 or plan.pool_size):
+            self.seed, self._pool = team.agree(plan, self.seed)
+            self._has_agreed = True
+            if self._pool:
+                lifetimes.end_with(self, self._pool)
 
-    def _kept_pool(self, config: Config, progress: Progress) -> WorkerPool | None:
-        """Workers that last across epochs serve one at a time."""
-        pool = self._pool
-        if not (pool and (config.persistent or config.pool_size)):
-            return None
-        for epoch in self._epochs:
-            epoch.abandon()
-        if config.pool_size and pool.is_open and not config.persistent and self._pooled_route:
-            self._pooled_route.finish()  # The other ranks may still need the old ones.
-        is_stale = progress.was_loaded or (progress.previous and not progress.previous.has_run)
-        if pool.is_troubled or not config.persistent or (is_stale and not config.pool_size):
-            pool.close()
-        # torch's workers finish them however long it takes, and their random numbers show it.
-        patience = config.timeout if config.sampling else PATIENCE
-        if pool.is_open and not config.pool_size and not pool.settle(patience):
-            _stop(pool, well=False)
-        return pool if pool.is_open else None
+    def _leave_the_last_epoch(self, plan: Plan) -> None:
+        """Stand at the position to begin from, and keep only workers that stand there too."""
+        if route := self._route:  # Such workers serve one iterator at a time.
+            for epoch in self._epochs:
+                epoch.abandon()
+        try:
+            position = self._position_to_begin(plan)
+        except Exception:
+            _stop(self._workers, well=False)
+            raise
+        if position.is_begun and position.sampler and plan.sampling:
+            was, now = position.sampler.epoch, sampler_epoch(plan.sampling)
+            if was is not None and now is not None and now > was:  # It was told after loading.
+                epoch_now = position.epoch + now - was
+                position = self._past_the_loaded_epoch(plan, position)._replace(epoch=epoch_now)
+        purpose, self._workers_are_for = self._workers_are_for, _purpose(plan)
+        if self.is_loaded:
+            position = fitting.for_these_workers(plan, position)
+        elif purpose != self._workers_are_for:
+            position = position.with_new_workers()
+        self._stand_at(position)
+        if route and self._workers:
+            is_there = plan.persistent and position.places and not self.is_loaded
+            if self._workers.is_open and not (is_there and not self._workers.is_troubled):
+                route.finish()  # The other ranks may still need them.
+                _stop(self._workers, well=bool(position.places) or not plan.persistent)
+        self._route = None
 
-    def _orders(
-        self, config: Config, progress: Progress, last: Progress | None, *, has_pool: bool
-    ) -> Orders:
-        if config.sampling is None:
-            return SeededOrders(config, progress, self.seed)
-        if last and last.generators and not last.has_run:
-            SampledOrders(config, config.sampling, last).run_out()
-            tell_samplers(config.sampling, progress.told_epoch)
-        lives_on = has_pool or (config.persistent and last and not last.has_run)
-        if last and lives_on and progress.worker_seed is None and config.workers:
-            progress.worker_seed, progress.has_old_seed = last.worker_seed, True
-        return SampledOrders(config, config.sampling, progress, is_first=last is None)
+    def _position_to_begin(self, plan: Plan) -> Position:
+        position = self.position_after_its_epoch(plan)
+        if self._is_under_way and plan.workers and not self._has_workers:
+            position = position.with_new_workers()
+        position = position._replace(epoch=self.next_epoch)
+        return position if self._told_epoch is None else position.telling(self._told_epoch)
 
-    def _place_workers(
-        self, config: Config, progress: Progress, last: Progress | None, *, has_pool: bool
-    ) -> None:
-        source, place = config.source, progress.place
-        route, self._ordered_route = self._ordered_route, None
-        if not source.needs_bookmarks or config.pool_size:
-            return
-        if not place.bookmarks:
-            bookmarks = (Bookmark(),) * max(config.workers, 1)
-            lives_on = config.persistent or not config.workers
-            if last and lives_on and len(last.place.bookmarks) == len(bookmarks):
-                old = route.bookmarks_ahead() if route and has_pool else last.place.bookmarks
-                bookmarks = tuple(one.for_next_epoch(config.is_stream) for one in old)
-            progress.place = place._replace(bookmarks=bookmarks)
-        elif config.is_stream and not config.recipe.replay:
-            skipped = sum(one.since for one in place.bookmarks if not one.can_go_on)
-            if skipped:
-                warnings.warn(
-                    f"Loader: the iterable has no state_dict(), so {skipped:,} of its batches are "
-                    f"made again and skipped, which is right only if it repeats itself; give it "
-                    f"state_dict() and load_state_dict(), or say that it does with replay=True",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
+    def _new_workers(self, plan: Plan) -> Supervisor:
+        make_board = functools.partial(LoaderBoard, plan.slots, source=plan.source.title)
+        workers = Supervisor(make_board, min(plan.prefetch, MOST_PREFETCHED) + 2, "batches")
+        Meter(workers.board.cells.obj).start()
+        self._started.add(workers)
+        return workers
 
-    def _route(
-        self,
-        config: Config,
-        progress: Progress,
-        pool: WorkerPool | None,
-        orders: Orders,
-        is_there: bool,
-    ) -> Route:
-        if pool is None:
-            return InlineRoute(config, progress, self.seed, orders, is_there)
-        if not config.pool_size:
-            route = OrderedRoute(config, progress, self.seed, pool, orders, is_there)
-            self._ordered_route = route if config.persistent and progress.place.bookmarks else None
-            return route
-        assert self._shared
-        self._runs += 1
+    def _start(self, plan: Plan, workers: Supervisor | None) -> Pin | None:
+        """Returns what pins a batch, if the trainer's own thread is to."""
+        if workers:
+            context = plan.context if plan.workers else THREADS
+            workers.start(context, functools.partial(Worker, plan.for_workers()))
+        # Only now, as in torch: neither CUDA nor a thread should be there at a fork.
+        pin = plan.pinning() if plan.pinning else None
+        if not (pin and plan.workers) or plan.pool_size:
+            return pin
+        if workers:
+            workers.prepare_ahead(functools.partial(pin, True))
+        return None
+
+    def _route_for(self, order: Order, workers: Supervisor | None) -> Route:
+        if workers is None:
+            return InlineRoute(order, is_there=not self.is_loaded)
+        if self._pool is None:
+            return OrderedRoute(order, workers, self._replaced)
+        self._pool_runs += 1
         types = self._assembler.types or {}
-        self._pooled_route = pooled.PooledRoute(
-            config, progress, self.seed, pool, self._shared, self._runs, types
-        )
-        return self._pooled_route
+        return PooledRoute(order, workers, self._replaced, self._pool, self._pool_runs, types)
 
-    def _batch_finisher(self, config: Config) -> Callable[[Any], Any] | None:
-        recipe, assembler = config.recipe, self._assembler
-        pin = config.pinning(False) if config.pinning and not config.pins_ahead else None
-        if recipe.collate is not None:
+    def _batch_finisher(self, plan: Plan, pinning: Pin | None) -> Callable[[Any], Any] | None:
+        assembler, pin = self._assembler, pinning(False) if pinning else None
+        if plan.collate is not None:
             return pin
 
         def assemble(columns: Any) -> Any:
-            batch = assembler.assemble(columns, recipe.framework, recipe.return_lengths)
+            batch = assembler.assemble(columns, plan.framework, plan.return_lengths)
             return pin(batch) if pin else batch
 
         return assemble
 
-    def _end_epoch(
-        self, persistent: bool, pool: WorkerPool | None, record: Record, well: bool
-    ) -> None:
-        record.close()
-        if pool and not (persistent and well):
-            _stop(pool, well=well)
-
-    # The other ranks.
-
-    def agree(self, config: Config) -> None:
-        """On the first rank's seed, and on a name for each node's pool that no other job has."""
-        ranks = config.ranks
-        if self._has_agreed or not (len(ranks) > 1 or config.pool_size):
-            return
-        settings = {
-            "length": config.length,
-            "batch_size": config.recipe.batch_size,
-            "num_workers": config.workers,
-            "shuffle": config.shuffle,
-            "remainder": config.remainder,
-            "has a pool": config.pool_size > 0,
-        }
-        name = resolve_container(""), f"loader {uuid.uuid4().hex}"
-        own = settings, config.shuffle_size, self.seed, name
-        all_settings, sizes, seeds, names = zip(*ranks.gather(own), strict=True)
-        for theirs in all_settings:
-            if theirs != all_settings[0]:
-                raise InvalidArgumentError(
-                    f"Loader: every rank needs the same arguments, but got "
-                    f"{all_settings[0]} and {theirs}"
-                )
-        if len(set(zip(ranks.nodes, sizes, strict=True))) > len(set(ranks.nodes)):
-            raise InvalidArgumentError(
-                f"Loader: the ranks of a node need the same shuffle_buffer, but got {list(sizes)}"
-            )
-        self.seed, self._has_agreed = seeds[0], True
-        if config.pool_size:
-            workers = len(ranks.local) * max(config.workers, 1)
-            container, name = names[ranks.local.start]
-            plan = PoolPlan(container, name, len(ranks.local), workers, config.marked_positions)
-            shared = self._shared = ShufflePool(plan)
-            place = ranks.rank - ranks.local.start
-            pooled.enter(shared, place)
-            let_go_in_children(shared)
-            self._closers.append(util.Finalize(self, pooled.leave, (shared, place), exitpriority=9))
-            ranks.gather(None)  # From here on, each can tell whether the others are alive.
-
     # States.
 
-    def moment(self) -> Progress:
-        """The progress as of now, for a caller that reads ahead. A pool's holds for one batch."""
-        return dataclasses.replace(self._progress)
+    def state_dict(self, plan: Plan, position: Position | None = None) -> dict[str, Any]:
+        """A caller that reads ahead gives an earlier position. A pool knows of the last few."""
+        if len(plan.ranks) > 1 and not self._is_closed:
+            self.agree(plan)  # on the seed
+        position = self._with_its_sampler_as_it_is(plan, position or self.position)
+        end = self._run.end if self._run and self._run.end else self._last_end
+        route = None if self.is_loaded else self._route
+        return saved.to_state(plan, position, end, route, self.seed, self._assembler.types)
 
-    def state_dict(self, config: Config, moment: Progress | None = None) -> dict[str, Any]:
-        progress = moment or self._progress
-        if progress.place.delivered < self._progress.place.delivered:
-            progress = dataclasses.replace(progress, in_hand=self._progress.last_given)
-        if self._told_epoch is not None and not self._is_begun:
-            progress = dataclasses.replace(progress, told_epoch=self._told_epoch)
-        if len(config.ranks) > 1 and not self._is_closed:
-            self.agree(config)  # on the seed
-        return states.to_state(config, progress, self.seed, self._assembler.types)
-
-    def load_state_dict(self, config: Config, state: Any) -> None:
-        self._progress, self.seed, types = states.from_state(config, state)
-        self._is_begun, self._chosen_epoch, self._told_epoch = False, None, None
+    def load_state_dict(self, plan: Plan, state: Any) -> None:
+        position, seed, types = saved.from_state(plan, state)
+        tell_epoch(plan.source.given, position.told)
+        if plan.sampling and position.is_begun:
+            epoch = position.sampler.epoch if position.sampler else None
+            tell_samplers(plan.sampling, position.told if epoch is None else epoch)
+        elif plan.sampling:
+            SampledOrder(plan, position, 0).put_before_its_epoch()
+        self._stand_at(position)
+        self.seed = self.seed if seed is None else seed
+        self.is_loaded, self._last_end = True, None
         self._assembler.resume(types)
-        config.source.set_epoch(self._progress.told_epoch)
-        if config.sampling:
-            tell_samplers(config.sampling, self._progress.samplers_told)
+
+    def _with_its_sampler_as_it_is(self, plan: Plan, position: Position) -> Position:
+        sampling = plan.sampling
+        if sampling and not position.is_begun and not plan.has_own_order:
+            sampler = (position.sampler or SamplerPlace())._replace(epoch=sampler_epoch(sampling))
+        elif sampling and position.sampler and self._run and position is self.position:
+            sampler = position.sampler
+        else:
+            return position
+        return position._replace(
+            sampler=sampler._replace(latest=generators.save(sampling.generators))
+        )
 
     def stats(self) -> dict[str, Any]:
-        pool, queue = self._pool, self._shared.queue if self._shared else None
+        position = (self._run and self._run.end) or self.position
+        queue = self._pool.queue if self._pool else None
         return {
-            "epoch": self._progress.epoch,
-            "delivered": self._progress.place.delivered,
-            "worker_pids": pool.pids if pool else [],
+            "epoch": position.epoch,
+            "delivered": position.delivered,
+            "worker_pids": self._workers.pids if self._workers else [],
             "workers_replaced": len(self._replaced),
             "pool_size": 0 if queue is None else queue.size(),
         } | (self._record.stats() if self._record else between({}, Meter().totals()))
 
+    # The end.
+
     def close(self) -> None:
         if self._is_closed:
             return
-        self._is_closed, progress, route = True, self._progress, self._pooled_route
+        self._is_closed, route = True, self._route
         try:
-            if route and self._pool and self._pool.is_open and not progress.finished:
-                spans = route.config.spans(progress.place.delivered)
-                if spans is not None and next(spans, None) is None:
-                    route.finish()  # Our part is done, but other ranks may need our workers.
+            is_live = route and self._is_under_way and self._has_workers
+            if route and is_live and not route.plan.next_size(self.position.delivered):
+                route.finish()  # Our part is done, but other ranks may need our workers.
         finally:
-            if progress.marks is not None:
-                progress.marks = progress.marks.copy()
             self.stop_workers()
-            for close in self._closers:
-                close()
+            if self._pool:
+                self._pool.close()
 
     def stop_workers(self) -> None:
         for epoch in self._epochs:
             epoch.abandon()
         if self._record:
             self._record.close()
-        if self._pool:
-            self._pool.close()
-        self._ordered_route = None
+        for workers in list(self._started):
+            workers.close()
+        route, run, self._route = self._route, self._run, None
+        if route and run:  # A state can no longer ask the pool.
+            position = run.end or run.position
+            position = route.completed(position, route.unreturned(position))
+            run.position, run.end = (run.position, position) if run.end else (position, None)
 
 
-def _stop(pool: WorkerPool, *, well: bool) -> None:
-    pool.is_troubled |= not well
-    pool.close()
+def _begun(order: Order) -> Position:
+    """With a place for each worker, which has its seeds."""
+    plan, position = order.plan, order.position
+    base, is_reseeded = position.base_seed, plan.reseeds and not position.is_begun
+    if base is None or is_reseeded:
+        rank = [plan.job_rank[0]] if plan.sampling and plan.sampling.is_given else []
+        base = mixed_seed(order.seed, position.epoch, 1, *rank)
+    places = list(position.places or [Place()] * plan.slots)
+    for slot, place in enumerate(places if plan.workers else ()):
+        if place.seeds is None or is_reseeded:
+            seeds = Seeds.of_worker(base, plan.worker_number(slot)[0])
+            places[slot] = place.seeded_with(seeds) if is_reseeded else place._replace(seeds=seeds)
+    return position._replace(is_begun=True, base_seed=base, places=tuple(places))
+
+
+def _purpose(plan: Plan) -> object:
+    """Workers are kept only for the same. torch's own never notice a change of length."""
+    return plan.workers, plan.length if plan.has_own_order and plan.source.takes_keys else None
+
+
+def _end_epoch(record: Record, workers: Supervisor | None, are_kept: bool, well: bool) -> None:
+    record.close()
+    if not (are_kept and well):
+        _stop(workers, well=well)
+
+
+def _stop(workers: Supervisor | None, *, well: bool) -> None:
+    if workers:
+        workers.is_troubled |= not well
+        workers.close()

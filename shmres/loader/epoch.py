@@ -1,38 +1,31 @@
 """The iterator over one epoch, which is where a batch counts as delivered."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing import util
 from typing import Any, Self
 
-from shmres.errors import FailedPreconditionError
-from shmres.loader.meter import BATCHES, STARTED, WAITED, WAITING_SINCE, between
-from shmres.loader.routes.route import END, Route
+from shmres.errors import FailedPreconditionError, ShmresError
+from shmres.loader.fetchers import END
+from shmres.loader.meter import BATCHES, WAITED, WAITING_SINCE
+from shmres.loader.position import Position
+from shmres.loader.routes.route import Route
+from shmres.workers.lifetimes import leave_if_exiting
 
 _ENDED = (
-    "Loader: this epoch was ended by an error, by close() or by a later iter(); iterate over the "
-    "loader again"
+    "Loader: this epoch was ended by an error, an interruption, close() or a later iter(); iterate "
+    "over the loader again, after load_state_dict(loader.state_dict()) if you want the rest of it"
 )
 
 
-class Record:
-    """What `stats()` tells of an epoch. It outlasts the iterator, and keeps nothing of it alive."""
+@dataclasses.dataclass
+class Run:
+    """One iterator's account of what it has returned. It keeps none of its memory alive."""
 
-    def __init__(self, route: Route) -> None:
-        self._meter, self._at_start = route.meter, route.meter.totals()
-        self._at_end: dict[str, Any] | None = None
-
-    def count_from(self, asked_at: int) -> None:
-        """The time since `iter()` was called counts as waiting."""
-        self._at_start["seconds"] = (asked_at - self._meter.cells[STARTED]) / 1e9
-        self._meter.cells[WAITED] += time.monotonic_ns() - asked_at
-
-    def close(self) -> None:
-        self._at_end = self._at_end or self._meter.totals()
-
-    def stats(self) -> dict[str, Any]:
-        return between(self._at_start, self._at_end or self._meter.totals())
+    position: Position
+    end: Position | None = None
+    """Once the epoch is over. `position` is then the start of the next."""
 
 
 class Epoch:
@@ -41,56 +34,40 @@ class Epoch:
     def __init__(
         self,
         route: Route,
+        run: Run,
         finish_batch: Callable[[Any], Any] | None,
         on_end: Callable[[bool], None],
     ) -> None:
         """`on_end` is told whether the epoch ended well."""
         self._route: Route | None = route
-        self._progress, self._cells = route.progress, route.meter.cells
+        self._run, self._plan, self._cells = run, route.plan, route.meter.cells
         self._finish_batch, self._on_end = finish_batch, on_end
-        self._length = route.config.batch_count
         # Nobody knows a stream's share ahead, so it is cut short, or its last batch is repeated.
-        config = route.config
-        self._steps = config.batch_count() if config.evens_out_a_stream else None
+        is_evened_out = route.plan.knows_its_share and not route.plan.source.takes_keys
+        self._steps = route.plan.batch_count() if is_evened_out else None
         self._last = END
+        self._lock = threading.RLock()
+        self._is_busy = self._is_spoilt = False
 
     def __iter__(self) -> Self:
         return self
 
     def __len__(self) -> int:
-        return self._length()
+        return self._plan.batch_count()
 
     def __next__(self) -> Any:
-        route, progress, cells = self._route, self._progress, self._cells
-        if progress.finished:
-            raise StopIteration
-        if route is None:
-            raise FailedPreconditionError(_ENDED)
-        cells[WAITING_SINCE] = asked_at = time.monotonic_ns()
+        batch, route = END, self._route
         try:
-            batch = route.next() if self._steps is None else self._next_in_step(route, self._steps)
-            if batch is END:
-                route.finish()
-            elif self._finish_batch:
-                batch = self._finish_batch(batch)
-        except BaseException as error:
-            if isinstance(error, Exception) and self._route is None:  # by a handler or a thread
-                raise FailedPreconditionError(_ENDED) from None
-            if not route.can_go_on():
-                if util.is_exiting() and threading.current_thread().daemon:
-                    raise SystemExit from None  # Its workers were stopped for the exit.
-                self._end(well=False)
+            with self._lock:
+                batch = self._take()
+        except BaseException:
+            self._is_spoilt |= batch is not END  # It was interrupted with the batch in hand.
             raise
-        finally:
-            cells[WAITING_SINCE] = 0
-            cells[WAITED] += time.monotonic_ns() - asked_at
-        if batch is END:
-            progress.place, progress.finished = route.place, True
-            self._end(well=True)
+        if batch is END or route is None:
             raise StopIteration
-        cells[BATCHES] += 1
         # Commit. No call lies between here and the caller, so no signal handler can run there.
-        progress.place, progress.last_given, progress.in_hand = route.place, progress.in_hand, ()
+        if self._run.end is None:
+            self._run.position = route.position
         return batch
 
     def abandon(self) -> None:
@@ -98,15 +75,65 @@ class Epoch:
         self._route, self._last = None, END
 
     def close(self) -> None:
-        if self._route:
-            self._end(well=False)
-
-    def _end(self, *, well: bool) -> None:
+        """Stop its workers, even if they were to be kept."""
         self.abandon()
-        self._on_end(well)
+        self._on_end(False)
+
+    def _take(self) -> Any:
+        route, cells = self._route, self._cells
+        if self._run.end:
+            return END
+        if self._is_busy:
+            raise FailedPreconditionError("Loader: next() was called from within next()")
+        if route is None or self._is_spoilt:
+            leave_if_exiting()
+            raise FailedPreconditionError(_ENDED)
+        cells[WAITING_SINCE] = asked_at = time.monotonic_ns()
+        try:
+            self._is_busy = self._is_spoilt = route.is_sound = True
+            batch = route.next() if self._steps is None else self._next_in_step(route, self._steps)
+            batch = self._end(route) if batch is END else self._finished(route, batch)
+            cells[WAITED] += time.monotonic_ns() - asked_at
+        except BaseException as error:
+            self._after(error, route)
+            cells[WAITED] += time.monotonic_ns() - asked_at
+            raise
+        finally:
+            self._is_busy, cells[WAITING_SINCE] = False, 0
+        self._is_spoilt = False
+        return batch
+
+    def _finished(self, route: Route, batch: Any) -> Any:
+        try:
+            batch = self._finish_batch(batch) if self._finish_batch else batch
+        except ShmresError:  # It does not fit the first batch.
+            route.is_sound = not self._plan.shuffle_size
+            raise
+        self._cells[BATCHES] += 1
+        return batch
+
+    def _after(self, error: BaseException, route: Route) -> None:
+        if isinstance(error, Exception) and self._route is None and not self._run.end:
+            leave_if_exiting()
+            raise FailedPreconditionError(_ENDED) from None  # by a handler or a thread
+        if self._route and route.can_go_on():
+            self._is_spoilt = False
+        else:
+            self.close()
+            leave_if_exiting()  # Its workers were stopped for the exit.
+
+    def _end(self, route: Route) -> Any:
+        route.is_sound = False
+        route.finish()
+        left = route.left_off() if self._plan.persistent else route.position
+        following = (left or route.position.with_new_workers()).followed(self._plan)
+        self._run.position, self._run.end = following, route.position
+        self.abandon()
+        self._on_end(left is not None)
+        return END
 
     def _next_in_step(self, route: Route, steps: int) -> Any:
-        if route.place.steps >= steps:
+        if route.position.steps >= steps:
             return END
         if (batch := route.next()) is not END:
             self._last = batch
@@ -116,5 +143,6 @@ class Epoch:
                 'use fewer ranks, or remainder="uneven"'
             )
         else:
-            route.place = route.place._replace(steps=route.place.steps + 1)
+            route.is_sound = False
+            route.position = route.position._replace(steps=route.position.steps + 1)
         return self._last

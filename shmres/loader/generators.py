@@ -1,111 +1,147 @@
-"""Random generators: seeding the global ones, and saving any as plain text."""
+"""Random generators: seeding them, and saving and restoring them as text."""
 
-import base64
 import contextlib
-import json
 import random
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from shmres.errors import DataLossError
+from shmres.loader import packing
 from shmres.store.spec import MALFORMED
 
-Saved = dict[str, str]
-"""The states of the global generators by name, and of others by their place in a list."""
+GLOBALS = "random", "numpy", "torch"
+
+Named = Mapping[str, Any]
+
+
+class Saved(dict[str, str]):
+    """The states of generators by name. It is never changed."""
+
+    def updated(self, newer: Mapping[str, str] | None) -> "Saved":
+        return Saved(self | dict(newer)) if newer else self
+
+    def changed_since(self, older: "Saved") -> "Saved":
+        return Saved({name: text for name, text in self.items() if older.get(name) != text})
+
+
+class Seeds(NamedTuple):
+    seed: int
+    """Of Python's and torch's generators."""
+    numpy: tuple[int, ...]
+
+    @classmethod
+    def of_worker(cls, base: int, worker: int) -> Self:
+        """As torch seeds that worker."""
+        words = np.random.SeedSequence([worker, base % 2**32, base >> 32, 0]).generate_state(4)
+        return cls(base + worker, tuple(words.tolist()))
+
+    @classmethod
+    def mixed(cls, *entropy: int) -> Self:
+        first, second, *rest = np.random.SeedSequence(entropy).generate_state(4).tolist()
+        return cls(first << 31 | second >> 1, tuple(rest))
+
+    def apply(self) -> None:
+        random.seed(self.seed)
+        np.random.seed(self.numpy)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(self.seed)
 
 
 def mixed_seed(*entropy: int) -> int:
-    words = np.random.SeedSequence(entropy).generate_state(2)
-    return int(words[0]) << 31 | int(words[1]) >> 1
+    return Seeds.mixed(*entropy).seed
 
 
-def seed_globals(*entropy: int) -> int:
-    words = np.random.SeedSequence(entropy).generate_state(4)
-    seed = int(words[0]) << 31 | int(words[1]) >> 1
-    random.seed(seed)
-    np.random.seed(words[2:])
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)
-    return seed
+def kinds() -> tuple[type, ...]:
+    own = random.Random, np.random.RandomState, np.random.Generator
+    return (*own, torch.Generator) if (torch := sys.modules.get("torch")) else own
 
 
 def is_generator(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    kinds = (random.Random, np.random.RandomState, np.random.Generator)
-    if isinstance(value, random.SystemRandom):
-        return False
-    return isinstance(value, kinds) or (torch is not None and isinstance(value, torch.Generator))
+    """A SystemRandom has no state."""
+    return issubclass(type(value), kinds()) and not isinstance(value, random.SystemRandom)
 
 
-def save(others: Sequence[Any] = ()) -> Saved:
-    return {name: _text(generator) for name, generator in _named(others).items()}
+def the_globals() -> dict[str, Any]:
+    named = {"random": random.random.__self__, "numpy": np.random.random.__self__}  # type: ignore[attr-defined]
+    if torch := sys.modules.get("torch"):
+        named["torch"] = torch.default_generator
+    return named
 
 
-def restore(saved: Saved, others: Sequence[Any] = ()) -> None:
+def save(named: Named) -> Saved:
+    return Saved({name: as_text(_state_of(generator)) for name, generator in named.items()})
+
+
+def as_text(state: Any) -> str:
+    text: str = packing.pack(state, lambda numbers: numbers.tolist())[0]
+    return text
+
+
+def restore(saved: Mapping[str, str], named: Named) -> None:
     """Only a generator can tell whether a state suits it, so a loaded one is checked here."""
     try:
-        for name, generator in _named(others).items():
-            if name in saved:
-                _set(generator, saved[name])
+        for name in saved.keys() & named.keys():
+            _set(named[name], _checked(packing.unpack([saved[name]])))
     except (*MALFORMED, RuntimeError) as error:
         raise DataLossError(
             f"Loader: the state is damaged, or of other random generators: {error!r}"
         ) from None
 
 
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        bits = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        generator.set_state(np.random.RandomState(bits(seed)).get_state(legacy=False))
+    elif isinstance(generator, random.Random):
+        generator.seed(seed)
+    else:
+        generator.manual_seed(seed)
+
+
 @contextlib.contextmanager
-def globals_kept() -> Iterator[None]:
-    """For work in the trainer's own process that must not move its random numbers."""
-    torch = sys.modules.get("torch")
-    states = random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state()
+def kept(named: Named | None = None) -> Iterator[None]:
+    """For work in the trainer's own process that must not move these, or else the global ones."""
+    states = [(one, _state_of(one)) for one in (the_globals() if named is None else named).values()]
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        if torch:
-            torch.set_rng_state(states[2])
+        for generator, state in states:
+            _set(generator, state)
 
 
-def _named(others: Sequence[Any]) -> dict[str, Any]:
-    named = {"random": random, "numpy": np.random}
-    if torch := sys.modules.get("torch"):
-        named["torch"] = torch.default_generator
-    return named | {str(place): generator for place, generator in enumerate(others)}
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state().numpy().tobytes()
 
 
-def _text(generator: Any) -> str:
-    if hasattr(generator, "getstate"):
-        state = generator.getstate()
+def _set(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
-    elif hasattr(generator, "manual_seed"):
-        return base64.b64encode(generator.get_state().numpy()).decode()
+        generator.bit_generator.state = state
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
     else:
-        state = generator.get_state(legacy=False)
-    return json.dumps(state, default=np.ndarray.tolist, separators=(",", ":"))
-
-
-def _set(generator: Any, text: str) -> None:
-    if hasattr(generator, "setstate"):
-        version, words, gauss = json.loads(text)
-        generator.setstate((version, tuple(words), gauss))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = _numpy_state(text)
-    elif hasattr(generator, "manual_seed"):
         torch = sys.modules["torch"]
-        generator.set_state(torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8))
-    else:
-        generator.set_state(_numpy_state(text))
+        generator.set_state(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8))
 
 
-def _numpy_state(text: str) -> Any:
+def _checked(state: Any) -> Any:
     """numpy would read from any place that it is given, however far outside its table."""
-    state = json.loads(text)
-    place = state["state"]["pos"] if state["bit_generator"] == "MT19937" else 0
-    if not 0 <= place <= 624 or state.get("buffer_pos", 0) < 0:  # The second is Philox's.
-        raise ValueError("a place lies outside its table")
+    if isinstance(state, dict):
+        place = state["state"]["pos"] if state["bit_generator"] == "MT19937" else 0
+        if not 0 <= place <= 624 or state.get("buffer_pos", 0) < 0:  # The second is Philox's.
+            raise ValueError("a place lies outside its table")
+    elif not isinstance(state, bytes) and not (isinstance(state, tuple) and len(state) == 3):
+        raise ValueError("it is no generator's")  # numpy has an older form, of five parts.
     return state

@@ -5,18 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from shmres._core.loader.samples import IDLE, ROW_CELLS, Stopwatch
+from shmres._core.loader.samples import Stopwatch
+from shmres.workers.board import FIRST_FREE_CELL, cells_and_rows, size_for
 
 # The trainer's cells. Each worker's row follows: see `Row` in samples.pyx.
-WANTED, TRAINER, BATCHES, STARTED, WAITED, WAITING_SINCE = range(6)
-_IN_HAND, _MEMBER, _BUSY, _BUSY_SINCE, _SLOW_TIMES = range(5)
+BATCHES, STARTED, WAITED, WAITING_SINCE, WANTED = range(FIRST_FREE_CELL, FIRST_FREE_CELL + 5)
+_BUSY, _BUSY_SINCE, _SLOW_TIMES = range(2, 5)
 _SLOWEST = 5
 _SLOW_SAMPLES = _SLOW_TIMES + _SLOWEST
 _NOTABLE_WAIT = 0.1  # of the trainer's time
-
-
-def meter_bytes(workers: int) -> int:
-    return 8 * ROW_CELLS * (1 + workers)
 
 
 class Meter:
@@ -24,22 +21,13 @@ class Meter:
 
     def __init__(self, buffer: Any = None) -> None:
         """Without a buffer, it is for a loader that has no workers."""
-        self.cells = memoryview(bytearray(meter_bytes(1)) if buffer is None else buffer).cast("q")
-        starts = range(ROW_CELLS, len(self.cells), ROW_CELLS)
-        self._rows = [self.cells[start : start + ROW_CELLS] for start in starts]
+        self.cells, self._rows = cells_and_rows(buffer or bytearray(size_for(1)))
 
     def stopwatch(self, slot: int) -> Stopwatch:
         return Stopwatch(self._rows[slot])
 
-    def in_hand(self, slot: int) -> int:
-        return self._rows[slot][_IN_HAND]
-
-    def member(self, slot: int) -> int:
-        return self._rows[slot][_MEMBER]
-
-    def seat(self, slot: int, member: int, in_hand: int = IDLE) -> None:
-        row = self._rows[slot]
-        row[_MEMBER], row[_IN_HAND], row[_BUSY_SINCE] = member, in_hand, 0
+    def start(self) -> None:
+        self.cells[STARTED] = time.monotonic_ns()
 
     def forget_slowest(self, slot: int) -> None:
         np.asarray(self._rows[slot])[_SLOW_TIMES : _SLOW_SAMPLES + _SLOWEST] = 0
@@ -81,3 +69,22 @@ def between(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
         "worker_busy": [min(1.0, max(0.0, b - a) / seconds) if seconds else 0.0 for a, b in pairs],
         "slowest_samples": later["slowest_samples"],
     }
+
+
+class Record:
+    """What `stats()` tells of an epoch. It outlasts the iterator, and keeps nothing of it alive."""
+
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._at_start = meter, meter.totals()
+        self._at_end: dict[str, Any] | None = None
+
+    def count_from(self, asked_at: int) -> None:
+        """The time since `iter()` was called counts as waiting."""
+        self._at_start["seconds"] = (asked_at - self._meter.cells[STARTED]) / 1e9
+        self._meter.cells[WAITED] += time.monotonic_ns() - asked_at
+
+    def close(self) -> None:
+        self._at_end = self._at_end or self._meter.totals()
+
+    def stats(self) -> dict[str, Any]:
+        return between(self._at_start, self._at_end or self._meter.totals())

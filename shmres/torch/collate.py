@@ -10,9 +10,10 @@ from torch.utils import data
 from shmres.loader.collate import stacking, tree
 from shmres.loader.collate.structure import Column, Structure
 from shmres.loader.collate.style import Style
-from shmres.loader.failures import Refusal, also
+from shmres.loader.failures import Refusal
 from shmres.torch import internals
 from shmres.values.tensors import is_plain_memory, tensor_in, to_tensor
+from shmres.workers.failures import also
 
 _TORCH_TAKES = {np.dtype(code) for code in "?bhilBHILefdFD"}
 

@@ -1,66 +1,54 @@
 """DataLoader: torch's own, on shmres's workers and with the options of `shmres.Loader`."""
 
-import collections
 import copy
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import torch
 from torch.utils import data
 
 from shmres.errors import InvalidArgumentError
-from shmres.loader import options
-from shmres.loader.config import Config
 from shmres.loader.engine import Engine
-from shmres.loader.generators import mixed_seed
 from shmres.loader.loader import Loader
-from shmres.loader.progress import Progress
-from shmres.loader.sources import Dataset, Source, Stream
-from shmres.loader.state import is_seeded
+from shmres.loader.plan import Plan, checked_context, checked_seed, checked_timeout, worker_count
+from shmres.loader.position import Position
+from shmres.loader.sources import Source, as_source
 from shmres.store import arguments
-from shmres.torch import for_accelerate, for_lightning, internals
+from shmres.torch import internals
 from shmres.torch.collate import collate_leniently
-from shmres.torch.every_rank import this_ranks
-from shmres.torch.iterator import LoaderIterator, stock_config
-from shmres.torch.pinning import pinning_for
+from shmres.torch.frameworks import hosting
+from shmres.torch.frameworks.samplers import given_back, show_sampler
+from shmres.torch.iterator import stock_settings
 from shmres.torch.ranks import JobRanks, has_group, local_ranks
-from shmres.torch.samplers import SeededSampler, SeededShuffle, Unsplit
+from shmres.torch.samplers import draw_seed
 
 T_co = TypeVar("T_co", covariant=True)
 
-_Order = Literal["current", "sampled", "seeded"]
-"""The loader's order now; or torch's or the seed's, for an epoch that was begun in that one."""
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Plan)}
 
 
 @dataclasses.dataclass
 class _Extras:
     """What a DataLoader has beyond torch's attributes, under one name that subclasses leave be."""
 
-    options: options.Options
+    keywords: dict[str, Any]
+    """Those that go into its plans as they are, and are not at their defaults."""
     source: Source | None
     """A reader or a function. A dataset is looked up anew for each epoch."""
     shuffle: bool
     remainder: str | None
     ranks: JobRanks
     has_own_seed: bool
+    has_own_order: bool
     has_sampler: bool
     is_unsplit: bool
-    is_seeded: bool = False
-    """Whether the order is a function of the seed and the epoch, rather than torch's."""
-    torchs_sampler: Any = None
-    """The index sampler from before it was seeded."""
-    loaded: dict[str, Any] | None = None
-    """The state that was loaded last, for Lightning."""
-    moments: collections.deque[Progress] = dataclasses.field(
-        default_factory=lambda: collections.deque(maxlen=2)
-    )
-    """Before each of the last batches that Lightning took."""
+    torchs_sampler: Any
+    """The index sampler that torch made, if another is shown in its place."""
 
 
-class DataLoader(data.DataLoader[T_co], Loader):
+class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
     """torch's DataLoader, with the same batches and random numbers, on workers that heal.
 
     >>> from shmres.torch import DataLoader
@@ -76,9 +64,6 @@ class DataLoader(data.DataLoader[T_co], Loader):
       samples, for equal steps on every rank, or leave it `"uneven"`, for every sample exactly
       once. The default is `"repeat"` when shuffling, else `"uneven"`.
     """
-
-    _is_accelerate_prepared = for_accelerate.PreparedWhenAsked()
-    pin_memory_device = for_accelerate.GuardedFromCopying()
 
     def __init__(
         self,
@@ -116,33 +101,33 @@ class DataLoader(data.DataLoader[T_co], Loader):
         if unknown := internals.what_is_unknown():
             message = f"shmres may differ from torch {torch.__version__}, as {unknown}"
             warnings.warn(f"{message}; upgrade shmres", RuntimeWarning, stacklevel=2)
-        chosen = options.Options(
-            shuffle_buffer=shuffle_buffer,
-            deterministic=deterministic,
-            transform=transform,
-            records_transform=records_transform,
-            pad_fields=pad_fields,
-            pad_value=pad_value,
-            return_lengths=return_lengths,
-            replay=replay,
-            snapshot_every_n_steps=snapshot_every_n_steps,
-        )
+        keywords = {
+            "shuffle_buffer": shuffle_buffer,
+            "deterministic": deterministic,
+            "transform": transform,
+            "records_transform": records_transform,
+            "pad_fields": pad_fields,
+            "pad_value": pad_value,
+            "return_lengths": return_lengths,
+            "replay": replay,
+            "snapshot_every_n_steps": snapshot_every_n_steps,
+        }
+        keywords = {name: one for name, one in keywords.items() if one is not _DEFAULTS[name]}
         is_iterable = isinstance(dataset, data.IterableDataset)
         is_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
         is_map = is_indexed and not is_iterable
-        given_back: Any = batch_sampler
-        if isinstance(getattr(given_back, "sampler", None), Unsplit):  # as by Lightning's predict
+        if given_back(batch_sampler):
             if is_map:
                 distributed = False
             else:
-                batch_size, batch_sampler = given_back.batch_size, None
+                batch_size, batch_sampler = batch_sampler.batch_size, None  # type: ignore[union-attr]
         has_sampler = sampler is not None or batch_sampler is not None
         source = None if is_map or is_iterable else _other_source(dataset, has_sampler)
         if has_sampler and distributed:
             _refuse("a sampler sets the order, so it excludes distributed=True")
         is_pipe = isinstance(dataset, data.IterDataPipe) and shuffle_buffer is None
         ranks = JobRanks(bool(distributed))
-        workers = options.worker_count(num_workers, local_ranks())
+        workers = worker_count(num_workers, local_ranks())
         if prefetch_factor is not None:
             arguments.integer("DataLoader", "prefetch_factor", prefetch_factor, 1)
         if batch_size is not None:
@@ -160,7 +145,7 @@ class DataLoader(data.DataLoader[T_co], Loader):
                 collate_fn,
                 pin_memory,
                 bool(drop_last) and (batch_size is not None or batch_sampler is not None),
-                options.checked_timeout(timeout) or 0,
+                checked_timeout(timeout) or 0,
                 worker_init_fn,
                 multiprocessing_context if workers else None,
                 generator,
@@ -171,34 +156,32 @@ class DataLoader(data.DataLoader[T_co], Loader):
         except ValueError as error:
             raise InvalidArgumentError(f"DataLoader: {error}") from None
         self.in_order = in_order
-        self._shmres_engine = Engine(_peek_seed(generator) if seed is None else options.seed(seed))
+        checked_context(self.multiprocessing_context)
+        is_pooled = is_iterable and shuffle and not is_pipe
+        asks_for_ours = source or is_pooled or distributed or deterministic or seed is not None
+        has_own_order = bool(asks_for_ours) and not has_sampler
         self._shmres_extras = _Extras(
-            chosen,
+            keywords,
             source,
             bool(shuffle) and not is_pipe,
             remainder,
             ranks,
             has_own_seed=seed is not None,
+            has_own_order=has_own_order,
             has_sampler=has_sampler,
             is_unsplit=distributed is not None or source is not None,
+            torchs_sampler=internals.index_sampler(self) if has_own_order else None,
         )
         # Frameworks rebuild a loader from those of its attributes that are named as its arguments.
         given = {"seed": seed, "distributed": distributed, "remainder": remainder}
-        vars(self).update({name: value for name, value in given.items() if value is not None})
-        vars(self).update(chosen.given())
-        config = self._shmres_config()
-        config.check()
-        if source or config.shuffle_size or distributed or deterministic or seed is not None:
-            self._use_seeded_order()
-        if self._shmres_extras.is_unsplit and not isinstance(self.sampler, data.DistributedSampler):
-            self._show_sampler(Unsplit(self.sampler))
+        vars(self).update({name: one for name, one in given.items() if one is not None}, **keywords)
+        self._shmres_plan()  # refuses what does not go together
+        if seed is not None or has_own_order or deterministic:
+            seed = draw_seed(generator) if seed is None else checked_seed(seed)
+        self._shmres_engine = Engine(seed)
+        show_sampler(self)
         if distributed and has_group():
-            self._shmres_engine.agree(self._agreed_config())
-
-    def __iter__(self) -> Any:
-        if fit := for_lightning.fit_training_on(self):
-            for_lightning.resume_in_fit(self, fit)
-        return super().__iter__()
+            self._shmres_engine.agree(self._shmres_agreed_plan())
 
     def __copy__(self) -> Self:
         """It starts workers of its own."""
@@ -210,136 +193,73 @@ class DataLoader(data.DataLoader[T_co], Loader):
 
     def __len__(self) -> int:
         if self._shmres_extras.source or len(self._shmres_extras.ranks.guess()) > 1:
-            return self._shmres_config().batch_count()
+            return self._shmres_plan().batch_count()
         return super().__len__()
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch that `iter()` starts, and tell the sampler and the dataset.
-
-        A state that was just loaded for that epoch is kept. Any other epoch starts whole. Unless a
-        sampler was given, the order is from now on a function of the seed and the epoch.
-        """
-        epoch = options.epoch(epoch)
-        self._use_seeded_order()
-        self._shmres_engine.set_epoch(self._shmres_config(), epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Which samples `next()` has returned. With `distributed=True`, every rank must call it.
 
         It is plain data, unless the states of your own sampler or dataset are not.
         """
-        if fit := for_lightning.fit_training_on(self, "on_save_checkpoint"):
-            return for_lightning.state_in_fit(self, fit)
-        return self._state_at(None)
+        return hosting.state_of(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Have the next `iter()` give the rest of the saved epoch."""
-        if isinstance(state, dict) and not state:  # as torchdata's takes it
-            return
-        state = this_ranks(state)
-        is_sampled = self._shmres_extras.has_sampler or not is_seeded(state)
-        config = self._agreed_config("sampled" if is_sampled else "seeded")
-        self._shmres_engine.load_state_dict(config, state)
-        self._shmres_extras.loaded = state if for_lightning.KEY in state else None
-        if not is_sampled:
-            self._use_seeded_order()
+        if state or not isinstance(state, dict):  # torchdata's takes {} for no state.
+            hosting.load(self, state)
 
     def check_worker_number_rationality(self) -> None:
         """Workers beyond the CPUs cost no shared memory here, so there is nothing to warn of."""
 
     def _get_iterator(self) -> Any:
-        is_in_fit = for_lightning.fit_training_on(self)
-        cls = for_lightning.RememberingIterator if is_in_fit else LoaderIterator
-        return cls(self, self._shmres_engine, DataLoader._epoch_config)
+        cls = hosting.iterator_class(self)
+        return cls(self, self._shmres_engine, DataLoader._shmres_agreed_plan)
 
-    def _state_at(self, moment: Progress | None) -> dict[str, Any]:
-        is_sampled = (
-            bool(moment.generators) and not moment.finished
-            if moment
-            else self._shmres_engine.is_sampled()
-        )
-        config = self._agreed_config("sampled" if is_sampled else "current")
-        return self._shmres_engine.state_dict(config, moment)
+    def _shmres_state_at(self, position: Position | None) -> dict[str, Any]:
+        return self._shmres_engine.state_dict(self._shmres_agreed_plan(), position)
 
-    # From attributes to the engine's config.
-
-    def _epoch_config(self) -> Config:
-        config = self._agreed_config("sampled" if self._shmres_engine.is_resuming() else "current")
-        return dataclasses.replace(config, pinning=pinning_for(self))
-
-    def _agreed_config(self, order: _Order = "current") -> Config:
+    def _shmres_agreed_plan(self) -> Plan:
+        """Every rank must ask for the first."""
         self._shmres_extras.ranks.find()
-        config = self._shmres_config(order)
+        plan = self._shmres_plan()
         is_iterable = isinstance(self.dataset, data.IterableDataset)
-        splits_itself = config.workers or isinstance(self.dataset, data.IterDataPipe)
-        if len(config.ranks) > 1 and is_iterable and not splits_itself:
+        splits_itself = plan.workers or isinstance(self.dataset, data.IterDataPipe)
+        if len(plan.ranks) > 1 and is_iterable and not splits_itself:
             _refuse("an IterableDataset is split by get_worker_info(), so give it num_workers")
-        return config
+        return plan
 
-    def _shmres_config(self, order: _Order = "current") -> Config:
-        extras, engine = self._shmres_extras, self._shmres_engine
-        stock = stock_config(self, extras.torchs_sampler)
-        ranks, sampling = extras.ranks.guess(), stock.sampling
-        can_sample = not (extras.source or extras.options.shuffle_buffer or len(ranks) > 1)
-        if order == "seeded" or (extras.is_seeded and not (order == "sampled" and can_sample)):
-            sampling = None
-        elif sampling and extras.has_own_seed:
-            draw = functools.partial(mixed_seed, engine.seed, engine.next_epoch)
-            sampling = dataclasses.replace(sampling, draw_seed=draw)
-        source = extras.source or stock.source
-        source = Dataset(self.dataset) if isinstance(source, Dataset) else source
-        framework: Any = dataclasses.replace(stock.recipe.framework, source=source)  # type: ignore[type-var]
+    def _shmres_plan(self) -> Plan:
+        extras = self._shmres_extras
+        stock = stock_settings(self, extras.torchs_sampler)
+        source, ranks = extras.source or stock["source"], extras.ranks.guess()
+        framework = dataclasses.replace(stock["framework"], source=source)
         if len(ranks) > 1 and self.num_workers:  # Its workers are numbered through the whole job.
             framework = dataclasses.replace(framework, rank=0, ranks=1)
-        recipe = extras.options.recipe(
-            source,
-            self.batch_size or 1,
-            self.drop_last,
-            _collation(self.collate_fn, extras, source),
-            self.num_workers,
-            is_batched=stock.recipe.is_batched,
-            framework=framework,
+        sampling = dataclasses.replace(
+            stock["sampling"], is_given=extras.has_sampler, is_saved=True
         )
-        return dataclasses.replace(
-            stock,
-            recipe=recipe,
-            sampling=sampling,
-            shuffle=extras.shuffle,
-            shuffle_buffer=extras.options.shuffle_buffer,
-            ranks=ranks,
-            asked_remainder=extras.remainder,
-            snapshot_every=extras.options.snapshot_every,
-        )
-
-    def _use_seeded_order(self) -> None:
-        extras = self._shmres_extras
-        if extras.is_seeded or extras.has_sampler:
-            return
-        extras.is_seeded, extras.torchs_sampler = True, internals.index_sampler(self)
-        if not isinstance(self.dataset, data.IterableDataset) and (
-            extras.shuffle or extras.is_unsplit
-        ):
-            cls = SeededSampler if extras.has_own_seed or extras.is_unsplit else SeededShuffle
-            sampler = cls(self._shmres_config(), self._shmres_engine, extras.ranks)
-            self._show_sampler(Unsplit(sampler) if extras.is_unsplit else sampler)
-
-    def _show_sampler(self, sampler: Any) -> None:
-        """torch refuses to have these assigned."""
-        batches = self.batch_sampler
-        if type(batches) is data.BatchSampler and batches.sampler is self.sampler:
-            batches = data.BatchSampler(sampler, batches.batch_size, batches.drop_last)
-            # Once it has skipped batches, the Trainer tells the epoch only to this.
-            vars(batches)["set_epoch"] = sampler.set_epoch
-            vars(self)["batch_sampler"] = batches
-        vars(self)["sampler"] = sampler
+        is_pooled = extras.shuffle and not source.takes_keys
+        own = {
+            "source": source,
+            "collate": _collation(self.collate_fn, extras, is_pooled=is_pooled),
+            "framework": framework,
+            "sampling": None if extras.source or is_pooled or len(ranks) > 1 else sampling,
+            "has_own_order": extras.has_own_order,
+            "has_own_seeds": extras.has_own_order or extras.has_own_seed,
+            "shuffle": extras.shuffle,
+            "ranks": ranks,
+            "asked_remainder": extras.remainder,
+            "snapshot_share": 1.0,
+        }
+        return Plan(**stock | extras.keywords | own)
 
 
-def _collation(collate_fn: Any, extras: _Extras, source: Source) -> Callable[[Any], Any] | None:
+def _collation(collate_fn: Any, extras: _Extras, *, is_pooled: bool) -> Any:
     """None makes columns, which padding, readers, functions and pools need."""
     if collate_fn is not data.default_collate:
-        return collate_fn  # type: ignore[no-any-return]
-    is_pooled = isinstance(source, Stream) and extras.shuffle
-    if extras.source or is_pooled or extras.options.fields or extras.options.return_lengths:
+        return collate_fn
+    is_padded = extras.keywords.get("pad_fields", ()) not in ((), [])
+    if extras.source or is_pooled or is_padded or extras.keywords.get("return_lengths"):
         return None
     return collate_leniently
 
@@ -347,7 +267,7 @@ def _collation(collate_fn: Any, extras: _Extras, source: Source) -> Callable[[An
 def _other_source(dataset: Any, has_sampler: bool) -> Source | None:
     if has_sampler:
         _refuse("a sampler needs a map-style dataset")
-    return options.as_source(dataset)
+    return as_source(dataset)
 
 
 def _has_samples(dataset: Any, shuffle: bool | None) -> bool:
@@ -355,13 +275,6 @@ def _has_samples(dataset: Any, shuffle: bool | None) -> bool:
     if shuffle and not hasattr(dataset, "__len__"):
         _refuse("a map-style dataset needs __len__, or a sampler")
     return not shuffle or len(dataset) > 0
-
-
-def _peek_seed(generator: torch.Generator | None) -> int:
-    """From a copy, so that `torch.manual_seed` repeats a run and nothing is drawn."""
-    generator = generator or torch.default_generator
-    twin = torch.Generator(generator.device).set_state(generator.get_state())
-    return int(torch.empty((), dtype=torch.int64, device=twin.device).random_(generator=twin))
 
 
 def _refuse(reason: str) -> NoReturn:

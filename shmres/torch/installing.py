@@ -1,17 +1,16 @@
 """Having every DataLoader of torch's run on shmres's workers."""
 
-import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shmres.loader.config import Config
 from shmres.loader.engine import Engine
+from shmres.loader.plan import Plan
 from shmres.torch import internals
-from shmres.torch.iterator import LoaderIterator, stock_config
-from shmres.torch.pinning import pinning_for
+from shmres.torch.iterator import LoaderIterator, stock_settings
+from shmres.workers.launching import can_replace
 
 _torchs_own: list[Callable[[Any], Any]] = []
 
@@ -20,7 +19,8 @@ def install() -> None:
     """From now on, every DataLoader in this process that has workers uses shmres's.
 
     Its batches, their order and all random numbers stay as they were. A subclass that makes its
-    own iterators is left alone. It may be repeated, and `uninstall()` undoes it.
+    own iterators is left alone, and so is a context other than fork, spawn and forkserver.
+    It may be repeated, and `uninstall()` undoes it.
     """
     if unknown := internals.what_is_unknown():
         warnings.warn(
@@ -41,11 +41,8 @@ def uninstall() -> None:
 
 
 def _make_iterator(loader: Any) -> Any:
-    if not loader.num_workers or not (loader.prefetch_factor or 0) > 0:  # torch refuses the second
+    has_workers = loader.num_workers and (loader.prefetch_factor or 0) > 0  # as torch demands
+    if not (has_workers and can_replace(loader.multiprocessing_context)):
         return _torchs_own[0](loader)
     loader.check_worker_number_rationality()
-    return LoaderIterator(loader, Engine(0), _configure)
-
-
-def _configure(loader: Any) -> Config:
-    return dataclasses.replace(stock_config(loader), pinning=pinning_for(loader))
+    return LoaderIterator(loader, Engine(None), lambda loader: Plan(**stock_settings(loader)))

@@ -18,7 +18,7 @@ _ARGUMENTS = {
 }
 _NEEDED = {
     "dataloader": ("_BaseDataLoaderIter", "DataLoader._get_iterator", "DataLoader._index_sampler"),
-    "_utils.worker": ("WorkerInfo", "_worker_info", "_generate_state"),
+    "_utils.worker": ("WorkerInfo", "_worker_info"),
     "_utils.collate": (
         "default_collate_fn_map",
         *(f"collate_{kind}_fn" for kind in ("tensor", "numpy_array", "int", "float")),
@@ -61,16 +61,17 @@ def index_sampler(loader: Any) -> Any:
     return loader._index_sampler
 
 
-def numpy_seed(base_seed: int, worker: int) -> Any:
-    return _module("_utils.worker")._generate_state(base_seed, worker)
-
-
 def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:
     """Have `get_worker_info()` say so."""
     module = _module("_utils.worker")
     module._worker_info = module.WorkerInfo(
         id=number, num_workers=count, seed=seed, dataset=dataset
     )
+
+
+def stop_being_a_worker() -> None:
+    """It refers to the dataset, whose `__del__` should run."""
+    _module("_utils.worker")._worker_info = None
 
 
 def collate_map() -> dict[Any, Any]:
@@ -98,30 +99,3 @@ def has_own_loading(module: torch.nn.Module) -> bool:
         getattr(getattr(module, name), "__func__", None) is not getattr(torch.nn.Module, name)
         for name in ("load_state_dict", "_load_from_state_dict")
     )
-
-
-# The private names of Lightning and Accelerate, which tests/frameworks checks.
-
-
-def loaders_of_fit(fit: Any) -> list[Any]:
-    return list(fit._combined_loader.flattened) if fit._combined_loader is not None else []
-
-
-def states_unused_by_fit(fit: Any) -> list[Any]:
-    """Those of a checkpoint from an epoch's end, which Lightning does not load."""
-    return list(fit._combined_loader_states_to_load)
-
-
-def fit_reads_ahead(fit: Any) -> bool:
-    """It does if there is no length, unless `training_step` is given the iterator itself."""
-    fetcher = fit._data_fetcher
-    return fit.max_batches == float("inf") and (fetcher is None or hasattr(fetcher, "batches"))
-
-
-def start_fit_at_an_epoch(fit: Any) -> None:
-    """As it does by itself unless `max_steps` is set, when it takes one batch for a whole epoch."""
-    fit._restarting = fit.epoch_loop.restarting = False
-
-
-def forget_loaders(accelerator: Any) -> None:
-    accelerator._dataloaders = []

@@ -12,9 +12,12 @@ from shmres.torch import internals
 Pinning = Callable[[bool], Callable[[Any], Any]]
 
 
-def pinning_for(loader: Any) -> Pinning | None:
-    if not loader.pin_memory:
-        return None
+def pinning_for(loader: Any) -> Callable[[], Pinning | None] | None:
+    """Asking for the current device starts CUDA, which must wait until the workers are forked."""
+    return functools.partial(_pinning, loader.pin_memory_device) if loader.pin_memory else None
+
+
+def _pinning(pin_memory_device: str) -> Pinning | None:
     if hasattr(torch, "accelerator"):
         devices: Any = torch.accelerator
         device = devices.is_available() and devices.current_accelerator()
@@ -23,9 +26,9 @@ def pinning_for(loader: Any) -> Pinning | None:
             return functools.partial(_pin_function, select, device.type)
     elif torch.cuda.is_available():
         select = functools.partial(torch.cuda.set_device, torch.cuda.current_device())
-        return functools.partial(_pin_function, select, loader.pin_memory_device or None)
+        return functools.partial(_pin_function, select, pin_memory_device or None)
     warnings.warn(
-        "'pin_memory' argument is set as true, but it does nothing without a GPU", stacklevel=5
+        "'pin_memory' argument is set as true, but it does nothing without a GPU", stacklevel=7
     )
     return None
 

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from shmres.errors import FailedPreconditionError
-from shmres.loader.failures import WorkerLost
 from shmres.loader.ranks import Ranks
+from shmres.workers.failures import WorkerLost
 
 
 def has_group() -> bool:

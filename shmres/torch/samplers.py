@@ -1,27 +1,25 @@
-"""torch's samplers as the engine's orders, and the engine's own order as a sampler."""
+"""torch's samplers as the engine's orders."""
 
 import concurrent.futures
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from shmres.loader.config import Config, Sampling
-from shmres.loader.engine import Engine
 from shmres.loader.generators import is_generator
-from shmres.loader.progress import Progress
-from shmres.loader.routes.orders import SeededOrders
-from shmres.torch import callers
-from shmres.torch.ranks import JobRanks, has_group
+from shmres.loader.plan import Sampling
+from shmres.torch.frameworks.samplers import Unsplit, traits_of
+from shmres.torch.ranks import has_group
 from shmres.torch.workers import seed_data_pipe
 
 _LONG = 1 << 20  # samples, from which torch's own shuffle takes much memory and time
 _RUN = 1 << 16
+_SHUFFLES = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
 def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
@@ -32,7 +30,10 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
         sampler = sampler.sampler
     parts = list(_wrapped_by(sampler))
     held = [value for part in parts for value in getattr(part, "__dict__", {}).values()]
-    generators = {id(one): one for one in (loader.generator, *held) if is_generator(one)}
+    found = {id(one): one for one in (loader.generator, *held) if is_generator(one)}.values()
+    named = {str(n): one for n, one in enumerate(found) if one is not torch.default_generator}
+    repeats, is_one_shuffle = traits_of(parts)
+    shuffles = [part.generator or torch for part in parts if type(part) in _SHUFFLES]
     if _is_long_shuffle(sampler):
         sampler = _LongShuffle(sampler)
     return Sampling(
@@ -40,9 +41,12 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
         group,
         bool(group and index_sampler.drop_last),
         parts,
-        list(generators.values()),
+        named,
         functools.partial(draw_seed, loader.generator),
         _SharedSeeds(loader.dataset, loader.generator),
+        repeats=repeats,
+        seeds_only="0" if loader.generator and all(x is not loader.generator for x in held) else "",
+        shuffle_seed=shuffles[0].initial_seed() if shuffles and not is_one_shuffle else None,
     )
 
 
@@ -63,7 +67,10 @@ def _wrapped_by(sampler: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def draw_seed(generator: torch.Generator | None) -> int:
-    return int(torch.empty((), dtype=torch.int64).random_(generator=generator).item())
+    device = generator.device if generator else None
+    return int(
+        torch.empty((), dtype=torch.int64, device=device).random_(generator=generator).item()
+    )
 
 
 @dataclasses.dataclass
@@ -94,6 +101,9 @@ class _LongShuffle:
 
     sampler: data.RandomSampler
 
+    def __len__(self) -> int:
+        return len(self.sampler)
+
     def __iter__(self) -> Iterator[int]:
         length, generator = len(self.sampler.data_source), self.sampler.generator
         rounds, rest = divmod(self.sampler.num_samples, length)
@@ -120,64 +130,3 @@ def _in_a_thread(function: Callable[[], Any]) -> Any:
 
     threading.Thread(target=run, daemon=True).start()
     return future.result()
-
-
-class SeededSampler(data.Sampler[int]):
-    """This rank's indices in the loader's current epoch, for whoever reads `loader.sampler`."""
-
-    def __init__(self, config: Config, engine: Engine, ranks: JobRanks) -> None:
-        self._config, self._engine, self._ranks = config, engine, ranks
-
-    def __len__(self) -> int:
-        config = dataclasses.replace(self._config, ranks=self._ranks.guess())
-        config.batch_count()  # refuses a source with no length
-        return len(config.share)
-
-    def __iter__(self) -> Iterator[int]:
-        config = dataclasses.replace(self._config, ranks=self._ranks.find())
-        self._engine.agree(config)
-        recipe = dataclasses.replace(config.recipe, deterministic=True, drop_last=False)
-        config = dataclasses.replace(config, recipe=recipe)
-        orders = SeededOrders(config, Progress(self._engine.next_epoch), self._engine.seed)
-        while not orders.get_ready():
-            pass
-        for keys, _, _ in iter(orders.next, None):
-            yield from keys
-
-    def set_epoch(self, epoch: int) -> None:
-        # Fabric counts from 0 in every run, which would throw away a loaded state.
-        if getattr(callers.fabric_wrapper(), "_shmres_engine", None) is not self._engine:
-            self._engine.choose_epoch(epoch)
-
-    @property
-    def epoch(self) -> int:
-        return self._engine.next_epoch
-
-
-class SeededShuffle(SeededSampler, data.RandomSampler):
-    """One whose seed may differ between ranks. By its class, Lightning knows to replace it."""
-
-
-class Unsplit(data.DistributedSampler[Any]):
-    """Another sampler, in the one class that tells frameworks not to split it between ranks."""
-
-    def __init__(self, sampler: Iterable[Any]) -> None:
-        self.sampler: Any = sampler
-
-    def __iter__(self) -> Iterator[Any]:
-        iterator: Iterator[Any] = iter(self.sampler)
-        return iterator
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "sampler" or name.startswith("__"):
-            raise AttributeError(name)
-        if name == "shuffle" and not hasattr(self.sampler, name):
-            return False
-        return getattr(self.sampler, name)

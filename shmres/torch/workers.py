@@ -1,16 +1,14 @@
 """What torch does in a worker of its own, done in one of ours."""
 
 import dataclasses
-import random
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils import data
 from torch.utils.data import graph_settings
 
-from shmres.loader.recipe import Framework, Seat
+from shmres.loader.framework import Framework, WorkerInfo
 from shmres.loader.sources import Source
 from shmres.torch import internals
 from shmres.torch.collate import TorchStyle, stack_into_the_arena
@@ -37,27 +35,24 @@ class Torch(TorchStyle, Framework):
             inner = inner.dataset
         return super().getitems_of(dataset) if hasattr(inner, "__getitems__") else None
 
-    def seed_worker(self, base_seed: int, seat: Seat) -> int:
-        seed = base_seed + seat.worker
-        random.seed(seed)
-        torch.manual_seed(seed)
-        np.random.seed(internals.numpy_seed(base_seed, seat.worker))
-        return seed
-
-    def start_worker(self, seat: Seat, seed: int, shared_seed: int | None) -> None:
-        seed_data_pipe(self.source.given, shared_seed)
-        internals.become_worker(*seat, seed, self.source.given)
-        self._shard(seat.workers * self.ranks, seat.worker * self.ranks + self.rank)
+    def start_worker(self, info: WorkerInfo, shared_seed: int | None) -> None:
+        torch.manual_seed(info.seed)  # for the generators of devices too
+        self.start_epoch(info, shared_seed)
+        self._shard(info.workers * self.ranks, info.number * self.ranks + self.rank)
         stack_into_the_arena()
         if self.worker_init_fn is not None:
-            self.worker_init_fn(seat.worker)
+            self.worker_init_fn(info.number)
+
+    def start_epoch(self, info: WorkerInfo, shared_seed: int | None) -> None:
+        seed_data_pipe(self.source.given, shared_seed)
+        internals.become_worker(*info, self.source.given)
+
+    def stop_worker(self) -> None:
+        internals.stop_being_a_worker()
 
     def start_inline(self, shared_seed: int | None) -> None:
         seed_data_pipe(self.source.given, shared_seed)
         self._shard(self.ranks, self.rank)
-
-    def start_epoch(self, shared_seed: int | None) -> None:
-        seed_data_pipe(self.source.given, shared_seed)
 
     def _shard(self, count: int, number: int) -> None:
         if isinstance(self.source.given, data.IterDataPipe | data.MapDataPipe):

@@ -1,13 +1,11 @@
 """The type of the values of a `Queue`: whatever `multiprocessing` can send."""
 
-import io
 import sys
 import warnings
 from collections.abc import Iterator
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from shmres.values import pickling
+from shmres.values import reducers
 from shmres.values.any_value import AnyValue
 
 
@@ -16,7 +14,7 @@ class Message(AnyValue):
 
     def __init__(self, label: str) -> None:
         super().__init__(label)
-        self.reducers = _Reducers()
+        self.reducers = reducers.Lasting()
 
     def dumps(self, value: Any) -> tuple[bytes, list[memoryview]]:
         data, views = super().dumps(value)
@@ -38,22 +36,3 @@ def _owners(views: list[memoryview]) -> Iterator[Any]:
     for view in views:
         owner = getattr(view.obj, "owner", None)
         yield from owner if isinstance(owner, list) else [owner]
-
-
-class _Reducers:
-    """multiprocessing's, but not torch's, whose tensors arrive only while their sender lives."""
-
-    def __init__(self) -> None:
-        self._last: tuple[object, pickling.Reducers] = None, {}
-
-    def __call__(self) -> pickling.Reducers:
-        table = ForkingPickler(io.BytesIO()).dispatch_table
-        seen, ours = self._last
-        if table != seen:  # Any import may register more.
-            ours = {cls: reduce for cls, reduce in table.items() if not _is_torchs(reduce)}
-            self._last = table, ours
-        return ours
-
-
-def _is_torchs(reduce: Any) -> bool:
-    return getattr(reduce, "__module__", None) == "torch.multiprocessing.reductions"

@@ -97,7 +97,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
-            return _reduce_array(value)
+            return reduce_array(value)
         if (torch := self._torch) is None or not isinstance(value, torch.Tensor):
             return NotImplemented
         cls: Any = type(value)
@@ -111,8 +111,12 @@ class _Pickler(pickle.Pickler):
         return self._reduce_tensor(value)
 
     def _reduce_unusual(self, tensor: Any, torch: Any) -> Any:
-        if type(tensor) is torch.Tensor and str(tensor.layout).startswith("torch.sparse"):
+        cls: Any = type(tensor)
+        if cls is torch.Tensor and str(tensor.layout).startswith("torch.sparse"):
             return tensors.sparse_tensor, tensors.sparse_parts(tensor)
+        if tensors.only_adds_attributes(cls) and tensors.is_narrow_view(tensor, torch):
+            own = tensor.as_subclass(torch.Tensor).detach().clone()  # torch would send all of it.
+            return tensors.dressed, (own, cls, tensor.requires_grad, tensor.__dict__)
         return NotImplemented
 
     def _reduce_tensor(self, tensor: Any) -> Any:
@@ -134,7 +138,8 @@ class _Pickler(pickle.Pickler):
         return _tensor, (*place, str(tensor.dtype), shape, strides)
 
 
-def _reduce_array(array: Array) -> Any:
+def reduce_array(array: Array) -> Any:
+    """With its bytes in a buffer apart, which is writable even if the array is not."""
     dtype = array.dtype
     if dtype.hasobject or not array.nbytes:
         return array.__reduce__()

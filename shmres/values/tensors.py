@@ -51,6 +51,12 @@ def is_plain_memory(tensor: Any, torch: Any) -> bool:
     )
 
 
+def is_narrow_view(tensor: Any, torch: Any) -> bool:
+    """Whether its storage holds more than its values."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and bool(tensor.untyped_storage().nbytes() > tensor.nbytes)
+
+
 @functools.cache
 def only_adds_attributes(cls: type) -> bool:
     """Whether a subclass's instances are rebuilt by `as_subclass` and their `__dict__`."""

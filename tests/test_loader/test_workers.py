@@ -21,8 +21,8 @@ from support import DEADLINE, FORK, Child, hang, in_thread, run_script
 
 import shmres
 from shmres import Event, Loader, WorkerError
-from shmres.loader.cpus import available_cpus
-from shmres.loader.permutation import permutation
+from shmres.loader.sources.permutation import permutation
+from shmres.workers.cpus import available_cpus
 
 
 class Fussy(Exception):

@@ -32,6 +32,11 @@ static inline int shm_replace(uint32_t *address, uint32_t expected, uint32_t val
                                        __ATOMIC_ACQUIRE);
 }
 
+static inline int shm_replace64(int64_t *address, int64_t expected, int64_t value) {
+    return __atomic_compare_exchange_n(address, &expected, value, 0, __ATOMIC_ACQ_REL,
+                                       __ATOMIC_ACQUIRE);
+}
+
 static inline void shm_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();

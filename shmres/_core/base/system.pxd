@@ -14,6 +14,7 @@ cdef extern from "base/system.h" nogil:
     uint32_t clear_bits "shm_clear_bits"(uint32_t* address, uint32_t bits)
     uint32_t increment32 "shm_increment"(uint32_t* address)
     bint replace32 "shm_replace"(uint32_t* address, uint32_t expected, uint32_t value)
+    bint replace64 "shm_replace64"(int64_t* address, int64_t expected, int64_t value)
     void fence "shm_fence"()
     void relax "shm_relax"()
     void prefetch "shm_prefetch"(const void* address)

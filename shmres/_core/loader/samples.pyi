@@ -1,10 +1,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-IDLE: int
-STARTING: int
 UNNUMBERED: int
-ROW_CELLS: int
 STREAMED_BYTES: int
 
 class Stopwatch:

@@ -18,15 +18,13 @@ cdef enum:
 # A worker's row of its loader's board.
 cdef struct Row:
     int64_t in_hand             # a sample's index; IDLE; or UNNUMBERED less its place in the batch
-    int64_t member              # the worker's id on the board, once it has one
+    int64_t unused
     int64_t busy                # nanoseconds, up to the start of the work in hand
     int64_t busy_since          # or 0
     int64_t[SLOWEST] slow_nanoseconds   # in falling order
     int64_t[SLOWEST] slow_samples
-    int64_t[2] spare
 
-IDLE, STARTING, UNNUMBERED = -1, -2, -3
-ROW_CELLS, STREAMED_BYTES = sizeof(Row) // 8, STREAMED_BATCH
+UNNUMBERED, STREAMED_BYTES = -3, STREAMED_BATCH
 
 
 cdef class Stopwatch:

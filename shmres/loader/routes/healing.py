@@ -1,83 +1,113 @@
 """What the routes that have workers share: waiting for them, and replacing the dead."""
 
-import collections
 import time
 import warnings
-from typing import Any
 
-from shmres.loader.config import Config
-from shmres.loader.failures import WorkerLost
-from shmres.loader.progress import Progress
+from shmres.loader.meter import Meter
+from shmres.loader.orders import Order
+from shmres.loader.place import Place
 from shmres.loader.routes.route import Route
-from shmres.loader.workers.worker import WHILE_STARTING
-from shmres.loader.workers.worker_pool import Task, WorkerPool
+from shmres.loader.worker import BEGIN, FETCH, sample_in_hand
+from shmres.workers.board import IDLE, IN_HAND
+from shmres.workers.failures import WorkerLost
+from shmres.workers.supervisor import Death, Supervisor, Task
 
-_FATAL_KILLS = 3  # on one sample in one epoch
-_FATAL_KILLS_ON_A_BATCH = 10  # wherever in it; more, as kills from outside may add up here
+PATIENCE = 2.0  # seconds for a worker to put down unwanted work, before it is killed
+
+_FATAL_DEATHS = 3  # on one sample, or in starting, with no progress in between
+_FATAL_DEATHS_ON_A_BATCH = 10  # wherever in it; more, as kills from outside may add up here
 
 
 class HealingRoute(Route):
-    def __init__(self, config: Config, progress: Progress, seed: int, pool: WorkerPool) -> None:
-        super().__init__(config, progress, seed)
-        self.pool, self.meter = pool, pool.meter
-        self._kills: collections.Counter[tuple[Any, ...]] = collections.Counter()
-        self._survives_error = True
-        """False while the orders are being changed, when an interruption would spoil them."""
+    def __init__(self, order: Order, workers: Supervisor, replaced: list[int]) -> None:
+        """The slots of replaced workers go into `replaced`."""
+        super().__init__(order, Meter(workers.board.cells.obj))
+        self.workers, self._replaced = workers, replaced
+        self._trials: dict[int, Task] = {}
 
     def can_go_on(self) -> bool:
-        return self._survives_error and self.pool.has_lost_nothing()
+        return self.is_sound and self.workers.has_lost_nothing()
+
+    def _place_now(self, slot: int) -> Place:
+        """After all that the worker has done, delivered or not."""
+        raise NotImplementedError
+
+    def _put(self, slot: int, place: Place) -> None:
+        """Have a new worker go to that place, and do what its predecessor had left."""
+        raise NotImplementedError
+
+    def _begin(self, slot: int, place: Place) -> Task:
+        return self.workers.send(slot, (BEGIN, self._start_for(place)))
 
     def _receive(self, timeout: float) -> Task | None:
-        if task := self.pool.receive(timeout):
+        workers, was_sound = self.workers, self.is_sound
+        if task := workers.receive(timeout):
             self._quiet_since = time.monotonic()
-            self._kills.pop((task.slot, WHILE_STARTING), None)  # So a worker can start.
-        while self.pool.dead:
-            self._heal(self.pool.dead.popleft())
+            if task.message[0] != BEGIN or not workers.owed(task.slot):
+                workers.note_progress(task.slot)
+        if self._trials or workers.deaths:
+            self.is_sound = False
+            self._end_trials()
+            news = []
+            while workers.deaths:
+                news.append(self._heal(workers.deaths.popleft()))
+            self.is_sound = was_sound
+            for text in news:
+                self._quiet_since = time.monotonic()
+                warnings.warn(f"{text}; another takes over its work", RuntimeWarning, stacklevel=1)
         return task
 
-    def _heal(self, slot: int) -> None:
-        self._survives_error = False
-        pool = self.pool
-        culprit = pool.sample_in_hand(slot)
-        death = f"Loader: {pool.fate(slot)}{culprit}"
-        work = self._work_in_hand(slot)
-        if obstacle := self._obstacle(slot):
-            raise WorkerLost(f"{death}, and {obstacle}")
-        self._kills[slot, culprit] += bool(culprit)
-        if self._kills[slot, culprit] >= _FATAL_KILLS:
-            raise WorkerLost(f"{death}, as did the {_FATAL_KILLS - 1} workers before it")
-        self._kills[slot, work] += work is not None
-        if self._kills[slot, work] >= _FATAL_KILLS_ON_A_BATCH:
+    def _heal(self, death: Death) -> str:
+        slot, message = death.slot, death.task.message if death.task else None
+        on = sample_in_hand(self.plan, death.in_hand, message)
+        text, place = f"Loader: worker {slot} {death.fate}{on}", self._place_now(slot)
+        if death.in_hand != IDLE and death.streak.count(death.in_hand) >= _FATAL_DEATHS:
+            raise WorkerLost(f"{text}, as did the {_FATAL_DEATHS - 1} workers before it")
+        if len(death.streak) >= _FATAL_DEATHS_ON_A_BATCH:
             raise WorkerLost(
-                f"{death}, and {_FATAL_KILLS_ON_A_BATCH} have now died on the same batch; look at "
+                f"{text}, and {_FATAL_DEATHS_ON_A_BATCH} have now died on the same batch; look at "
                 f"collate_fn, and at whether a batch fits in memory"
             )
-        pool.replace(slot)
-        self._hand_over(slot)
-        self._survives_error, self._quiet_since = True, time.monotonic()
-        warnings.warn(f"{death}; another takes over its work", RuntimeWarning, stacklevel=1)
+        if self.plan.replay is False and place.made and not (place.snapshots or place.has_ended):
+            raise WorkerLost(f"{text}, and its iterable has no state, and replay=False was given")
+        try:
+            self.workers.replace(slot)
+        except WorkerLost as error:
+            raise WorkerLost(f"{text}, and {error}") from None
+        self._replaced.append(slot)
+        was_at_work = message is not None and message[0] != BEGIN
+        if (was_at_work or slot in self._trials) and self._is_unproven(place):
+            self._begin(slot, place)
+            self._trials[slot] = self.workers.send(slot, (FETCH, None, None))
+        else:
+            self._put(slot, place)
+        return text
 
-    def _work_in_hand(self, slot: int) -> int | None:
-        """A number that changes when the worker gets any further."""
-        raise NotImplementedError
+    def _is_unproven(self, place: Place) -> bool:
+        """A stream that has given nothing has no fingerprint, yet it may have used samples up."""
+        is_known = self.plan.source.takes_keys or self.plan.replay
+        return not (is_known or place.made or place.has_ended)
 
-    def _obstacle(self, slot: int) -> str:
-        """Why no other process can do a dead worker's work, if none can."""
-        raise NotImplementedError
-
-    def _hand_over(self, slot: int) -> None:
-        """Give a new worker what its predecessor had left."""
-        raise NotImplementedError
+    def _end_trials(self) -> None:
+        """One worker has made the first batch on trial. Now another must make the same."""
+        for slot, task in list(self._trials.items()):
+            if task.frame is not None:
+                del self._trials[slot]
+                note = task.note or {}
+                first = None if note.get("states") else note.get("first")
+                self.workers.replace(slot)
+                self._put(slot, self._place_now(slot)._replace(first=first))
 
     def _check_workers(self, slot: int | None) -> None:
         """Between looks at something that has not come yet, from that worker or from any."""
-        self.pool.watch()
-        if self.config.timeout and time.monotonic() - self._quiet_since > self.config.timeout:
-            slots = range(self.pool.size) if slot is None else [slot]
+        workers = self.workers
+        workers.watch()
+        if self.plan.timeout and time.monotonic() - self._quiet_since > self.plan.timeout:
             busy = [
-                f"worker {slot} is still working{self.pool.sample_in_hand(slot)}"
-                for slot in slots
-                if self.pool.owes(slot)
+                f"worker {one} is still working"
+                + sample_in_hand(self.plan, workers.board.rows[one][IN_HAND], task.message)
+                for one in (range(workers.size) if slot is None else [slot])
+                if (task := workers.owed(one))
             ]
-            self.pool.is_troubled = True
+            workers.is_troubled = True
             self._check_timeout(f": {', '.join(busy[:8])}" if busy else "")

@@ -1,44 +1,36 @@
 """An epoch through a node's shuffle pool: the trainer's side."""
 
-import itertools
+import collections
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from shmres._core.loader.board import is_alive
-from shmres._core.loader.marks import mark
 from shmres.errors import DeadlineExceededError
+from shmres.loader import marks as bits
 from shmres.loader.collate.columns import Collator
 from shmres.loader.collate.structure import Column, concatenate, select
-from shmres.loader.config import Config
-from shmres.loader.failures import WorkerLost
+from shmres.loader.failures import error_for
+from shmres.loader.feeder import Feed
+from shmres.loader.fetchers import END
+from shmres.loader.fetchers.stream import CHUNK
 from shmres.loader.meter import WANTED
-from shmres.loader.progress import Place, Progress
-from shmres.loader.routes.healing import HealingRoute
-from shmres.loader.routes.route import END
-from shmres.loader.shuffle_pool import FED_RUN, MEMBER, NEXT_CUT, STAGE, TAKEN, ShufflePool
-from shmres.loader.workers.feeder import Feed
-from shmres.loader.workers.messages import BEGIN, FEED
-from shmres.loader.workers.worker_pool import PATIENCE, WATCH_INTERVAL, Task, WorkerPool
+from shmres.loader.orders import Order
+from shmres.loader.place import Place
+from shmres.loader.position import Marks, Position
+from shmres.loader.routes import meeting
+from shmres.loader.routes.healing import PATIENCE, HealingRoute
+from shmres.loader.shuffle_pool import FED_RUN, FIRST, PROGRESS, TAKEN, ShufflePool
+from shmres.loader.worker import BEGIN, FEED
 from shmres.queue import RandomShuffleQueue
 from shmres.queue.access import set_floor
-from shmres.store.access import segment_of
+from shmres.values.convert import Array
+from shmres.workers import lifetimes
+from shmres.workers.supervisor import WATCH_INTERVAL, Supervisor, Task
 
-# The ranks of a node pass these together before each run.
-_DONE_WITH_LAST, _WORKERS_RECALLED, _POOL_CLEARED, _STAGES = range(4)
-_GONE = 2**62
 _STALL = 5.0  # seconds
-
-
-def enter(shared: ShufflePool, place: int) -> None:
-    """As the rank with that place on its node, so that the others notice its death."""
-    shared.ranks[place, MEMBER] = segment_of(shared.ledger).own_member()
-
-
-def leave(shared: ShufflePool, place: int) -> None:
-    shared.ranks[place, STAGE] = _GONE
-    shared.let_go()
+_STEPS_REMEMBERED = 4  # for callers that read a batch or two ahead
 
 
 class PooledRoute(HealingRoute):
@@ -46,168 +38,200 @@ class PooledRoute(HealingRoute):
 
     def __init__(
         self,
-        config: Config,
-        progress: Progress,
-        seed: int,
-        pool: WorkerPool,
-        shared: ShufflePool,
+        order: Order,
+        workers: Supervisor,
+        replaced: list[int],
+        pool: ShufflePool,
         run: int,
         types: dict[str, str],
     ) -> None:
-        super().__init__(config, progress, seed, pool)
-        self._shared, self._run, self._types = shared, run, types
-        self._rank = config.ranks.rank - config.ranks.local.start
+        super().__init__(order, workers, replaced)
+        plan, self._pool, self._run, self._types = self.plan, pool, run, types
+        self._rank = plan.ranks.rank - plan.ranks.local.start
+        self._meeting = meeting.Meeting(pool, self._rank, plan.ranks.local.start)
+        self._has_register = pool.plan.register_size > 0
+        self._collator = Collator(plan.padded, plan.pad_value, plan.framework)
+        self._places = list(self.position.places)
+        """As the workers' notes have left them. The pool knows how far each has got."""
         self._feeds: dict[int, Task] = {}
-        recipe = config.recipe
-        self._collator = Collator(recipe.pad_fields, recipe.pad_value, recipe.framework)
-        spans = config.spans(progress.place.delivered)
-        self._sizes = itertools.repeat(recipe.batch_size) if spans is None else map(len, spans)
+        self._progress_seen = [0] * workers.size
+        self._drawn: collections.deque[list[Any]] = collections.deque()
+        """The step and the tags of each of the last draws."""
         self._next_look = 0.0
 
     def start(self) -> None:
-        shared, progress = self._shared, self.progress
-        self._meet(_DONE_WITH_LAST)  # Until then, others may need our workers.
+        pool, position = self._pool, self.position
+        self._meet(meeting.DONE_WITH_LAST)  # Until then, others may need our workers.
         self._recall()
-        self._meet(_WORKERS_RECALLED)
+        self._meet(meeting.WORKERS_RECALLED)
         if self._rank == 0:
             self._clear()
-            shared.marks[:] = 0 if progress.marks is None else progress.marks
-            shared.workers[:] = 0
-        shared.ranks[self._rank, TAKEN] = self.place.delivered
-        self._meet(_POOL_CLEARED)
-        progress.marks = None if self._is_stream else shared.marks
+        self._meet(meeting.POOL_CLEARED)
+        pool.ranks[self._rank, TAKEN] = position.delivered
+        for slot, place in enumerate(position.places if self._has_register else ()):
+            row = pool.workers[self._worker(slot)]
+            row[PROGRESS], row[FIRST] = place.made << 32 | (place.digest or 0), place.first or 0
+            pool.enter(pool.new_tags(self._worker(slot), place.in_the_pool))
+        self._meet(meeting.POOL_PREPARED)
         self.meter.cells[WANTED] = self._run
-        for slot in range(self.pool.size):
-            self._order(slot, ())
+        for slot, place in enumerate(position.places):
+            self._feed(slot, place)
+        # A state must tell how each stream was opened, as soon as it can have a sample in the pool.
+        while self._has_register and any(map(self._is_opening, range(self.workers.size))):
+            self._pause()
 
     def next(self) -> Any:
-        self._quiet_since, self._survives_error = time.monotonic(), False
-        if (size := next(self._sizes, None)) is None:
+        self._quiet_since, self.is_sound, position = time.monotonic(), False, self.position
+        if not (size := self.plan.next_size(position.delivered)):
             return END
         if self._quiet_since > self._next_look:
             self._look_around()
+        while self._drawn and self._drawn[0][0] < position.steps - _STEPS_REMEMBERED:
+            self._drawn.popleft()
         parts: list[list[Column]] = []
         count = 0
         while count < size and (part := self._draw(size - count)):
             parts.append(part[1:])
             count += len(part[0])
-        if count == 0 or (count < size and self.config.recipe.drop_last):
+        if count == 0 or (count < size and self.plan.drop_last):
             return END
-        place = self.place  # Its `_replace` is slow enough to show in the loader's rate.
-        self.place = Place(place.delivered + count, place.steps + 1, *place[2:])
+        # Its `_replace` is slow enough to show in the loader's rate.
+        delivered, steps = position.delivered + count, position.steps + 1
+        self.position = Position(position.epoch, True, delivered, steps, *position[4:])
         return self._collator.finish(concatenate(parts))
-
-    def can_go_on(self) -> bool:
-        """A worker that failed has stopped feeding, and samples in hand have been marked."""
-        return False
 
     def finish(self) -> None:
         """Keep our workers going for as long as the other ranks need them."""
-        ranks, pool = self._shared.ranks, self.pool
-        ranks[self._rank, STAGE] = done = _STAGES * (self._run + 1) + _DONE_WITH_LAST
-        while any(map(pool.owes, range(pool.size))) and (ranks[:, STAGE] < done).any():
-            self._queue()
+        self._meeting.arrive(self._run + 1, meeting.DONE_WITH_LAST)
+        while any(map(self._is_feeding, self._feeds)) and self._meeting.awaits_others():
             self._pause()
+
+    def left_off(self) -> Position | None:
+        self._quiet_since = time.monotonic()
+        while any(self._is_feeding(slot) and self._has_fed(slot) for slot in self._feeds):
+            self._pause()  # Its last note is on the way.
+        return self.position._replace(places=tuple(self._places))
+
+    # States.
+
+    def unreturned(self, position: Position) -> list[Array]:
+        return [tags for step, tags in self._drawn if step >= position.steps]
+
+    def completed(self, position: Position, unreturned: Sequence[Array]) -> Position:
+        if self._has_register:
+            places = tuple(self._place_now(slot, unreturned) for slot in range(len(self._places)))
+            return position._replace(places=places, marks=Marks(window=self.plan.pool_size))
+        if self._rank:  # The node's first rank has the marks.
+            return position._replace(marks=Marks())
+        marks = self._pool.marks.copy()
+        for tags in unreturned:
+            marks[tags] = 0
+        return position._replace(marks=Marks(bits.as_text(marks)))
+
+    def _place_now(self, slot: int, unreturned: Sequence[Array] = ()) -> Place:
+        pool, place, worker = self._pool, self._places[slot], self._worker(slot)
+        if not self._has_register or place.opening is None:
+            return place
+        # Before the register, where each chunk is entered before it is counted here.
+        made, digest = divmod(int(pool.workers[worker, PROGRESS]), 2**32)
+        first = int(pool.workers[worker, FIRST]) if made else None
+        _, numbers = pool.of_worker(worker, np.vstack([pool.tags_in_the_register(), *unreturned]))
+        in_the_pool = tuple(np.unique(numbers[numbers < made * CHUNK]).tolist())
+        return place._replace(made=made, first=first, digest=digest, in_the_pool=in_the_pool)
 
     # The workers and the other ranks.
 
-    def _order(self, slot: int, salt: tuple[int, ...]) -> None:
-        self.pool.send(slot, BEGIN, self._start_for(slot, is_there=True, salt=salt))
-        place = self._rank * self.pool.size + slot
-        feed = Feed(
-            self._shared.plan, place, self._run, self._seed, self.progress.epoch, self._types
-        )
-        self._feeds[slot] = self.pool.send(slot, FEED, feed)
+    def _put(self, slot: int, place: Place) -> None:
+        if slot in self._feeds and self._is_feeding(slot):
+            self._feed(slot, place)
+
+    def _feed(self, slot: int, place: Place) -> None:
+        self._begin(slot, place)
+        seed, epoch = self._order.seed, self.position.epoch
+        feed = Feed(self._pool.plan, self._worker(slot), self._run, seed, epoch, self._types)
+        self._feeds[slot] = self.workers.send(slot, (FEED, feed))
+
+    def _worker(self, slot: int) -> int:
+        return self._rank * len(self._places) + slot
+
+    def _is_feeding(self, slot: int) -> bool:
+        return self._feeds[slot].frame is None
+
+    def _has_fed(self, slot: int) -> bool:
+        return bool(self._pool.workers[self._worker(slot), FED_RUN] == self._run)
+
+    def _is_opening(self, slot: int) -> bool:
+        return self._places[slot].opening is None and self._is_feeding(slot)
 
     def _recall(self) -> None:
         """Call off the last run's orders."""
-        pool, deadline = self.pool, time.monotonic() + PATIENCE
+        workers, deadline = self.workers, time.monotonic() + PATIENCE
         self.meter.cells[WANTED] = 0
-        while pool.watch(now=True) or any(map(pool.owes, range(pool.size))):
+        while workers.watch(now=True) or any(map(workers.owed, range(workers.size))):
             self._receive(0.001)
-            for slot in range(pool.size):
-                if pool.owes(slot) and time.monotonic() > deadline:
-                    pool.kill(slot)
+            for slot in range(workers.size):
+                if workers.owed(slot) and time.monotonic() > deadline:
+                    workers.kill(slot)
 
     def _meet(self, stage: int) -> None:
-        ranks = self._shared.ranks
-        ranks[self._rank, STAGE] = goal = _STAGES * self._run + stage
-        while (ranks[:, STAGE] < goal).any():
-            self._queue()
+        self._meeting.arrive(self._run, stage)
+        while self._meeting.awaits_others():
             self._pause()
 
     def _pause(self) -> None:
+        self._queue()
         time.sleep(min(0.0002 + (time.monotonic() - self._quiet_since) / 8, WATCH_INTERVAL))
         self._look_around()
         self._check_workers(None)
 
     def _look_around(self) -> None:
-        self._next_look, pool, shared = time.monotonic() + WATCH_INTERVAL, self.pool, self._shared
-        pool.watch()
+        self._next_look = time.monotonic() + WATCH_INTERVAL
+        self.workers.watch()
+        for slot, seen in enumerate(self._progress_seen):
+            if (progress := self._pool.workers[self._worker(slot), PROGRESS]) != seen:
+                self._progress_seen[slot] = progress
+                self.workers.note_progress(slot)
         while task := self._receive(0):
-            if task is self._feeds.get(task.slot) and (failure := task.reply().failure):
-                raise failure.error(may_stop_iteration=False)
-        for place, (stage, _, member) in enumerate(shared.ranks.tolist()):
-            has_died = stage != _GONE and not is_alive(segment_of(shared.ledger), member)
-            if has_died and shared.ranks[place, STAGE] != _GONE:
-                raise WorkerLost(f"{self._rank_at(place)} has died; restart the job")
-
-    def _check_leavers(self) -> None:
-        shared, size = self._shared, self.pool.size
-        for place in np.flatnonzero(shared.ranks[:, STAGE] == _GONE).tolist():
-            if (shared.workers[place * size : (place + 1) * size, FED_RUN] != self._run).any():
-                raise WorkerLost(
-                    f"{self._rank_at(place)} closed its loader before its workers had fed this "
-                    f"epoch; have every rank go through the same epochs"
-                )
-
-    def _rank_at(self, place: int) -> str:
-        return f"Loader: rank {self.config.ranks.local.start + place}, which shares this pool,"
-
-    def _work_in_hand(self, slot: int) -> int | None:
-        row = self._shared.workers[self._rank * self.pool.size + slot]
-        return int(row[NEXT_CUT]) if self._is_feeding(slot) else None
-
-    def _is_feeding(self, slot: int) -> bool:
-        return slot in self._feeds and self._feeds[slot].parcel is None
-
-    def _obstacle(self, slot: int) -> str:
-        if self._is_stream and self._is_feeding(slot):
-            return "an iterable behind a shuffle pool cannot go on from where it was"
-        return ""
-
-    def _hand_over(self, slot: int) -> None:
-        if self._is_feeding(slot):
-            self._order(slot, (len(self.pool.replaced),))
+            is_its_feed = task is self._feeds.get(slot := task.slot)
+            is_its_beginning = task.message[0] == BEGIN and slot in self._feeds
+            if task.note and (is_its_feed or is_its_beginning):
+                self._places[slot] = self._places[slot].after(task.note)
+            if is_its_feed and (failure := task.reply("the trainer")):
+                raise error_for(failure, may_stop_iteration=False)
+        self._meeting.check_for_deaths()
 
     # The samples.
 
     def _queue(self) -> RandomShuffleQueue | None:
-        shared = self._shared
-        if self._collator.structure is None and (structure := shared.known_structure()):
+        pool = self._pool
+        if self._collator.structure is None and (structure := pool.known_structure()):
             self._collator.structure = structure
-            if shared.queue is None:
-                shared.create_queue(structure, self.config.pool_size)
-        return shared.queue
+            if pool.queue is None:
+                with lifetimes.holding_off_exit():
+                    pool.create_queue(structure, self.plan.pool_size)
+        return pool.queue
 
     def _clear(self) -> None:
+        pool = self._pool
         if (queue := self._queue()) is not None:
             set_floor(queue, 0)
             while size := queue.size():
-                queue.dequeue_many(min(size, self.config.recipe.batch_size), pad=False)
+                queue.dequeue_many(min(size, self.plan.batch_size), pad=False)
+        pool.marks[:] = bits.from_text(self.position.marks.bits, len(pool.marks))
+        pool.workers[:] = 0
 
     def _draw(self, size: int) -> list[Column]:
-        """Positions and columns of up to `size` new samples, or nothing at the end of a stream."""
-        shared, started = self._shared, time.monotonic()
+        """Tags and columns of up to `size` new samples, or nothing at the end of a stream."""
+        pool, started = self._pool, time.monotonic()
         while True:
-            is_fed = self._is_stream and (shared.workers[:, FED_RUN] == self._run).all()
+            is_fed = self._has_register and (pool.workers[:, FED_RUN] == self._run).all()
             if (queue := self._queue()) is None:
                 if is_fed:
                     return []
                 time.sleep(0.001)
             else:
                 # Another rank cannot replace its dead worker while it waits for us in DDP.
-                is_stalled = len(shared.ranks) > 1 and time.monotonic() - started > _STALL
+                is_stalled = len(pool.ranks) > 1 and time.monotonic() - started > _STALL
                 set_floor(queue, 0 if is_fed or is_stalled else self._floor(size))
                 try:
                     if is_fed:
@@ -217,31 +241,29 @@ class PooledRoute(HealingRoute):
                     if is_fed and queue.size() == 0:
                         return []
                     if is_stalled:
-                        self._check_leavers()
+                        self._meeting.check_for_leavers(self._run)
             self._look_around()
             self._check_workers(None)
 
     def _floor(self, size: int) -> int:
         """Three quarters of the pool stay behind, until fewer than that are still to come."""
-        shared, floor = self._shared, self.config.pool_size * 3 // 4
-        if self._is_stream:
+        pool, floor = self._pool, self.plan.pool_size * 3 // 4
+        if self._has_register:
             return floor
-        return max(0, min(floor, len(shared.marks) - sum(shared.ranks[:, TAKEN].tolist()) - size))
+        return max(0, min(floor, len(pool.marks) - sum(pool.ranks[:, TAKEN].tolist()) - size))
 
     def _fresh(self, batch: tuple[Any, ...]) -> list[Column]:
-        structure, progress = self._collator.structure, self.progress
+        structure = self._collator.structure
         assert structure
         columns = [batch[0]] + [
             column if leaf.is_array else column.tolist()
             for leaf, column in zip(structure.leaves, batch[1:], strict=True)
         ]
-        if not self._is_stream:
-            # They are noted before they are marked, as a signal handler may save at any time.
-            held = progress.in_hand
-            progress.in_hand = (*held, columns[0])
-            if repeats := mark(self._shared.marks, columns[0]):
-                fresh = np.isin(range(len(columns[0])), repeats, invert=True)
-                columns = [select(column, fresh) for column in columns]
-                progress.in_hand = (*held, columns[0])
-            self._shared.ranks[self._rank, TAKEN] += len(columns[0])
+        # They are noted before they are counted off, as a signal handler may save at any time.
+        self._drawn.append(drawn := [self.position.steps, columns[0]])
+        if repeats := self._pool.count_off(columns[0]):
+            fresh = np.isin(range(len(columns[0])), repeats, invert=True)
+            columns = [select(column, fresh) for column in columns]
+            drawn[1] = columns[0]
+        self._pool.ranks[self._rank, TAKEN] += len(columns[0])
         return columns

@@ -1,30 +1,26 @@
 """What every route does for its epoch."""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
-from shmres.loader.bookmark import Reply
-from shmres.loader.config import Config
 from shmres.loader.failures import TimedOut
-from shmres.loader.generators import mixed_seed
+from shmres.loader.fetchers import Start
 from shmres.loader.meter import Meter
-from shmres.loader.progress import Place, Progress, SamplerPlace
-from shmres.loader.recipe import Start
-from shmres.loader.routes.orders import Order
-
-END: Any = object()
-"""In place of a batch."""
+from shmres.loader.orders.order import Order, Ticket, with_delivered
+from shmres.loader.place import Note, Place
+from shmres.loader.position import Position
+from shmres.values.convert import Array
 
 
 class Route:
-    meter: Meter
-
-    def __init__(self, config: Config, progress: Progress, seed: int) -> None:
-        self.config, self.progress, self._seed = config, progress, seed
-        self.place = progress.place
-        """Ahead of the progress by the batch in hand, and by any that failed."""
-        self._passed: dict[int, tuple[int, SamplerPlace]] = {}
-        self._is_stream = config.is_stream
+    def __init__(self, order: Order, meter: Meter) -> None:
+        self.plan, self.meter, self._order = order.plan, meter, order
+        self.position = order.position
+        """Ahead of what was delivered by the batch in hand, and by any that failed."""
+        self.is_sound = True
+        """False while an exception would leave it unfit to go on, and while it has a batch in
+        hand. Whoever takes that batch sets it again."""
         self._quiet_since = time.monotonic()
 
     def start(self) -> None:
@@ -36,48 +32,49 @@ class Route:
 
     def can_go_on(self) -> bool:
         """After `next` has raised."""
-        return not self.config.gathers  # whose marks would count the failed batch
+        return self.is_sound
 
     def finish(self) -> None:
         """After this rank's last batch."""
 
-    def _pass(self, step: int, order: Order, slot: int, reply: Reply) -> None:
-        """Count a reply as delivered."""
-        delivered, steps, sampler, _, bookmarks, _ = self.place
-        if bookmarks:
-            bookmark = bookmarks[slot].after(reply, order[0])
-            bookmarks = (*bookmarks[:slot], bookmark, *bookmarks[slot + 1 :])
-        if self._is_stream:
-            delivered, steps = delivered + reply.size, steps + (not reply.has_ended)
-        else:
-            self._passed[step] = order[1:]
-            if step != steps:
-                self.progress.early.append(step)
-            while steps in self._passed:
-                size, sampler = self._passed.pop(steps)
-                delivered, steps = delivered + size, steps + 1
-        turn = (slot + 1) % max(self.config.workers, 1)
-        self.place = Place(delivered, steps, sampler, turn, bookmarks, len(self.progress.early))
+    def left_off(self) -> Position | None:
+        """Where the epoch ends if it is left now. None if the workers must be given up."""
+        return self.position
 
-    def _start_for(self, slot: int, *, is_there: bool, salt: tuple[int, ...] = ()) -> Start:
-        """`is_there` if the worker has lived through all that its bookmark tells of."""
-        progress, place = self.progress, self.progress.place
-        if self._is_stream and not self.config.pool_size:  # It must repeat itself to be skipped.
-            salt = (0,) if progress.worker_seed is None else ()
-        elif progress.worker_seed is None:
-            salt = (place.delivered, *salt)
-        elif progress.was_loaded or salt:
-            is_untouched = not (place.steps or progress.has_old_seed or salt)
-            salt = (
-                () if is_untouched else (self.config.own_rank, progress.epoch, place.steps, *salt)
-            )
-        bookmark = None if is_there or not self.place.bookmarks else self.place.bookmarks[slot]
-        seeds = progress.worker_seed, progress.shared_seed
-        if progress.worker_seed is None:
-            seeds = None, mixed_seed(self._seed, progress.epoch)
-        return Start(self._seed, progress.epoch, salt, *seeds, progress.told_epoch, bookmark)
+    def unreturned(self, position: Position) -> list[Array]:
+        """The tags that this rank has counted off in a pool since that position."""
+        return []
+
+    def completed(self, position: Position, unreturned: Sequence[Array]) -> Position:
+        """With what only a pool knows of it, given the `unreturned` of the node's ranks."""
+        return position
+
+    def _start_for(self, place: Place) -> Start:
+        return Start(self._order.seed, self.position.epoch, self.position.shared_seed, place)
+
+    def _pass(self, ticket: Ticket, slot: int, note: Note | None) -> None:
+        """Take the position past a ticket, whether that gave a batch, an error or the end."""
+        position, size, is_a_step = self.position, ticket.size, True
+        reached, early, places = position.reached, position.early, position.places
+        if note:
+            places = (*places[:slot], places[slot].after(note, ticket[:2]), *places[slot + 1 :])
+            size, is_a_step = note.get("size", size), "has_ended" not in note
+        if early or ticket.start > reached:
+            reached, early = with_delivered(position, ticket)
+        else:
+            reached = ticket.stop
+        is_newest = reached == ticket.stop and not early
+        self.position = position._replace(
+            delivered=position.delivered + size,
+            steps=position.steps + is_a_step,
+            reached=reached,
+            early=early,
+            turn=(slot + 1) % len(places),
+            places=places,
+            sampler=self._order.sampler_place(position.sampler, ticket, is_newest),
+        )
 
     def _check_timeout(self, culprit: str = "") -> None:
-        timeout = self.config.timeout
+        timeout = self.plan.timeout
         if timeout and time.monotonic() - self._quiet_since > timeout:
             raise TimedOut(f"DataLoader timed out after {timeout} seconds{culprit}")

@@ -1,0 +1,1 @@
+"""Blocks of a file in memory, which one process lends to another."""

@@ -1,0 +1,1 @@
+"""What watches over worker processes without the GIL."""

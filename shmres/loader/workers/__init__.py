@@ -1,1 +1,0 @@
-"""Worker processes, and what passes between them and their trainer."""

@@ -1,0 +1,1 @@
+"""Processes that answer messages, and are replaced when they die. Their work is not known here."""

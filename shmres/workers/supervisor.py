@@ -1,0 +1,252 @@
+"""A set of workers, from their parent's side: starting, watching, replacing and stopping them."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from shmres._core.arena.borrower import Borrower
+from shmres._core.arena.lender import Lender
+from shmres.errors import FailedPreconditionError, ShmresError
+from shmres.queue import FIFOQueue
+from shmres.store.access import detach_quietly
+from shmres.values import pickling
+from shmres.workers import frames, lifetimes, processes
+from shmres.workers.board import IN_HAND, IS_STOPPED, STARTING, Board
+from shmres.workers.child import Assignment, Service
+from shmres.workers.failures import Failure
+from shmres.workers.inbox import Inbox, Prepare
+from shmres.workers.launching import THREADS, Launcher, launcher_for
+
+WATCH_INTERVAL = 0.02
+_TIME_TO_LEAVE = 5.0  # seconds for workers to finish the work in hand and exit
+_TIME_AFTER_TROUBLE = 0.5
+
+
+class Task:
+    """A message, and its reply once that has come."""
+
+    __slots__ = ("arrival", "frame", "message", "note", "slot")
+
+    def __init__(self, slot: int, message: Any) -> None:
+        self.slot, self.message = slot, message
+        self.frame: Any = None
+        self.note: Any = None
+        self.arrival = 0
+
+    def reply(self, where: str) -> Any:
+        """It is unpickled only now, so that a fork before this need not keep its memory."""
+        try:
+            return self.frame.open(pickling.loads)
+        except Exception as error:
+            try:
+                self.frame.open(pickling.loads)
+            except Exception:
+                return Failure.of(error, where)
+            raise  # It came from a signal handler, and the reply is sound.
+
+
+class Death(NamedTuple):
+    slot: int
+    fate: str
+    in_hand: int
+    """What its row of the board said."""
+    task: Task | None
+    """The first that it had not answered."""
+    streak: tuple[int, ...]
+    """What was in hand at each death in that slot since it last got on, with this one."""
+
+
+@dataclasses.dataclass
+class _Worker:
+    process: processes.Process
+    messages: FIFOQueue
+    lender: Lender
+    owed: collections.deque[Task] = dataclasses.field(default_factory=collections.deque)
+    """Each gets one reply, in order."""
+    fate: str = ""
+    """Once it has been reaped."""
+    is_lost: bool = False
+    """Whether the inbox has been told."""
+
+
+class Supervisor:
+    """Each slot has one worker at a time. The caller says when to replace one."""
+
+    def __init__(self, make_board: Callable[[], Board], spare_frames: int, goods: str) -> None:
+        """Each arena keeps the memory of that many frames. `goods` names the replies in /proc."""
+        self._spare_frames, self._goods = spare_frames, goods
+        self._workers: list[_Worker] = []
+        self._launcher: Launcher | None = None
+        self._has_threads = False
+        self._lock = threading.RLock()  # against closing, by another thread or at exit
+        self._next_watch, self._arrivals = 0.0, 0
+        self._streaks: dict[int, tuple[int, ...]] = {}
+        self.deaths: collections.deque[Death] = collections.deque()
+        """Of workers whose last reply has come."""
+        self.is_open, self.is_troubled = True, False
+        with lifetimes.holding_off_exit():
+            self.board, self._inbox = make_board(), Inbox()
+            self.size = len(self.board.rows)
+            lifetimes.enrol(self)
+
+    def start(self, context: Any, service: Service) -> None:
+        with lifetimes.holding_off_exit(), self._lock:
+            self._check_open()
+            self._has_threads = context == THREADS
+            self._launcher = launcher_for(context, service)
+            for slot in range(self.size):
+                self._workers.append(self._start(slot))
+            self._launcher.finish_starting()
+
+    def prepare_ahead(self, make_prepare: Callable[[], Prepare]) -> None:
+        """Have a thread put each reply through a function, as soon as it comes."""
+        self._inbox.prepare_ahead(make_prepare)
+
+    @property
+    def pids(self) -> list[int]:
+        return [worker.process.pid for worker in self._workers if not self._has_threads]
+
+    # Messages.
+
+    def send(self, slot: int, message: Any) -> Task:
+        self.send_again(task := Task(slot, message))
+        return task
+
+    def send_again(self, task: Task) -> None:
+        worker = self._workers[task.slot]
+        worker.messages.enqueue(worker.lender.frame(0, b"", *frames.dumps(task.message)))
+        worker.owed.append(task)
+
+    def owed(self, slot: int) -> Task | None:
+        """The first that the worker has not answered."""
+        return next(iter(self._workers[slot].owed), None)
+
+    def receive(self, timeout: float) -> Task | None:
+        """Wait for any worker's next reply, and return its task."""
+        if (arrival := self._inbox.receive(timeout)) is None:
+            return None
+        slot, frame = arrival
+        task = None
+        if frame is None and self._workers[slot].is_lost:  # After Ctrl-C a notice may come twice.
+            self.deaths.append(self._death(slot))
+        elif frame is not None:
+            task = self._workers[slot].owed.popleft()
+            task.frame, task.note = frame, frames.loads_note(frame.note)
+            task.arrival = self._arrivals
+        self._arrivals += 1
+        return task
+
+    def has_lost_nothing(self) -> bool:
+        """After an interruption: whether it fell where no reply was in hand."""
+        with contextlib.suppress(ShmresError):
+            return self.is_open and self._inbox.taken() == self._arrivals
+        return False
+
+    # Deaths.
+
+    def watch(self, now: bool = False) -> bool:
+        """Look for dead workers, and say if `receive` has one to find. It is cheap to repeat."""
+        if not self.is_open or (not now and time.monotonic() < self._next_watch):
+            return False
+        self._next_watch = time.monotonic() + WATCH_INTERVAL
+        for slot, worker in enumerate(self._workers):
+            if not worker.is_lost and not worker.process.is_alive() and self.is_open:
+                self._inbox.post_death(slot)
+                worker.is_lost = True
+        return any(worker.is_lost for worker in self._workers)
+
+    def note_progress(self, slot: int) -> None:
+        """The deaths in that slot so far no longer count."""
+        self._streaks.pop(slot, None)
+
+    def kill(self, slot: int) -> None:
+        """With its children."""
+        with self._lock:
+            self._check_open()
+            self._end(self._workers[slot])
+
+    def replace(self, slot: int) -> None:
+        """Start another in a dead worker's place. It owes nothing."""
+        with lifetimes.holding_off_exit(), self._lock:
+            self.kill(slot)
+            self._workers[slot].messages.destroy()
+            self._inbox.borrowers[slot].close()
+            self._workers[slot] = self._start(slot)
+
+    def _death(self, slot: int) -> Death:
+        self.kill(slot)
+        in_hand, task = self.board.rows[slot][IN_HAND], self.owed(slot)
+        if task or in_hand == STARTING:  # One that was idle has failed at nothing.
+            self._streaks[slot] = (*self._streaks.get(slot, ()), in_hand)
+        return Death(slot, self._workers[slot].fate, in_hand, task, self._streaks.get(slot, ()))
+
+    # The end.
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.is_open:
+                return
+            self.is_open, self.board.cells[IS_STOPPED] = False, True
+            try:
+                self._ask_to_leave()
+            finally:
+                for worker in self._workers:
+                    self._end(worker)
+                    worker.messages.destroy()
+                self._inbox.stop()
+                self.board.destroy()
+                if self._launcher:
+                    self._launcher.close(time.monotonic() + _TIME_AFTER_TROUBLE)
+                self.let_go()
+
+    def let_go(self) -> None:
+        workers, self._workers, self.is_open = self._workers, [], False
+        self._lock = threading.RLock()  # A forked child may have it from another thread.
+        for worker in workers:
+            detach_quietly(worker.messages)
+        self._inbox.let_go()
+        self.board.detach()
+        if self._launcher:
+            self._launcher.let_go()
+
+    def _ask_to_leave(self) -> None:
+        if self._launcher:
+            self._launcher.stop()
+        for worker in self._workers:
+            with contextlib.suppress(ShmresError):  # Someone else has destroyed it.
+                worker.messages.close()
+        deadline = time.monotonic() + (_TIME_AFTER_TROUBLE if self.is_troubled else _TIME_TO_LEAVE)
+        for worker in self._workers:
+            worker.process.wait(deadline)
+
+    def _end(self, worker: _Worker) -> None:
+        if not worker.fate:
+            worker.process.kill()
+            worker.fate = processes.fate(worker.process.pid, worker.process.reap())
+
+    def _check_open(self) -> None:
+        if not self.is_open:
+            raise FailedPreconditionError("the workers have been stopped")
+
+    def _start(self, slot: int) -> _Worker:
+        assert self._launcher
+        self.board.rows[slot][IN_HAND] = STARTING
+        outward, inward = frames.new_arena("messages"), frames.new_arena(self._goods)
+        lender, messages = Lender(outward, self._spare_frames), FIFOQueue(None, bytes)
+        self._inbox.borrowers[slot] = Borrower(inward, self._spare_frames)
+        arenas = tuple(frames.Descriptor(os.dup(arena.fd)) for arena in (outward, inward))
+        handles = self.board.handle, messages.handle, self._inbox.queue.handle
+        try:
+            process = self._launcher.start(Assignment(slot, self._spare_frames, *handles, arenas))
+        except BaseException:
+            messages.destroy()
+            raise
+        finally:
+            for arena in () if self._has_threads else arenas:
+                os.close(arena.fd)
+        return _Worker(process, messages, lender)

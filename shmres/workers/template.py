@@ -1,0 +1,185 @@
+"""A fork of the parent that is kept as it was, so that late workers start as the first ones did.
+
+It keeps a twin, and when either is killed the other forks a new one. A request brings a pipe, on
+which the new worker writes its pid, and the template later writes its exit code.
+"""
+
+import contextlib
+import gc
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import socket
+import struct
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from shmres.workers import frames
+from shmres.workers.child import Assignment, clear_up_after_the_parent
+from shmres.workers.failures import WorkerLost
+from shmres.workers.processes import Multiprocess, Process
+
+Run = Callable[[Assignment], None]
+
+_NUMBER = struct.Struct("q")
+_LOOK_EVERY = 0.2  # seconds
+_TIME_TO_REPORT = 0.5
+
+
+class Template:
+    def __init__(self, context: Any, run: Run) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        parent = Process(os.getpid())
+        # It must never run the program's handlers, which may save a checkpoint.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            if not (pid := os.fork()):
+                self._socket.close()
+                _Server(theirs, parent, context, run, mask).serve()
+        finally:
+            theirs.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._process = Process(pid)
+
+    def start(self, assignment: Assignment) -> Process:
+        request = pickle.dumps(assignment._replace(arenas=()))
+        while True:  # No pid comes if the one that took the request was killed.
+            reports, theirs = multiprocessing.connection.Pipe(duplex=False)
+            with theirs:
+                fds = [theirs.fileno(), *(arena.fd for arena in assignment.arenas)]
+                try:
+                    socket.send_fds(self._socket, [request], fds)
+                except ConnectionError:
+                    raise WorkerLost(
+                        "the processes that were kept to start another from have been killed too"
+                    ) from None
+            if (pid := _read(reports)) is None:
+                reports.close()
+            elif pid < 0:
+                raise OSError(-pid, os.strerror(-pid))
+            else:
+                return _Grandchild(pid, reports)
+
+    def stop(self) -> None:
+        """It leaves once its workers have."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self, deadline: float) -> None:
+        self._process.wait(deadline)
+        if self._process.is_alive():
+            self._process.kill()
+        self._process.reap()
+
+    def let_go(self) -> None:
+        self._socket.close()
+
+
+class _Grandchild(Process):
+    def __init__(self, pid: int, reports: Any) -> None:
+        super().__init__(pid)
+        self._reports = reports
+
+    def reap(self) -> int | None:
+        with self._reports:
+            return _read(self._reports) if self._reports.poll(_TIME_TO_REPORT) else None
+
+
+def _read(reports: Any) -> int | None:
+    data = os.read(reports.fileno(), _NUMBER.size)
+    return _NUMBER.unpack(data)[0] if data else None
+
+
+def _report(pipe: int, number: int) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        os.write(pipe, _NUMBER.pack(number))
+    os.close(pipe)
+
+
+class _Server:
+    def __init__(
+        self, requests: socket.socket, parent: Process, context: Any, run: Run, mask: Any
+    ) -> None:
+        self._requests, self._parent, self._context, self._run = requests, parent, context, run
+        self._mask, self._collects_garbage = mask, gc.isenabled()
+        self._twin: Process | None = None
+        self._workers: dict[Multiprocess, int] = {}  # each with the pipe for its exit code
+
+    def serve(self) -> NoReturn:
+        try:
+            gc.disable()  # The finalizers of the parent's garbage are the parent's to run.
+            os.setpgid(0, 0)
+            self._requests.setblocking(False)  # The twin may take a request first.
+            while self._parent.is_alive() and self._serve_one():
+                self._report_deaths()
+            self._wait_for_the_others()
+            if not self._parent.is_alive():
+                clear_up_after_the_parent()
+        finally:
+            os._exit(0)
+
+    def _serve_one(self) -> bool:
+        self._keep_a_twin()
+        sentinels = [worker.sentinel for worker in self._workers]
+        multiprocessing.connection.wait([self._requests, *sentinels], _LOOK_EVERY)
+        try:
+            request, fds, _, _ = socket.recv_fds(self._requests, 1 << 16, 3)
+        except BlockingIOError:
+            return True
+        if request:
+            self._start(pickle.loads(request), *fds)
+        return bool(request)
+
+    def _keep_a_twin(self) -> None:
+        if self._twin and self._twin.is_alive():
+            return
+        if self._twin:
+            self._twin.reap()
+        self._twin, this = None, Process(os.getpid())
+        with contextlib.suppress(OSError):  # It is tried again at the next look.
+            if pid := os.fork():
+                self._twin = Process(pid)
+            else:
+                self._twin = this
+                self._forget_workers()
+
+    def _forget_workers(self) -> None:
+        while self._workers:
+            os.close(self._workers.popitem()[1])
+
+    def _start(self, assignment: Assignment, pipe: int, *arenas: int) -> None:
+        assignment = assignment._replace(arenas=tuple(map(frames.Descriptor, arenas)))
+        worker = self._context.Process(target=self._become, args=(assignment, pipe), daemon=True)
+        try:
+            for fd in (pipe, *arenas):
+                os.set_inheritable(fd, False)
+            self._workers[Multiprocess(worker)] = pipe
+        except OSError as error:
+            _report(pipe, -(error.errno or 1))
+        for fd in arenas:
+            os.close(fd)
+
+    def _become(self, assignment: Assignment, pipe: int) -> None:
+        self._requests.close()
+        self._forget_workers()
+        _report(pipe, os.getpid())
+        if self._collects_garbage:
+            gc.enable()
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        self._run(assignment)
+
+    def _report_deaths(self) -> None:
+        for worker in [worker for worker in self._workers if not worker.is_alive()]:
+            pipe, code = self._workers.pop(worker), worker.reap()
+            if code is None:
+                os.close(pipe)
+            else:
+                _report(pipe, code)
+
+    def _wait_for_the_others(self) -> None:
+        """So that none is left for a container's first process to reap."""
+        with contextlib.suppress(ChildProcessError):
+            while self._parent.is_alive():
+                if not os.waitpid(-1, os.WNOHANG)[0]:
+                    time.sleep(0.0005)
