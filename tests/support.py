@@ -97,6 +97,13 @@ def until(condition):
         time.sleep(0.001)
 
 
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
 def until_stat(resource, key, value):
     until(lambda: resource.stats()[key] == value)
 

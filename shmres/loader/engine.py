@@ -18,7 +18,7 @@ from shmres.loader.orders.sampled import sampler_epoch, tell_samplers
 from shmres.loader.place import Place
 from shmres.loader.plan import MOST_PREFETCHED, Plan
 from shmres.loader.position import Position, SamplerPlace
-from shmres.loader.routes.inline import InlineRoute
+from shmres.loader.routes.inline import InlineRoute, restore_held_generators
 from shmres.loader.routes.ordered import OrderedRoute
 from shmres.loader.routes.pooled import PooledRoute
 from shmres.loader.routes.route import Route
@@ -45,6 +45,8 @@ class Engine:
         self._run: Run | None = None
         """It has the position from `begin` until another is chosen."""
         self._last_end: Position | None = None
+        self._resumed_at: int | None = None
+        """The step at which the latest epoch went on from a loaded position, if it did."""
         self._chosen_epoch: int | None = None
         self._told_epoch: int | None = None
         """These two wait for the epoch that is under way to be left."""
@@ -163,6 +165,7 @@ class Engine:
             _stop(workers, well=False)
             raise
         record.count_from(asked_at)
+        self._resumed_at = route.position.steps if self.is_loaded else None
         self._run, self.is_loaded = Run(route.position), False
         self._route = route if workers and (plan.persistent or plan.pool_size) else None
         on_end = functools.partial(_end_epoch, record, workers, plan.persistent)
@@ -236,7 +239,10 @@ class Engine:
 
     def _route_for(self, order: Order, workers: Supervisor | None) -> Route:
         if workers is None:
-            return InlineRoute(order, is_there=not self.is_loaded)
+            # A dataset gets to its place only with a batch, and a resumed epoch may have none.
+            was_empty = self._last_end and self._last_end.steps == self._resumed_at
+            is_there = not (self.is_loaded or (was_empty and order.plan.source.takes_keys))
+            return InlineRoute(order, is_there=is_there)
         if self._pool is None:
             return OrderedRoute(order, workers, self._replaced)
         self._pool_runs += 1
@@ -273,6 +279,7 @@ class Engine:
             tell_samplers(plan.sampling, position.told if epoch is None else epoch)
         elif plan.sampling:
             SampledOrder(plan, position, 0).put_before_its_epoch()
+        restore_held_generators(plan, position)
         self._stand_at(position)
         self.seed = self.seed if seed is None else seed
         self.is_loaded, self._last_end = True, None

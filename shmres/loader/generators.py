@@ -14,6 +14,10 @@ from shmres.store.spec import MALFORMED
 
 GLOBALS = "random", "numpy", "torch"
 
+_BIT_GENERATORS = {
+    name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+}
+
 Named = Mapping[str, Any]
 
 
@@ -81,21 +85,26 @@ def as_text(state: Any) -> str:
 
 
 def restore(saved: Mapping[str, str], named: Named) -> None:
-    """Only a generator can tell whether a state suits it, so a loaded one is checked here."""
-    try:
+    with _distrusting():
         for name in saved.keys() & named.keys():
             _set(named[name], _checked(packing.unpack([saved[name]])))
-    except (*MALFORMED, RuntimeError) as error:
-        raise DataLossError(
-            f"Loader: the state is damaged, or of other random generators: {error!r}"
-        ) from None
+
+
+def made_for(text: str) -> Any:
+    """A new generator that a saved state suits."""
+    with _distrusting():
+        state = packing.unpack([text])
+        if not isinstance(state, dict):
+            return random.Random() if isinstance(state, tuple) else sys.modules["torch"].Generator()
+        bits = _BIT_GENERATORS[state["bit_generator"]]()
+        return (np.random.RandomState if "gauss" in state else np.random.Generator)(bits)
 
 
 def reseed(generator: Any, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state
     elif isinstance(generator, np.random.RandomState):
-        bits = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        bits = _BIT_GENERATORS[generator.get_state(legacy=False)["bit_generator"]]
         generator.set_state(np.random.RandomState(bits(seed)).get_state(legacy=False))
     elif isinstance(generator, random.Random):
         generator.seed(seed)
@@ -112,6 +121,17 @@ def kept(named: Named | None = None) -> Iterator[None]:
     finally:
         for generator, state in states:
             _set(generator, state)
+
+
+@contextlib.contextmanager
+def _distrusting() -> Iterator[None]:
+    """Only a generator can tell whether a state suits it, so a loaded one is checked in use."""
+    try:
+        yield
+    except (*MALFORMED, RuntimeError) as error:
+        raise DataLossError(
+            f"Loader: the state is damaged, or of other random generators: {error!r}"
+        ) from None
 
 
 def _state_of(generator: Any) -> Any:

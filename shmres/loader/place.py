@@ -16,6 +16,18 @@ class Snapshot(NamedTuple):
     digest: int = 0
 
 
+class Lead(NamedTuple):
+    """The generators before one of a stream's batches, if the trainer had drawn from them.
+
+    A rerun lacks those draws, so only its first batch and the last few can be checked. They come
+    out the same if the numbers went into the samples, and not if they went into their order.
+    """
+
+    generators: Saved
+    made: int
+    digest: int
+
+
 class Opening(NamedTuple):
     """How things stood as a stream was asked for its iterator, from where it can be rerun."""
 
@@ -48,6 +60,7 @@ class Note(TypedDict, total=False):
     has_ended: bool
 
 
+_MOST_LEADS = 16
 _COPIED = {"made", "first", "digest", "traits", "draws", "has_ended"}
 
 
@@ -75,6 +88,7 @@ class Place(NamedTuple):
     """Its attributes' after the first batch, or at the end."""
     draws: bool = False
     """Whether any batch has moved a generator."""
+    leads: tuple[Lead, ...] = ()
     has_ended: bool = False
     in_the_pool: tuple[int, ...] = ()
     """The numbers of samples that were made and not delivered."""
@@ -95,6 +109,9 @@ class Place(NamedTuple):
                 opening = opening._replace(lead=opening.lead.updated(lead))
             elif snapshots and snapshots[-1].made == self.made:
                 snapshots = (*snapshots[:-1], snapshots[-1]._replace(generators=generators))
+            elif self.draws or "draws" in note:
+                latest_lead = Lead(generators, self.made, self.digest or 0)
+                changes["leads"] = (*self.leads[1 - _MOST_LEADS :], latest_lead)
         generators = generators.updated(note.get("generators"))
         if states := note.get("states"):
             latest = Snapshot(states, generators, note.get("made", 0), note.get("digest", 0))
@@ -117,7 +134,8 @@ class Place(NamedTuple):
         """For a worker that lives on."""
         if self.opening is None:
             return self
-        earlier, end = self.earlier, self._replace(generators=Saved(), earlier=(), in_the_pool=())
+        earlier = self.earlier
+        end = self._replace(generators=Saved(), leads=(), earlier=(), in_the_pool=())
         if self.snapshots and self.opening.epoch is None:
             earlier = (end,) if self.way_in() else (*earlier, end)
         elif self.made + self.has_ended and self.traits != self.opening.traits:

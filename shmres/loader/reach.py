@@ -31,9 +31,17 @@ class Held(NamedTuple):
             return None
 
 
-def generators_in(roots: dict[str, Any], *, in_modules: bool) -> dict[str, Held]:
-    """By the shortest path to each. `in_modules` adds those of the modules that define them."""
-    found: dict[str, Held] = {}
+class Reach(NamedTuple):
+    """Each by the shortest path to it."""
+
+    generators: dict[str, Held]
+    objects: dict[str, dict[str, Any]]
+    """The very `__dict__` of each that was passed on the way."""
+
+
+def walk(roots: dict[str, Any], *, in_modules: bool) -> Reach:
+    """`in_modules` adds the generators of the modules that define them."""
+    found = Reach({}, {})
     seen = {id(one) for one in generators.the_globals().values()}
     kinds, budget = generators.kinds(), _MOST_OBJECTS
     pending = collections.deque([("", roots, 0)])
@@ -45,11 +53,13 @@ def generators_in(roots: dict[str, Any], *, in_modules: bool) -> dict[str, Held]
             if issubclass(type(value), kinds):
                 seen.add(id(value))
                 if generators.is_generator(value):
-                    found[f"{path}.{key}"] = Held(holder, key)
+                    found.generators[f"{path}.{key}"] = Held(holder, key)
             elif depth < _DEPTH and budget:
                 seen.add(id(value))
                 budget, below = budget - 1, f"{path}.{key}"
                 pending += [(below, inner, depth + 1) for inner in _parts_of(value)]
+                if (own := _dict_of(value)) is not None:
+                    found.objects[below] = own
                 for shared in _shared_by(value, in_modules):
                     if id(shared) not in seen:  # Only generators are looked for in these.
                         seen.add(id(shared))
@@ -60,14 +70,18 @@ def generators_in(roots: dict[str, Any], *, in_modules: bool) -> dict[str, Held]
 
 def attributes_of(value: Any) -> dict[str, Any]:
     """Without running any of its code. If it has no slots, this is its own `__dict__`."""
-    attributes: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError, TypeError):
-        attributes = object.__getattribute__(value, "__dict__")
-    slots = {}
+    attributes, slots = _dict_of(value) or {}, {}
     for name, slot in _slots_of(type(value)):  # type: ignore[arg-type]
         with contextlib.suppress(AttributeError):
             slots[name] = slot.__get__(value)
     return attributes | slots if slots else attributes
+
+
+def _dict_of(value: Any) -> dict[str, Any] | None:
+    with contextlib.suppress(AttributeError, TypeError):
+        if type(own := object.__getattribute__(value, "__dict__")) is dict:
+            return own
+    return None
 
 
 @functools.lru_cache(256)

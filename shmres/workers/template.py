@@ -23,9 +23,11 @@ from shmres.workers.processes import Multiprocess, Process
 
 Run = Callable[[Assignment], None]
 
-_NUMBER = struct.Struct("q")
+_REPORT = struct.Struct("qq")
+_PID, _ERRNO, _EXIT_CODE, _NOTHING = range(4)
 _LOOK_EVERY = 0.2  # seconds
 _TIME_TO_REPORT = 0.5
+_ATTEMPTS = 10
 
 
 class Template:
@@ -45,7 +47,7 @@ class Template:
 
     def start(self, assignment: Assignment) -> Process:
         request = pickle.dumps(assignment._replace(arenas=()))
-        while True:  # No pid comes if the one that took the request was killed.
+        for _ in range(_ATTEMPTS):  # No pid comes if the server or its child is killed first.
             reports, theirs = multiprocessing.connection.Pipe(duplex=False)
             with theirs:
                 fds = [theirs.fileno(), *(arena.fd for arena in assignment.arenas)]
@@ -55,12 +57,13 @@ class Template:
                     raise WorkerLost(
                         "the processes that were kept to start another from have been killed too"
                     ) from None
-            if (pid := _read(reports)) is None:
-                reports.close()
-            elif pid < 0:
-                raise OSError(-pid, os.strerror(-pid))
-            else:
-                return _Grandchild(pid, reports)
+            kind, number = _read(reports)
+            if kind == _PID:
+                return _Grandchild(number, reports)
+            reports.close()
+            if kind == _ERRNO:
+                raise OSError(number, os.strerror(number))
+        raise WorkerLost(f"{_ATTEMPTS} others died before they could start")
 
     def stop(self) -> None:
         """It leaves once its workers have."""
@@ -83,17 +86,20 @@ class _Grandchild(Process):
 
     def reap(self) -> int | None:
         with self._reports:
-            return _read(self._reports) if self._reports.poll(_TIME_TO_REPORT) else None
+            if not self._reports.poll(_TIME_TO_REPORT):
+                return None
+            kind, number = _read(self._reports)
+            return number if kind == _EXIT_CODE else None
 
 
-def _read(reports: Any) -> int | None:
-    data = os.read(reports.fileno(), _NUMBER.size)
-    return _NUMBER.unpack(data)[0] if data else None
+def _read(reports: Any) -> tuple[int, ...]:
+    data = os.read(reports.fileno(), _REPORT.size)
+    return _REPORT.unpack(data) if data else (_NOTHING, 0)
 
 
-def _report(pipe: int, number: int) -> None:
+def _report(pipe: int, kind: int, number: int) -> None:
     with contextlib.suppress(BrokenPipeError):
-        os.write(pipe, _NUMBER.pack(number))
+        os.write(pipe, _REPORT.pack(kind, number))
     os.close(pipe)
 
 
@@ -156,14 +162,14 @@ class _Server:
                 os.set_inheritable(fd, False)
             self._workers[Multiprocess(worker)] = pipe
         except OSError as error:
-            _report(pipe, -(error.errno or 1))
+            _report(pipe, _ERRNO, error.errno or 0)
         for fd in arenas:
             os.close(fd)
 
     def _become(self, assignment: Assignment, pipe: int) -> None:
         self._requests.close()
         self._forget_workers()
-        _report(pipe, os.getpid())
+        _report(pipe, _PID, os.getpid())
         if self._collects_garbage:
             gc.enable()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
@@ -172,10 +178,7 @@ class _Server:
     def _report_deaths(self) -> None:
         for worker in [worker for worker in self._workers if not worker.is_alive()]:
             pipe, code = self._workers.pop(worker), worker.reap()
-            if code is None:
-                os.close(pipe)
-            else:
-                _report(pipe, code)
+            _report(pipe, _NOTHING if code is None else _EXIT_CODE, code or 0)
 
     def _wait_for_the_others(self) -> None:
         """So that none is left for a container's first process to reap."""

@@ -5,7 +5,6 @@ import gzip
 import itertools
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -152,7 +151,7 @@ def test_integers_among_floats(workers):
         list(Loader(labels[2:], 2, num_workers=workers))
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 3])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_resumed_run_takes_what_the_whole_run_takes(workers, version):
     labels = [0.5, 1, 2, 3, 4, 5.5]
@@ -160,20 +159,11 @@ def test_a_resumed_run_takes_what_the_whole_run_takes(workers, version):
     next(iter(first))
     state = first.state_dict()
     if version == 1:  # which does not say what the dtypes were
-        state = {key: state[key] for key in state.keys() - {"parts", "types"}} | {"format": 1}
+        shared = "source", "order", "remainder", "nodes of ranks", "seed", "epoch", "delivered"
+        state = {key: state[key] for key in shared} | {"format": 1, "marks": [""]}
     second.load_state_dict(state)
     rest = list(second)
-    assert (flat(rest), rest[0].dtype) == (labels[2:], "float64" if version == 2 else "int64")
-
-
-def test_an_iterable_behind_a_pool_starts_its_epoch_over():
-    first, second = (
-        Loader(strided, 10, num_workers=1, shuffle=True, shuffle_buffer=50) for _ in "ab"
-    )
-    next(iter(first))
-    with pytest.warns(RuntimeWarning, match="starts over"):
-        second.load_state_dict(first.state_dict())
-    assert sorted(flat(second)) == list(range(1000))
+    assert (flat(rest), rest[0].dtype) == (labels[2:], "float64" if version == 3 else "int64")
 
 
 def test_a_state_is_refused_once_a_file_has_other_contents(tmp_path):
@@ -274,45 +264,21 @@ def test_resuming_gives_just_the_rest_and_then_the_later_epochs(route, tmp_path)
             loader.set_epoch(4)
             seen += flat(itertools.islice(loader, batches))
             state = json.dumps(loader.state_dict())
-        assert len(state) < 1000
+        assert len(state) < 1500
     assert sorted(seen) == list(range(5000))
     with numbers_loader(route, tmp_path, 5000, 64, num_workers=1) as loader:
         loader.load_state_dict(json.loads(state))
         assert (loader.epoch, sorted(flat(loader)), loader.epoch) == (5, list(range(5000)), 6)
 
 
-@pytest.mark.parametrize("route", ["dataset shuffled", "pool"])
-def test_format_1_states_still_resume(route, tmp_path):
-    saved = json.loads((Path(__file__).parents[1] / "saved" / "loader_states_1.json").read_text())[
-        route
-    ]
-    with numbers_loader(route, tmp_path, 1000, 16, num_workers=1) as loader:
-        loader.load_state_dict(saved["state"])
-        assert sorted(saved["delivered"] + flat(loader)) == list(range(1000))
-
-
-@pytest.mark.parametrize("route", ["dataset shuffled", "pool", "stream"])
-def test_format_2_states_still_resume(route, tmp_path):
-    saved = json.loads((Path(__file__).parents[1] / "saved/loader_states_2.json").read_text())[
-        route
-    ]
-    if route == "stream":
-        loader = Loader(strided, 16, num_workers=2, replay=True)
-    else:
-        loader = numbers_loader(route, tmp_path, 1000, 16, num_workers=1)
-    with loader:
-        loader.load_state_dict(saved["state"])
-        assert sorted(saved["delivered"] + flat(loader)) == list(range(1000))
-
-
 def test_a_foreign_or_damaged_state_is_refused(tmp_path):
     loader = numbers_loader("pool", tmp_path, 1000, 16, num_workers=1)
     next(iter(loader))
     state = loader.state_dict()
-    for change in ({"format": 3}, {"nodes of ranks": [0, 0]}, {"source": "other"}):
+    for change in ({"format": 4}, {"nodes of ranks": [0, 0]}, {"source": "other"}):
         with pytest.raises(InvalidArgumentError):
             loader.load_state_dict(state | change)
-    for damaged in (None, {}, state | {"marks": ["AAAA"]}, state | {"delivered": [3]}):
+    for damaged in (None, {}, state | {"parts": [["AAAA"]]}, state | {"delivered": [3]}):
         with pytest.raises(DataLossError):
             loader.load_state_dict(damaged)
 

@@ -7,7 +7,6 @@ import os
 import random
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 from loader_sources import (
@@ -19,20 +18,13 @@ from loader_sources import (
     slowly,
     strided,
 )
-from support import DEADLINE, FORK, TESTS, Child, hang, script, segment_paths, until
+from support import DEADLINE, FORK, TESTS, Child, hang, is_running, script, segment_paths, until
 
 import shmres
 from shmres import DeadlineExceededError, Loader, WorkerError
 from shmres.loader.ranks import Ranks
 
 ROUTES = ["dataset shuffled", "reader", "pool"]
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def until_known_dead(pid):
@@ -79,10 +71,11 @@ def test_an_exception_arrives_with_its_traceback(route, tmp_path):
     assert len(shmres.list_resources("")) == (route != "dataset shuffled")  # the reader
 
 
+@pytest.mark.filterwarnings("ignore:.*another takes over")
 @pytest.mark.parametrize("buffer", [None, 100])
-def test_a_dead_worker_of_an_iterable_is_an_error(buffer):
-    options = {"shuffle": bool(buffer), "shuffle_buffer": buffer, "timeout": 2}
-    with pytest.raises(WorkerError, match="iterable"):
+def test_a_sample_of_a_stream_that_keeps_killing_workers_is_named(buffer):
+    options = {"shuffle": bool(buffer), "shuffle_buffer": buffer, "timeout": 20}
+    with pytest.raises(WorkerError, match=r"worker 1 .* on sample 38 of its stream, as did the 2"):
         list(Loader(strided, 8, num_workers=2, transform=die_at_77, **options))
 
 

@@ -124,7 +124,7 @@ def test_it_and_a_pool_resume_from_each_others_states(tmp_path):
             seen += numbers(itertools.islice(loader, steps))
         state = json.loads(json.dumps(loader.state_dict()))
     assert sorted(seen) == list(range(3001))
-    assert (state["epoch"], state["marks"]) == (1, [""])
+    assert (state["epoch"], state["delivered"]) == (1, [0])
 
 
 def join_ranks(loader, number, nodes, ends, **changes):

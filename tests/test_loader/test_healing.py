@@ -1,11 +1,15 @@
 """Which deaths of workers are healed, and which are given up on."""
 
+import itertools
+import json
 import os
+import random
 import signal
 from functools import partial
 
 import pytest
-from loader_sources import Counting, flat
+from loader_sources import Counting, die_at_77, flat, strided
+from support import START_METHODS
 
 import shmres
 from shmres import Loader, WorkerError
@@ -47,3 +51,92 @@ def test_deaths_while_starting_do_not_add_up_across_a_worker_that_lived():
 def test_three_deaths_in_a_row_while_starting_are_an_error():
     with fragile_loader(4) as loader, pytest.raises(WorkerError, match="while starting, as did"):
         list(loader)
+
+
+def kill_a_worker(loader):
+    os.kill(loader.stats()["worker_pids"][0], signal.SIGKILL)
+
+
+def take(batches, count):
+    return flat(itertools.islice(batches, count))
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_a_replacement_has_the_dataset_that_the_others_have(method):
+    dataset = [0] * 48
+    with Loader(dataset, 2, num_workers=2, multiprocessing_context=method) as loader:
+        seen = take(batches := iter(loader), 1)
+        dataset[:] = [1] * 48
+        kill_a_worker(loader)
+        assert (seen + flat(batches), loader.stats()["workers_replaced"]) == ([0] * 48, 1)
+
+
+class Leaky(Counting):
+    END = 500
+    made = 0
+
+    def __next__(self):
+        self.made += 1
+        if self.made > 25:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__next__()
+
+
+def test_a_stream_that_gets_on_is_healed_however_often_it_dies():
+    with Loader(Leaky, 10, num_workers=1) as loader:
+        assert flat(loader) == list(range(500))
+        assert loader.stats()["workers_replaced"] > 20
+
+
+def by_pid(worker, workers):
+    return random.Random(os.getpid()).sample(range(2000), 2000)
+
+
+@pytest.mark.parametrize("options", [{}, {"replay": True}, {"shuffle": True, "shuffle_buffer": 50}])
+def test_a_stream_that_does_not_repeat_is_never_skipped_through(options):
+    loader, twin = (Loader(by_pid, 4, num_workers=1, **options) for _ in range(2))
+    take(batches := iter(loader), 25)
+    twin.load_state_dict(loader.state_dict())
+    kill_a_worker(loader)
+    for rest in (batches, twin):
+        with pytest.raises(WorkerError, match="other samples when it was run again"):
+            list(rest)
+
+
+def test_a_stream_that_uses_its_samples_up_is_not_taken_for_one_that_repeats():
+    def stream(worker, workers):
+        while (number := counter.add()) < 100:
+            yield die_at_77(77 if number == 3 else number)
+
+    counter = shmres.Counter()
+    with pytest.raises(WorkerError, match="other samples when it was run again"):
+        list(Loader(stream, 8, num_workers=1, multiprocessing_context="fork"))
+
+
+def test_replay_false_forbids_a_rerun():
+    take(batches := iter(loader := Loader(strided, 4, num_workers=1, replay=False)), 3)
+    kill_a_worker(loader)
+    with pytest.raises(WorkerError, match="replay=False"):
+        list(batches)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_behind_a_pool_heals_and_resumes_with_each_sample_once(workers):
+    seen, state = [], None
+    for steps in (12, 0, 30, 50, None):
+        with Loader(strided, 10, num_workers=workers, shuffle=True, shuffle_buffer=100) as loader:
+            if state:
+                loader.load_state_dict(json.loads(state))
+            batches = iter(loader)
+            if workers:
+                kill_a_worker(loader)
+            seen += take(batches, steps)
+            state = json.dumps(loader.state_dict())
+    assert sorted(seen) == list(range(1000))
+
+
+def test_a_dataset_of_another_length_gets_new_workers():
+    with Loader(dataset := [0, 1, 2, 3], 2, num_workers=1) as loader:
+        list(loader)
+        dataset[:] = [100, 101]
+        assert flat(loader) == [100, 101]

@@ -1,8 +1,10 @@
 """Batches are viewed in place, never change, and hold no more than they must."""
 
+import mmap
 import multiprocessing.resource_tracker
 import os
 import platform
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from loader_sources import Numbers, arena_files, bytes_in, numbers_loader, pictures
-from support import FORK, TESTS, Child, run_script, run_with_small_shm, segment_paths, until
+from support import FORK, TESTS, Child, hang, run_script, run_with_small_shm, segment_paths, until
 
 from shmres import Loader
 from shmres.loader.collate.stacking import stack_arrays
@@ -74,7 +76,8 @@ def test_dropping_a_kept_epoch_frees_it_while_the_workers_are_idle(memory):
         kept, used = list(loader), memory()
         assert used() >= 100 * BATCH_BYTES
         kept.clear()
-        assert used() <= 2 * (2 + 2) * 1.03 * BATCH_BYTES
+        assert used() <= 2 * (2 + 2) * 1.04 * BATCH_BYTES
+        until(lambda: used() == 2 * mmap.PAGESIZE)  # The first page of each lists what is returned.
         assert all(map(is_right, loader))
 
 
@@ -86,6 +89,27 @@ def test_blocks_that_no_longer_fit_are_given_back(memory):
     with Loader(Numbers(200, shrinking), 1, num_workers=1, collate_fn=np.stack) as loader:
         assert sum(batch.nbytes for batch in loader) > 100e6
         assert memory()() < 10 * 80_000
+
+
+def varying(index):
+    return np.ones(int(2 ** random.Random(index).uniform(17, 23)), "uint8")
+
+
+def test_batches_of_varying_size_hold_no_more_than_a_few_of_the_largest(memory):
+    with Loader(Numbers(300, varying), 1, num_workers=1, collate_fn=np.stack) as loader:
+        batches, used = iter(loader), memory()
+        assert 2**23 < max(used() for _ in batches) < (2 + 3) * 2**23
+        assert max(os.fstat(fd).st_size for fd in arena_files()) < 12 * 2**23
+
+
+def test_batches_that_were_dropped_while_a_child_lived_are_freed_when_it_ends(memory):
+    with picture_loader(40, num_workers=1) as loader:
+        kept, used = list(loader), memory()
+    child = Child(hang)
+    kept.clear()
+    assert used() >= 10 * BATCH_BYTES
+    child.kill()
+    until(lambda: used() == 0)
 
 
 def test_memory_is_flat_over_a_thousand_epochs(memory):

@@ -161,9 +161,9 @@ def die_once(has_died, sample):
 
 
 @pytest.mark.filterwarnings("ignore:.*another takes over")
-def test_a_stream_that_repeats_heals_if_it_is_said_to():
+def test_a_stream_without_state_is_rerun():
     transform = partial(die_once, has_died := Event())
-    healed = flat(Loader(strided, 8, num_workers=2, transform=transform, replay=True))
+    healed = flat(Loader(strided, 8, num_workers=2, transform=transform))
     assert (has_died.is_set(), healed) == (True, flat(Loader(strided, 8, num_workers=2)))
 
 

@@ -133,6 +133,17 @@ class LazyBatches(EagerSampler):
             yield random.sample(range(self.length), random.randint(1, 3))
 
 
+class OwnIterator(EagerSampler):
+    """Each `iter()` starts it over, as with the one that Lightning predicts through."""
+
+    def __iter__(self):
+        self.batches = iter([[index] for index in range(self.length)])
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
 def draw_order(dice, dataset, generator):
     length, size = len(dataset), dice.choice([1, 2, 5])
     batched = {"batch_size": size, "drop_last": dice.random() < 0.3}
@@ -154,6 +165,7 @@ def draw_order(dice, dataset, generator):
             batched | {"sampler": distributed},
             {"batch_sampler": data.BatchSampler(EagerSampler(length), size, False)},
             {"batch_sampler": LazyBatches(length)},
+            {"batch_sampler": OwnIterator(length)},
         ]
     )
 

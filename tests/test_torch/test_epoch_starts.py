@@ -8,7 +8,6 @@ import signal
 import pytest
 from loader_sources import flat
 
-import shmres
 from test_torch.comparing import data, torch
 from test_torch.test_resuming import (
     Counted,
@@ -49,33 +48,26 @@ def test_a_stream_resumes_after_an_epoch_that_was_broken_off(kind, workers, step
 def run_with_a_kill_between_epochs(dataset, kill=True):
     loader = DataLoader(dataset, 2, num_workers=1, persistent_workers=True)
     take(loader, 3)
-    loader._shmres_engine._pool.settle(None)  # or the batches made ahead would vary
     if kill:
         os.kill(loader.stats()["worker_pids"][0], signal.SIGKILL)
     return flat(loader)
 
 
-@pytest.mark.parametrize("kind", [ResetsAtItsEnd, ResetsAtItsStart])
+@pytest.mark.parametrize("kind", [ResetsAtItsEnd, ResetsAtItsStart, Plain])
 def test_a_stream_heals_after_an_epoch_that_was_broken_off(kind):
     healed = run_with_a_kill_between_epochs(kind(30))
     assert healed == run_with_a_kill_between_epochs(kind(30), kill=False)
 
 
-def test_a_stream_without_state_does_not_heal_between_epochs():
-    with pytest.raises(shmres.WorkerError, match="cannot go on"):
-        run_with_a_kill_between_epochs(Plain(30))
-
-
 @pytest.mark.filterwarnings("ignore:.*state_dict.*failed")
-def test_a_stream_whose_state_fails_does_not_heal():
+def test_a_stream_whose_state_fails_is_rerun():
     class Broken(ResetsAtItsStart):
         def state_dict(self, needs_an_argument):
             pass
 
     take(batches := iter(loader := DataLoader(Broken(30), num_workers=1)), 3)
     os.kill(loader.stats()["worker_pids"][0], signal.SIGKILL)
-    with pytest.raises(shmres.WorkerError, match="cannot go on"):
-        flat(batches)
+    assert flat(batches) == list(range(3, 30))
 
 
 class Rotating(Counted):
@@ -158,7 +150,7 @@ def test_a_later_epoch_follows_the_loaded_one():
     assert flat(twin) == flat(batches) + flat(loader)
 
 
-def test_a_sampler_that_does_not_repeat_itself_is_warned_of():
+def test_a_sampler_that_does_not_repeat_itself_has_what_was_delivered_left_out():
     class InPlace(list):
         def __iter__(self):
             random.shuffle(self)
@@ -168,9 +160,9 @@ def test_a_sampler_that_does_not_repeat_itself_is_warned_of():
         return DataLoader(range(50), 4, sampler=InPlace(range(50)))
 
     flat(loader := make())
-    take(loader, 3)
-    with pytest.warns(RuntimeWarning, match="InPlace, does not repeat"):
-        flat(resumed(make, loader))
+    seen = take(loader, 3)
+    seen += take(loader := resumed(make, loader), 4)
+    assert sorted(seen + flat(resumed(make, loader))) == list(range(50))
 
 
 def test_a_dataset_with_state_resumes_with_other_workers():

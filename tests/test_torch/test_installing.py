@@ -1,18 +1,20 @@
 """`install()`, `uninstall()` and `shmres run`."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 from loader_sources import Numbers, flat
-from support import run_with_small_shm
+from support import Child, run_with_small_shm
 
 import shmres
 from test_torch.comparing import data, installed
 
-from shmres.torch import install, uninstall  # isort: skip
+from shmres.torch import DataLoader, install, uninstall  # isort: skip
 
 
 def is_ours(loader):
@@ -45,6 +47,28 @@ def test_a_stock_loader_loses_a_worker_and_no_sample():
         os.kill(int(next(batches)[1]), signal.SIGKILL)
         assert flat(numbers for numbers, _ in batches) == list(range(1, 200))
     assert shmres.list_resources() == []
+
+
+def test_a_context_of_threads_is_left_to_torch():
+    class Thread(threading.Thread):
+        pid = property(lambda self: os.getpid())
+
+    def run():  # torch's workers would change this process's handlers of signals.
+        with installed():
+            return flat(data.DataLoader(range(4), num_workers=1, multiprocessing_context=context))
+
+    context = multiprocessing.context.SpawnContext()
+    context.Process = Thread
+    assert Child(run).result() == [0, 1, 2, 3]
+    with pytest.raises(shmres.InvalidArgumentError, match="starts threads"):
+        DataLoader(range(4), num_workers=1, multiprocessing_context=context)
+
+
+def test_shutting_the_workers_down_ends_them():
+    with installed():
+        list(loader := data.DataLoader(range(8), 4, num_workers=2, persistent_workers=True))
+        loader._iterator._shutdown_workers()
+    assert not multiprocessing.active_children()
 
 
 @pytest.mark.parametrize("change", ["an argument", "a name"])

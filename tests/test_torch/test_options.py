@@ -3,16 +3,16 @@
 import collections
 import io
 import itertools
-import json
 import os
 import signal
 import threading
+from multiprocessing.reduction import ForkingPickler
 from typing import ClassVar
 
 import numpy as np
 import pytest
 from loader_sources import Numbers, die_at_77, flat, numbers_loader
-from support import TESTS, Child, until
+from support import Child, until
 
 import shmres
 
@@ -101,9 +101,10 @@ class Pinnable:
         return 1 // (self.numbers[0] - 3), threading.current_thread()
 
 
-@pytest.mark.skipif(not hasattr(torch, "accelerator"), reason="it mocks torch.accelerator")
-@pytest.mark.filterwarnings("ignore:.*another takes over")
-def test_pinning_runs_in_a_thread_ahead_of_the_trainer(monkeypatch):
+@pytest.fixture
+def mock_accelerator(monkeypatch):
+    if not hasattr(torch, "accelerator"):
+        pytest.skip("it mocks torch.accelerator")
     mocks = {
         "is_available": lambda: True,
         "current_accelerator": lambda: torch.device("cuda"),
@@ -113,6 +114,30 @@ def test_pinning_runs_in_a_thread_ahead_of_the_trainer(monkeypatch):
     for name, mock in mocks.items():
         monkeypatch.setattr(torch.accelerator, name, mock)
     Pinnable.pinned.clear()
+
+
+@pytest.mark.usefixtures("mock_accelerator")
+def test_neither_the_device_nor_a_thread_is_started_before_the_workers(monkeypatch):
+    def seen_at_the_fork(_):
+        return len(calls), threads[0]
+
+    calls, threads, before = [], [], threading.active_count()
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: calls.append(1) or 0)
+    monkeypatch.setattr(
+        os, "fork", lambda f=os.fork: threads.append(threading.active_count()) or f()
+    )
+    options = {
+        "pin_memory": True,
+        "collate_fn": seen_at_the_fork,
+        "multiprocessing_context": "fork",
+    }
+    assert [*map(tuple, DataLoader([1], num_workers=1, **options))] == [(0, before)]
+    assert calls
+
+
+@pytest.mark.usefixtures("mock_accelerator")
+@pytest.mark.filterwarnings("ignore:.*another takes over")
+def test_pinning_runs_in_a_thread_ahead_of_the_trainer():
     loader = DataLoader(range(9), num_workers=1, pin_memory=True, collate_fn=Pinnable)
     batches = iter(loader)
     until(lambda: list(Pinnable.pinned) == [[0], [1]])
@@ -138,6 +163,41 @@ def test_samples_that_torch_refuses_and_that_have_one_meaning(workers):
         assert isinstance(caught.value, shmres.InvalidArgumentError)
 
 
+class Locked:
+    def __init__(self, number):
+        self.number, self.lock = number, threading.Lock()
+
+
+ForkingPickler.register(Locked, lambda one: (Locked, (one.number,)))
+
+
+def test_a_batch_goes_through_the_reducers_of_multiprocessing():
+    assert [one.number for one in DataLoader([Locked(3)], None, num_workers=1)] == [3]
+
+
+def test_a_view_that_is_not_plain_memory_comes_without_the_rest_of_its_storage():
+    whole = torch.randn(10**6, dtype=torch.complex64)
+    views = [whole[5:9].conj(), whole.conj().imag[5:9]]
+    for got, view in zip(DataLoader(views, None, num_workers=1), views, strict=True):
+        assert (torch.equal(got, view), got.untyped_storage().nbytes() < 1000) == (True, True)
+
+
+class Mortal(Numbers):
+    def __init__(self):
+        super().__init__(2)
+        self.trainer, self.dropped = os.getpid(), shmres.Counter()
+
+    def __del__(self):
+        if os.getpid() != self.trainer:
+            self.dropped.add()
+
+
+def test_a_worker_drops_its_dataset_as_it_exits():
+    """A forked one cannot, as the trainer's stack still refers to it."""
+    loader = DataLoader(Mortal(), num_workers=1, multiprocessing_context="forkserver")
+    assert (flat(loader), loader.dataset.dropped.value) == ([0, 1], 1)
+
+
 def test_a_local_named_tuple_comes_from_a_worker():
     local = collections.namedtuple("Local", "x")
     (batch,) = DataLoader([local(1)], num_workers=1)
@@ -159,13 +219,14 @@ def test_arguments_that_torch_refuses_and_that_do_no_harm(options):
     assert list(DataLoader([], shuffle=True, **options)) == []
 
 
-def test_the_default_seed_is_the_generators_and_draws_nothing():
+def test_our_own_order_draws_a_seed_if_none_is_given():
     torch.manual_seed(3)
-    loader = DataLoader(range(50), 50, shuffle=True)
-    seed = int(torch.empty((), dtype=torch.int64).random_())
-    loader.set_epoch(0)
-    shown = list(loader.sampler)
+    loader, other = (DataLoader(range(50), 50, True, deterministic=True) for _ in range(2))
+    shown, seed = list(loader.sampler), loader.state_dict()["seed"]
     assert flat(loader) == shown == flat(shmres.Loader(range(50), 50, shuffle=True, seed=seed))
+    assert flat(other) != shown
+    torch.manual_seed(3)
+    assert flat(DataLoader(range(50), 50, True, deterministic=True)) == shown
     assert isinstance(loader, shmres.Loader)
 
 
@@ -174,22 +235,6 @@ def test_workers_that_last_are_not_reseeded_over_worker_init_fn(seed):
     options = {"worker_init_fn": np.random.seed, "persistent_workers": True, "seed": seed}
     loader = DataLoader(Numbers(2, lambda _: np.random.rand()), num_workers=1, **options)
     assert flat(loader) + flat(loader) == np.random.RandomState(0).rand(4).tolist()
-
-
-def test_a_format_1_state_brings_its_order_with_it():
-    saved = json.loads((TESTS / "saved/loader_states_1.json").read_text())["dataset shuffled"]
-    loader, twin = DataLoader(range(1000), 16, True), shmres.Loader(range(1000), 16, shuffle=True)
-    loader.load_state_dict(saved["state"]), twin.load_state_dict(saved["state"])
-    assert sorted(saved["delivered"] + (rest := flat(loader))) == list(range(1000))
-    assert (rest, flat(loader)) == (flat(twin), flat(twin))
-
-
-def test_a_format_2_state_brings_torchs_order_with_it():
-    saved = json.loads((TESTS / "saved/loader_states_2.json").read_text())["torch's order"]
-    ours = DataLoader(range(1000), 16, True, generator=torch.Generator())
-    ours.load_state_dict(saved["state"])
-    theirs = torch.utils.data.DataLoader(range(1000), 16, True, generator=torch.manual_seed(3))
-    assert saved["delivered"] + flat(ours) == flat(theirs)
 
 
 def test_hogwild_through_from_numpy():

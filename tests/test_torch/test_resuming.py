@@ -18,7 +18,7 @@ from test_torch.comparing import data, random_numbers, seed_all, torch
 from shmres.torch import DataLoader  # isort: skip
 
 torchdata = pytest.importorskip("torchdata.stateful_dataloader")
-pytestmark = pytest.mark.filterwarnings("ignore:.*(made again and skipped|another takes over)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*another takes over")
 
 
 def own_share(length):
@@ -206,7 +206,7 @@ def test_healing_gives_the_same_samples(kind, persistent):
     def run(kills):
         seed_all(0)
         options = {"num_workers": 2, "persistent_workers": persistent, "snapshot_every_n_steps": 4}
-        loader, seen = DataLoader(kind(60), 3, replay=kind in (Plain, Shuffled), **options), []
+        loader, seen = DataLoader(kind(60), 3, **options), []
         for _ in range(3):
             for step, batch in enumerate(loader):
                 seen.append(batch.tolist())
@@ -217,12 +217,39 @@ def test_healing_gives_the_same_samples(kind, persistent):
     assert run({0, 7}) == (run(())[0], 6)
 
 
-def test_a_stream_without_state_is_skipped_through_with_a_warning():
+class HoldsTorchsGenerator(Numbers):
+    def state_dict(self):
+        return {"generator": torch.get_rng_state()}
+
+    def load_state_dict(self, state):
+        torch.set_rng_state(state["generator"])
+
+    def __getitem__(self, index):
+        return torch.rand(()).item()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_dataset_whose_state_holds_torchs_generator_resumes_as_under_torchdata(workers):
+    def rest(cls):
+        seed_all(0)
+        first, second = (cls(HoldsTorchsGenerator(20), 2, num_workers=workers) for _ in range(2))
+        head = flat(itertools.islice(batches := iter(first), 3))
+        second.load_state_dict(first.state_dict())
+        tail = flat(batches)
+        return head, tail, flat(second)
+
+    with warnings.catch_warnings(action="ignore"):
+        ours, theirs = rest(DataLoader), rest(torchdata.StatefulDataLoader)
+    assert ours[:2] == theirs[:2]
+    assert ours[2] == ours[1]
+    assert ours[2] == theirs[2] or not workers  # There, it draws a seed after loading.
+
+
+def test_a_stream_without_state_is_skipped_through():
     first, second = (DataLoader(Plain(9), 2) for _ in range(2))
     assert flat(itertools.islice(first, 2)) == [0, 1, 2, 3]
     second.load_state_dict(first.state_dict())
-    with pytest.warns(RuntimeWarning, match="no state_dict.*2 of its batches"):
-        assert flat(second) == [4, 5, 6, 7, 8]
+    assert flat(second) == [4, 5, 6, 7, 8]
 
 
 def test_a_stream_with_state_is_not_read_again():
@@ -295,7 +322,7 @@ def test_set_epoch_continues_the_saved_epoch_and_starts_a_later_one_whole():
         assert later.stats().items() >= {"epoch": 4, "delivered": 12}.items()
 
 
-def test_a_sampled_state_goes_on_in_a_loader_that_set_epoch_has_seeded():
+def test_set_epoch_keeps_a_state_that_was_loaded_for_that_epoch():
     first, second = (DataLoader(range(20), 2, shuffle=True) for _ in range(2))
     head = flat(itertools.islice(first, 3))
     second.load_state_dict(first.state_dict())

@@ -6,6 +6,7 @@ from typing import Any
 
 from shmres.loader import generators
 from shmres.loader.fetchers.fetcher import Fetcher, Start
+from shmres.loader.fetchers.tracker import Attributes
 from shmres.loader.fingerprint import number_of
 from shmres.loader.generators import Saved, Seeds
 from shmres.loader.own_states import is_stateful, load_part
@@ -13,7 +14,7 @@ from shmres.loader.place import Note, Place
 
 
 class KeyedFetcher(Fetcher):
-    _unrehearsed: tuple[Place, Saved] | None = None
+    _unrehearsed: tuple[Place, Saved, Attributes] | None = None
 
     def begin(self, start: Start, *, is_there: bool) -> None:
         self._entropy, place = (start.seed, start.epoch), start.place
@@ -22,9 +23,9 @@ class KeyedFetcher(Fetcher):
         if self._unrehearsed:  # It has had no batch since it was put at its place.
             self._unrehearsed, is_there = None, False
         if not is_there and (place.generators or place.snapshots):
-            seeded = generators.save(self.tracker.all())
+            seeded, attributes = generators.save(self.tracker.all()), self.tracker.attributes()
             self._go_to(place, seeded)
-            self._unrehearsed = (place, seeded) if place.generators else None
+            self._unrehearsed = (place, seeded, attributes) if place.generators else None
         elif not is_there:
             self._tell(place.told)
         self._tell_what_is_new(place, is_there=is_there)
@@ -64,13 +65,17 @@ class KeyedFetcher(Fetcher):
             tracker.restore(snapshot.generators, but_for=owned)
             for keys, numbers in place.keys:
                 self._make_unseen(keys, numbers)
+            tracker.walk()
         tracker.restore(seeded.updated(place.generators), but_for=owned)
 
-    def _rehearse(self, keys: Any, numbers: Any, place: Place, seeded: Saved) -> None:
+    def _rehearse(
+        self, keys: Any, numbers: Any, place: Place, seeded: Saved, attributes: Attributes
+    ) -> None:
         """Code that makes or seeds a generator at its first use would undo the restoring."""
         self._unrehearsed = None
         self._make_unseen(keys, numbers)
-        self.tracker.walk()
+        self.tracker.unmake(attributes, but_for=seeded | place.generators)
+        self.tracker.supply(place.generators)
         self._go_to(place, seeded)
         self._tell(place.to_tell)
 

@@ -34,10 +34,7 @@ class Fetcher:
         self.plan, self.source, self.stopwatch = plan, plan.source, stopwatch
         self.worker = plan.worker_number(slot)
         self.collator = Collator(plan.padded, plan.pad_value, plan.framework)
-        roots = {"source": plan.source.given, "collate": plan.collate}
-        roots |= {"transform": plan.transform, "records_transform": plan.records_transform}
-        of_the_sampler = plan.sampling.generators.values() if plan.sampling else ()
-        self.tracker = Tracker(roots, has_globals=self._tracks_globals(), left_out=of_the_sampler)
+        self.tracker = Tracker(plan, has_globals=self._tracks_globals())
         self._note: Note = {}
         self._snapshot_every = -(-plan.snapshot_every // plan.slots)
         self._unsaved: int | None = None

@@ -175,7 +175,7 @@ class StreamFetcher(Fetcher):
                 self.first, self.digest = place.first, place.digest or 0
             else:
                 owned = self._find_the_way_to(place)
-            tracker.walk()
+            tracker.supply(place.generators)
             tracker.restore(place.generators, but_for=owned)
         finally:
             if not self.plan.workers:  # They were only borrowed from the trainer.
@@ -194,11 +194,15 @@ class StreamFetcher(Fetcher):
         if place.draws and latest and latest[0].made == place.made:
             ways = [*filter(None, [place.way_in()]), None, *latest]
         pristine = states_of(self.source.given, may_fail=True) if ways[0] else None
+        attributes = self.tracker.attributes()
         for snapshot in ways:
+            self.tracker.unmake(attributes)
             if snapshot is None:
                 if pristine and not hugging_face.is_stream(self.source.given):
                     load_part(pristine.opened(), "whole", self.source.given)
                 self._pass_through(place.earlier, place.opening.traits)
+                self.tracker.unmake(attributes, but_for=place.opening.generators)
+                self.tracker.supply(place.opening.generators)
             owned = self._reopen(place, snapshot)
             if self._redo(place) and (snapshot is None or self._is_in_step(place, snapshot)):
                 self.first = place.first if snapshot else self.first
@@ -237,6 +241,10 @@ class StreamFetcher(Fetcher):
     def _redo(self, place: Place) -> bool:
         """Up to the place. Says whether the batches were those that were delivered."""
         while self.made < place.made and not self._has_ended:
+            for lead in place.leads:
+                if lead.made == self.made:
+                    self.tracker.restore(lead.generators)
+                    self.digest = lead.digest
             batch = self._redo_one()
             if self.made == 1 and place.first not in (None, self.first):
                 return False
@@ -257,13 +265,14 @@ class StreamFetcher(Fetcher):
             return True
         self.tracker.walk()
         now = generators.save(self.tracker.all())
-        return all(place.generators.get(name, text) == text for name, text in now.items())
+        return all(now.get(name) == text for name, text in place.generators.items())
 
     def _unrepeatable(self) -> Unrepeatable:
         return Unrepeatable(
             f"Loader: the iterable of worker {self.worker[0]} cannot go on from where it was, as "
             f"it gave other samples when it was run again; give it state_dict() and "
             f"load_state_dict(), or have it draw only from seeded generators"
+            + ("" if self.plan.workers else " that the trainer does not draw from")
         )
 
 

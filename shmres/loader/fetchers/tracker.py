@@ -1,35 +1,44 @@
 """The generators that a worker draws from, and which of them have moved."""
 
 import gc
+import itertools
+import operator
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from shmres._core.loader.bodies import body_of
-from shmres.loader import generators
+from shmres.loader import generators, reach
 from shmres.loader.generators import Saved
-from shmres.loader.reach import Held, generators_in
+from shmres.loader.plan import Plan
+from shmres.loader.reach import Held
 
 _WALK_AGAIN = 8  # times as many batches as at the last walk, since some are made at first use
 
+Attributes = dict[str, dict[str, Any]]
+"""Of objects, by their paths."""
+
 
 class Tracker:
-    def __init__(
-        self, roots: dict[str, Any], *, has_globals: bool, left_out: Collection[Any] = ()
-    ) -> None:
+    def __init__(self, plan: Plan, *, has_globals: bool) -> None:
         """Without `has_globals`, it leaves the global ones and those of modules to the trainer."""
-        self._roots, self._has_globals = roots, has_globals
-        self._left_out = {id(one) for one in left_out}
+        self._roots = {"source": plan.source.given, "collate": plan.collate}
+        self._roots |= {"transform": plan.transform, "records_transform": plan.records_transform}
+        self._has_globals = has_globals
+        self._left_out = set(map(id, plan.sampling.generators.values() if plan.sampling else ()))
         self._globals: dict[str, Any] = {}
         self._held: dict[str, Held] = {}
+        self._objects: Attributes = {}
+        self._has_gained: Callable[[], bool] = bool
         self._seen: dict[str, Any] = {}
         self._looks, self._next_walk = 0, 1
 
     def walk(self) -> None:
         self._globals = generators.the_globals() if self._has_globals else {}
-        found = generators_in(self._roots, in_modules=self._has_globals)
+        found, self._objects = reach.walk(self._roots, in_modules=self._has_globals)
+        self._has_gained = _watch_for_gains(list(self._objects.values()))
         self._held = {
             name: one for name, one in found.items() if id(one.now()) not in self._left_out
         }
@@ -61,13 +70,55 @@ class Tracker:
         if self._looks == self._next_walk:
             self._next_walk *= _WALK_AGAIN if self._looks > 1 else 2
             self.walk()
+        elif self._has_gained():
+            self.walk()
         return self.moved()
 
     def restore(self, saved: Mapping[str, str], but_for: Collection[str] = ()) -> None:
         generators.restore(saved, {k: one for k, one in self.all().items() if k not in but_for})
+        for name in saved:  # The next batch may take it back to where it was last seen.
+            self._seen.pop(name, None)
+
+    # Generators that the user's code makes when it first needs them.
+
+    def attributes(self) -> Attributes:
+        return {path: dict(own) for path, own in self._objects.items()}
+
+    def unmake(self, before: Attributes, but_for: Collection[str] = ()) -> None:
+        """Put back as they were the objects that have gained one since."""
+        self.walk()
+        unwanted = [f"{name}." for name in self._held if name not in but_for]
+        for path, own in self._objects.items():
+            was = before.get(path, own)
+            gains = tuple(f"{path}.{key}." for key in own if was.get(key) is None)
+            if any(name.startswith(gains) for name in unwanted):
+                own.clear()
+                own.update(was)
+        self.walk()
+
+    def supply(self, saved: Mapping[str, str]) -> None:
+        """Those that are saved, and that the code has not come to make here."""
+        self.walk()
+        for name in saved.keys() - self.all().keys():
+            path, _, key = name.rpartition(".")
+            if (own := self._objects.get(path)) is not None and own.get(key) is None:
+                own[key] = generators.made_for(saved[name])
+                self._held[name] = Held(own, key)
 
 
 _NOTHING = Saved()
+
+
+def _watch_for_gains(objects: list[dict[str, Any]]) -> Callable[[], bool]:
+    """What tells quickly whether any has a new attribute, or a value for one that was None."""
+    count = sum(map(len, objects))
+    holders = [own for own in objects for value in own.values() if value is None]
+    keys = [key for own in objects for key, value in own.items() if value is None]
+    nones = itertools.repeat(None)
+    return lambda: (
+        sum(map(len, objects)) != count
+        or any(map(operator.is_not, map(dict.get, holders, keys), nones))
+    )
 
 
 def _sign_of(generator: Any) -> Any:

@@ -29,6 +29,8 @@ class SampledOrder(Order):
         self._place = position.sampler or SamplerPlace()
         self._cursor, self._asked = self._place.cursor, self._place.asked
         self._iterator: Any = None
+        self._upcoming: Iterator[Any] = iter(())
+        """Its draws. `iter()` would start some iterators over, such as Lightning's."""
         self._draws: Iterator[Any] | None = None
         """None until the sampler is first asked."""
         self._gives_batches = plan.is_batched and not sampling.group
@@ -72,7 +74,11 @@ class SampledOrder(Order):
             before=before,
         )
         if sampling.sampler is not None and not sampling.group:
-            self._iterator = iter(sampling.sampler)
+            self._iterate()
+
+    def _iterate(self) -> None:
+        self._iterator = iterator = iter(self._sampling.sampler)  # type: ignore[arg-type]
+        self._upcoming = iterator if self._sampling.group else map(next, itertools.repeat(iterator))
 
     def _note_lead(self) -> None:
         lead = generators.save(self._generators).changed_since(self._place.opening)
@@ -82,10 +88,9 @@ class SampledOrder(Order):
         self._note_lead()
         if self._sampling.group:
             self._place = self._place._replace(epoch=sampler_epoch(self._sampling))
-            self._iterator = iter(self._sampling.sampler)  # type: ignore[arg-type]
+            self._iterate()
         self._allow_snapshots()
-        draws: Iterator[Any] = self._iterator
-        return draws
+        return self._upcoming
 
     def _allow_snapshots(self) -> None:
         if is_stateful(self._sampling.sampler) or is_stateful(self._iterator):
@@ -194,7 +199,7 @@ class SampledOrder(Order):
         if place and self._sampling.sampler is not None:
             self._reopen(place)
             # One that is loaded and never asked may still mean to skip at its next `iter()`.
-            for _ in itertools.islice(self._iterator, max(place.asked - place.cursor.anchor, 1)):
+            for _ in itertools.islice(self._upcoming, max(place.asked - place.cursor.anchor, 1)):
                 pass
 
     def _reopen(self, place: SamplerPlace) -> None:
@@ -206,7 +211,7 @@ class SampledOrder(Order):
         states = place.cursor.states.opened() if place.cursor.states else {}
         load_part(states, "whole", sampling.sampler)
         if place.asked or not sampling.group:
-            self._iterator = iter(sampling.sampler)
+            self._iterate()
             if not sampling.group:
                 generators.restore(later, self._generators)
             load_part(states, "iterator", self._iterator)
@@ -260,15 +265,15 @@ class SampledOrder(Order):
 
     def _in_runs(self, count: int) -> Iterator[Any]:
         """The keys of that many draws."""
-        draws = itertools.islice(self._iterator, max(count, 0))
+        draws = itertools.islice(self._upcoming, max(count, 0))
         if self._gives_batches:
             return draws
         return iter(lambda: list(itertools.islice(draws, _SKIPPED_AT_ONCE)), [])
 
     def _drawn_ahead(self, count: int) -> tuple[list[Any], Iterator[Any]]:
         """The saved run had made these draws already, so they must not move the trainer's."""
-        ahead = list(map(_copied, itertools.islice(self._iterator, max(count, 0))))
-        return ahead, self._iterator if len(ahead) >= count else iter(())
+        ahead = list(map(_copied, itertools.islice(self._upcoming, max(count, 0))))
+        return ahead, self._upcoming if len(ahead) >= count else iter(())
 
     def _unrepeatable(self, fault: str) -> Unrepeatable:
         return Unrepeatable(

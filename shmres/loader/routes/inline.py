@@ -1,12 +1,32 @@
 """An epoch with no workers: the trainer makes each batch when it asks for it."""
 
+import contextlib
 import time
 from typing import Any
 
+from shmres.errors import DataLossError
+from shmres.loader import generators
 from shmres.loader.fetchers import END, fetcher_for
+from shmres.loader.fetchers.tracker import Tracker
 from shmres.loader.meter import Meter
 from shmres.loader.orders import Order
+from shmres.loader.plan import Plan
+from shmres.loader.position import Position
 from shmres.loader.routes.route import Route
+
+
+def restore_held_generators(plan: Plan, position: Position) -> None:
+    """As a state is loaded, since the program may seed them anew before it begins an epoch."""
+    for place in () if plan.workers else position.places:
+        tracker = _tracker(plan)
+        for name, text in place.generators.items():
+            with contextlib.suppress(DataLossError):  # It may yet put another kind in its place.
+                tracker.restore({name: text})
+
+
+def _tracker(plan: Plan) -> Tracker:
+    (tracker := Tracker(plan, has_globals=False)).walk()
+    return tracker
 
 
 class InlineRoute(Route):
@@ -20,6 +40,9 @@ class InlineRoute(Route):
 
     def start(self) -> None:
         (place,) = self.position.places
+        if not (self._is_there or self.position.steps):
+            held = generators.save(_tracker(self.plan).held())
+            place = place._replace(generators=place.generators.updated(held))
         self.plan.framework.start_inline(self.position.shared_seed)
         self._fetcher.begin(self._start_for(place), is_there=self._is_there)
         if note := self._fetcher.take_note():

@@ -14,7 +14,7 @@ from shmres.loader.generators import Saved, Seeds
 from shmres.loader.log import Log
 from shmres.loader.orders import keys
 from shmres.loader.own_states import States
-from shmres.loader.place import Opening, Place, Snapshot
+from shmres.loader.place import Lead, Opening, Place, Snapshot
 from shmres.loader.position import Cursor, Keys, Marks, Position, SamplerPlace, Span
 
 
@@ -24,7 +24,8 @@ class Part(NamedTuple):
     """Of the first batch's columns. None if the state does not say."""
 
 
-_RECORDS = {Part, Position, Span, Marks, SamplerPlace, Cursor, Place, Opening, Snapshot, Seeds}
+_RECORDS = {Part, Position, Span, Marks, SamplerPlace, Cursor}
+_RECORDS |= {Place, Opening, Lead, Snapshot, Seeds}
 
 
 def pack(part: Part) -> tuple[Any, ...]:

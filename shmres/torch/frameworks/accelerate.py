@@ -4,6 +4,7 @@ Accelerate prepares a stand-in as it would any loader. Ours takes on the stand-i
 samplers, and feeds Accelerate's own wrapper, which moves the batches and tracks the epoch's end.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -18,6 +19,7 @@ from typing import Any, NoReturn
 from torch.utils import data
 
 from shmres.errors import FailedPreconditionError, InvalidArgumentError
+from shmres.loader import generators
 from shmres.loader.engine import Engine
 from shmres.loader.plan import checked_epoch
 from shmres.torch.frameworks import callers, internals
@@ -177,7 +179,7 @@ class _Feed:
         return getattr(self.stand_in, name)
 
 
-class Prepared(data.DataLoader[Any]):
+class Prepared:
     """Goes ahead of a loader's own class, once Accelerate has prepared it."""
 
     _is_accelerate_prepared = True
@@ -185,6 +187,8 @@ class Prepared(data.DataLoader[Any]):
     _reading: ReadingAhead
     """It has the batches that the wrapper has read ahead, while there are any."""
     _epoch_with_nothing_left: int | None = None
+    _has_drawn_its_seeds = False
+    """In the saved run, on a rank that is only dispatched to and so loads no state."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -200,7 +204,8 @@ class Prepared(data.DataLoader[Any]):
         return _blank, (type(self).__bases__[1],), vars(self)
 
     def __len__(self: Any) -> int:
-        return super().__len__() if self._shmres_extras.is_unsplit else len(self._wrapper)
+        is_unsplit = self._shmres_extras.is_unsplit
+        return int(super().__len__()) if is_unsplit else len(self._wrapper)  # type: ignore[misc]
 
     def __iter__(self: Any) -> Any:
         wrapper = self._wrapper
@@ -244,9 +249,11 @@ class Prepared(data.DataLoader[Any]):
         if isinstance(state, dict) and not state:
             return
         state = this_ranks(state)
-        if not (self._is_dispatched() and self._wrapper.state.process_index):
-            super().load_state_dict(state)  # type: ignore[misc]
         is_last = state.get(_IS_LAST, False)
+        if self._is_dispatched() and self._wrapper.state.process_index:
+            self._has_drawn_its_seeds = any(state["delivered"]) and not is_last
+        else:
+            super().load_state_dict(state)  # type: ignore[misc]
         self._reading.forget()
         is_ours = len(state["nodes of ranks"]) > 1 or state.get("saved by") == rank_in_group()[0]
         self._reading.to_make_again = list(state.get(_READ_AHEAD, ())) if is_ours else []
@@ -263,7 +270,8 @@ class Prepared(data.DataLoader[Any]):
         else:  # As with torch's loader, persistent workers are not told.
             self._shmres_engine.choose_epoch(self._shmres_plan(), wrapper.iteration)
         joins = self._is_dispatched() and not (wrapper.split_batches or wrapper.submesh_tp)
-        batches = super().__iter__()
+        with generators.kept() if self._has_drawn_its_seeds else contextlib.nullcontext():
+            batches, self._has_drawn_its_seeds = super().__iter__(), False  # type: ignore[misc]
         noting: Iterator[Any] = self._noting(batches, wrapper.state.num_processes if joins else 1)
         return noting
 

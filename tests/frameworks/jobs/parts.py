@@ -1,10 +1,12 @@
-"""What the jobs share: data that can kill its worker, and the running of checks."""
+"""What the jobs share: data that is augmented and can kill its worker, a model with dropout,
+and the running of checks."""
 
 import contextlib
 import datetime
 import faulthandler
 import json
 import os
+import random
 import signal
 import sys
 import time
@@ -12,6 +14,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils import data
@@ -27,13 +30,18 @@ FATAL = range(12, 20)
 _TRIGGER = FOLDER / f"trigger-{RANK}"
 
 
-def sample(number):
+def plain_sample(number):
     if number in FATAL and data.get_worker_info():
         with contextlib.suppress(FileNotFoundError):
             _TRIGGER.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
     x = torch.tensor([number / SIZE, number % 3 - 1.0])
     return {"x": x, "y": torch.tensor([number % 5 / 5]), "number": torch.tensor(number)}
+
+
+def sample(number):
+    made = plain_sample(number)
+    return made | {"x": made["x"] + (torch.rand(2) + random.random() + np.random.rand()) / 10}
 
 
 class Samples(data.Dataset):
@@ -45,6 +53,11 @@ class Samples(data.Dataset):
 
     def __getitem__(self, number):
         return sample(number)
+
+
+class PlainSamples(Samples):
+    def __getitem__(self, number):
+        return plain_sample(number)
 
 
 class Stream(data.IterableDataset):
@@ -93,8 +106,8 @@ def records():
 
 
 def layer():
-    torch.manual_seed(0)
-    return torch.nn.Linear(2, 1)
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(0.3), torch.nn.Linear(4, 1))
 
 
 def loss_of(model, batch):

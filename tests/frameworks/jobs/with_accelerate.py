@@ -275,6 +275,29 @@ def check_save_state_and_load_state():
         ours.wait_for_everyone()
 
 
+def check_a_resumed_run_ends_with_the_same_weights():
+    def run(make, checkpoint=None):
+        ours, model = accelerator(use_stateful_dataloader=True), layer()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model, optimizer, loader = ours.prepare(model, optimizer, make())
+        if checkpoint:
+            ours.load_state(checkpoint)
+        for epoch in range(bool(checkpoint), 3):
+            for step, batch in enumerate(loader):
+                ours.backward(loss_of(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+                if (epoch, step, checkpoint) == (1, 1, None):
+                    ours.save_state(FOLDER / "run")
+                    ours.wait_for_everyone()
+        return weights(model)
+
+    for workers in (0, 2):
+        for source in (lambda: (Samples(), 2, True), lambda: (Stream(), 2)):
+            make = functools.partial(lambda s, w: DataLoader(*s(), num_workers=w), source, workers)
+            same(run(make), run(make, FOLDER / "run"), (source(), workers))
+
+
 def check_skipping_first_batches():
     for settings, arguments in itertools.product(SETTINGS, ARGUMENTS):
         seen = []

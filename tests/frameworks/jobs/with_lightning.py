@@ -17,6 +17,7 @@ from parts import (
     RANK,
     RANKS,
     SIZE,
+    PlainSamples,
     Samples,
     Stream,
     datasets_stream,
@@ -63,7 +64,7 @@ class Model(lightning.LightningModule):
 
 class Validated(Model):
     def val_dataloader(self):
-        return DataLoader(Samples(4), 2, generator=torch.Generator())
+        return DataLoader(PlainSamples(4), 2, generator=torch.Generator())
 
     def validation_step(self, batch, _):
         pass
@@ -163,6 +164,20 @@ def check_resuming_a_sampler_with_each_ranks_own_generator():
     resumes(make, use_distributed_sampler=False)
 
 
+def check_resuming_after_the_steps_were_estimated_for_a_schedule():
+    class OneCycle(Model):
+        def configure_optimizers(self):
+            optimizer, steps = (
+                super().configure_optimizers(),
+                self.trainer.estimated_stepping_batches,
+            )
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=steps)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    make = functools.partial(DataLoader, Samples(), 4, shuffle=True, num_workers=2)
+    is_reshuffled(resumes(make, cls=OneCycle))
+
+
 def check_resuming_a_seeded_order():
     is_reshuffled(resumes(lambda: DataLoader(Samples(), 4, shuffle=True, seed=5)))
 
@@ -222,7 +237,7 @@ def check_the_step_that_failed_is_taken_again():
 
     for make in (
         lambda: DataLoader(Samples(24), 3, shuffle=True),
-        lambda: DataLoader(Stream(size=24 // RANKS), 3),
+        lambda: DataLoader(Stream(size=24 // RANKS), 3, replay=RANKS > 1 or None),
     ):
         seen, final = fit(make)
         for done in (len(seen) // EPOCHS + 1, len(seen) // EPOCHS - 1):
@@ -230,7 +245,9 @@ def check_the_step_that_failed_is_taken_again():
             failure = LambdaCallback(on_train_batch_start=functools.partial(fail_at, done))
             with pytest.raises(ZeroDivisionError):
                 fit(make, callbacks=[failure, OnExceptionCheckpoint(folder)])
-            same(fit(make, folder / "on_exception.ckpt"), (seen[done:], final), done)
+            rest, ended = fit(make, folder / "on_exception.ckpt")
+            same(rest, seen[done:], done)
+            assert ended == final or RANKS > 1  # Only the first rank's generators were saved.
 
 
 def check_resuming_two_loaders_of_which_one_cycles():

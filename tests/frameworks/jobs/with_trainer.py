@@ -12,6 +12,7 @@ from parts import (
     LOADERS,
     RANKS,
     SIZE,
+    PlainSamples,
     Samples,
     datasets_stream,
     heals_unchanged,
@@ -102,19 +103,20 @@ def check_predictions_have_each_sample_once():
     same(ours.predict(Samples()).predictions.tolist(), list(range(SIZE)))
 
 
-def check_resuming():
+def check_resuming_by_skipping():
+    """The Trainer saves nothing of the loader, so the samples must not be random."""
     for options in [{}, {"seed": 1}, {"distributed": True}]:
-        resumes(functools.partial(DataLoader, Samples(), 4, shuffle=True, **options))
+        resumes(functools.partial(DataLoader, PlainSamples(), 4, shuffle=True, **options))
 
 
 def check_resuming_a_distributed_loader_that_was_never_prepared():
-    make = functools.partial(DataLoader, Samples(), 4, shuffle=True, seed=1, distributed=True)
+    make = functools.partial(DataLoader, PlainSamples(), 4, shuffle=True, seed=1, distributed=True)
     resumes(make, is_prepared=False)
 
 
-def check_resuming_from_a_state_where_skipping_is_refused():
+def check_resuming_augmented_samples_from_a_state():
     def make():
-        return DataLoader(Samples(), 4, shuffle=True, transform=dict)
+        return DataLoader(Samples(), 4, shuffle=True, num_workers=2, transform=dict)
 
     class Saver(transformers.TrainerCallback):
         def on_save(self, arguments, state, control, train_dataloader, **_):
