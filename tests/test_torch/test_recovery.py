@@ -63,7 +63,8 @@ def test_our_own_order_is_as_exact(options, persistent):
     seen = take(batches := iter(loader := make()), 3)
     kill_a_worker(loader)
     seen += take(batches, 6)
-    assert seen + flat(loader := resumed(make, loader)) + flat(loader) == whole
+    loader = resumed(make, loader)
+    assert seen + flat(loader) + flat(loader) == whole
 
 
 def test_a_generator_that_is_made_with_something_else_is_left_to_the_dataset_to_make():
@@ -81,7 +82,8 @@ def test_a_generator_that_is_made_with_something_else_is_left_to_the_dataset_to_
     whole = flat(unbroken := make()) + flat(unbroken)
     for steps in (2, 4):
         seen = take(loader := make(), steps)
-        assert seen + flat(loader := resumed(make, loader)) + flat(loader) == whole
+        loader = resumed(make, loader)
+        assert seen + flat(loader) + flat(loader) == whole
 
 
 class Augmented(data.IterableDataset):

@@ -35,6 +35,11 @@ cdef Lease lease(Owner owner, Block block, uint64_t size)
 cdef Lease private_copy(const char* data, uint64_t size)
 
 
+cdef inline uint64_t lately(uint64_t before, uint64_t now) noexcept:
+    """The bytes that a frame lends. It fades slowly, as one short frame says little of the next."""
+    return max(now, before - before // 4)
+
+
 cdef enum:
     RING = 496
     EMPTIED = 1     # added to the offset of a block whose memory the borrower has freed

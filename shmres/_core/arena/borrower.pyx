@@ -14,6 +14,7 @@ from shmres._core.arena.blocks cimport (
     Lease,
     Owner,
     Returns,
+    lately,
     lease,
     private_copy,
 )
@@ -55,7 +56,7 @@ cdef class Borrower(Owner):
     cdef Mapping ring
     cdef dict blocks            # by offset
     cdef list unreturned        # entries for which the ring had no room
-    cdef uint64_t returned_bytes    # that lie in the ring with their memory
+    cdef uint64_t[RING + 1] totals  # of the bytes returned before each of the ring's entries
     cdef uint64_t frame_bytes       # that a frame lends, lately
     cdef uint64_t spare_frames      # the most whose blocks are worth keeping for the lender
 
@@ -105,8 +106,7 @@ cdef class Borrower(Owner):
             else:
                 frame.leases.append(private_copy(data, entries[index].size))
                 data += entries[index].size
-        # It fades slowly, as one short frame says little of the next.
-        self.frame_bytes = max(lent_bytes, self.frame_bytes - self.frame_bytes // 4)
+        self.frame_bytes = lately(self.frame_bytes, lent_bytes)
         return frame
 
     cdef Lease lease_on(self, Entry* entry):
@@ -128,12 +128,10 @@ cdef class Borrower(Owner):
             forks.free_after_children(self, block)
             return
         cdef Returns* returns = <Returns*>self.ring.address
-        if load64(&returns.taken) == returns.given:
-            self.returned_bytes = 0
-        cdef uint64_t spare_bytes = self.returned_bytes + block.filled
-        if spare_bytes <= self.spare_frames * self.frame_bytes and self.put(block.offset):
-            self.returned_bytes = spare_bytes
-        else:
+        cdef uint64_t spare_bytes = (self.totals[returns.given % (RING + 1)] + block.filled
+                                     - self.totals[load64(&returns.taken) % (RING + 1)])
+        if spare_bytes > self.spare_frames * self.frame_bytes or not self.put(block.offset,
+                                                                              block.filled):
             self.free(block)
 
     cdef void free(self, Block block) noexcept:
@@ -143,14 +141,16 @@ cdef class Borrower(Owner):
             self.return_the_rest()
 
     cdef void return_the_rest(self) noexcept:
-        while self.unreturned and self.put(self.unreturned[len(self.unreturned) - 1]):
+        while self.unreturned and self.put(self.unreturned[len(self.unreturned) - 1], 0):
             self.unreturned.pop()
 
-    cdef bint put(self, uint64_t entry) noexcept:
+    cdef bint put(self, uint64_t entry, uint64_t size) noexcept:
         cdef Returns* returns = <Returns*>self.ring.address
         if returns.given - load64(&returns.taken) == RING:
             return False
         returns.offsets[returns.given % RING] = entry
+        size += self.totals[returns.given % (RING + 1)]
+        self.totals[(returns.given + 1) % (RING + 1)] = size
         # Commit. Killed on either side: the lender gives up the whole arena.
         commit64(&returns.given, returns.given + 1)
         return True

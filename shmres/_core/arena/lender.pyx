@@ -9,7 +9,17 @@ from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy
 
-from shmres._core.arena.blocks cimport EMPTIED, RING, Block, Entry, Heading, Owner, Returns, lease
+from shmres._core.arena.blocks cimport (
+    EMPTIED,
+    RING,
+    Block,
+    Entry,
+    Heading,
+    Owner,
+    Returns,
+    lately,
+    lease,
+)
 from shmres._core.base.segment cimport Mapping, Segment, alignment_for, populate, whole_pages
 from shmres._core.base.system cimport bit_length, commit64, load64, round_up
 
@@ -22,14 +32,15 @@ cdef class Lender(Owner):
     cdef Segment file
     cdef Mapping ring
     cdef uint64_t end, frames
-    cdef uint64_t patience      # frames after which a spare block is not worth keeping
+    cdef uint64_t frame_bytes   # that a frame lends, lately
+    cdef uint64_t spare_frames  # the most whose memory is worth keeping
     cdef dict by_address, by_offset
     cdef list spare             # the most recently used last, as they may still be cached
     cdef dict vacant            # by size, the offsets of blocks that have no memory
 
-    def __init__(self, Segment file, uint64_t patience):
-        self.file, self.ring, self.patience = file, file.map(0, sizeof(Returns)), patience
-        self.end = sizeof(Returns)
+    def __init__(self, Segment file, uint64_t spare_frames):
+        self.file, self.ring = file, file.map(0, sizeof(Returns))
+        self.end, self.spare_frames = sizeof(Returns), spare_frames
         self.by_address, self.by_offset, self.spare, self.vacant = {}, {}, [], {}
 
     def allocate(self, uint64_t size):
@@ -46,10 +57,14 @@ cdef class Lender(Owner):
         data = pack(Heading(sender, 0, 0, 0, False), places, note, pickle)
         if len(data) > LONGEST_FRAME:
             block = self.lent_copy(PyBytes_AS_STRING(data), len(data))
-            data = pack(Heading(sender, 0, 0, 0, True), [(block, len(data))], b"", b"")
-        self.frames += 1
+            places.append(whole := (block, len(data)))
+            data = pack(Heading(sender, 0, 0, 0, True), [whole], b"", b"")
+        cdef uint64_t lent_bytes = 0
+        for place in places:
+            lent_bytes += (<Block>place[0]).filled if type(place) is tuple else 0
+        self.frames, self.frame_bytes = self.frames + 1, lately(self.frame_bytes, lent_bytes)
         self.take_returns()
-        while self.spare and (<Block>self.spare[0]).last_used + self.patience < self.frames:
+        while self.spare and self.is_needless(self.spare[0]):
             self.free(self.spare.pop(0))
         return data
 
@@ -57,6 +72,18 @@ cdef class Lender(Owner):
         self.take_returns()
         while self.spare:
             self.free(self.spare.pop())
+
+    cdef bint is_needless(self, Block spare) noexcept:
+        """Some lie unused for long, until the borrower next falls behind."""
+        cdef uint64_t filled = 0
+        cdef Block block
+        if spare.last_used + self.spare_frames >= self.frames:
+            return False
+        for block in self.by_offset.values():
+            filled += block.filled
+            if filled > self.spare_frames * self.frame_bytes:
+                return True
+        return False
 
     cdef object place(self, view):
         """A block and a size, or the bytes themselves if they are few."""

@@ -1,15 +1,13 @@
 """The generators that a worker draws from, and which of them have moved."""
 
 import gc
-import itertools
-import operator
 import random
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from shmres._core.loader.bodies import body_of
+from shmres._core.loader.watches import Bodies, Tensors, Vacancies, Watch
 from shmres.loader import generators, reach
 from shmres.loader.generators import Saved
 from shmres.loader.plan import Plan
@@ -31,14 +29,14 @@ class Tracker:
         self._globals: dict[str, Any] = {}
         self._held: dict[str, Held] = {}
         self._objects: Attributes = {}
-        self._has_gained: Callable[[], bool] = bool
-        self._seen: dict[str, Any] = {}
+        self._vacancies = Vacancies([])
+        self._seen: dict[str, tuple[Any, Watch]] = {}
         self._looks, self._next_walk = 0, 1
 
     def walk(self) -> None:
         self._globals = generators.the_globals() if self._has_globals else {}
         found, self._objects = reach.walk(self._roots, in_modules=self._has_globals)
-        self._has_gained = _watch_for_gains(list(self._objects.values()))
+        self._vacancies = Vacancies(list(self._objects.values()))
         self._held = {
             name: one for name, one in found.items() if id(one.now()) not in self._left_out
         }
@@ -55,22 +53,26 @@ class Tracker:
         return {name: one for name, one in self.all().items() if name[0] != "." or "**" in name}
 
     def take_as_known(self, named: Mapping[str, Any]) -> None:
-        self._seen |= {name: _sign_of(one) for name, one in named.items()}
+        self._seen |= {name: (one, _watch(one)) for name, one in named.items()}
 
     def moved(self) -> Saved:
         """Since the last call. Any that it has not seen before count too."""
         seen, moved = self._seen, {}
         for name, generator in self.all().items():
-            if (sign := _sign_of(generator)) != seen.get(name):
-                seen[name], moved[name] = sign, generator
-        return generators.save(moved) if moved else _NOTHING
+            was, watch = seen.get(name, _UNSEEN)
+            if watch.has_changed() or was is not generator:
+                moved[name] = generator
+        if not moved:
+            return _NOTHING
+        self.take_as_known(moved)  # One may have been given another bit generator.
+        return generators.save(moved)
 
     def moved_in_a_batch(self) -> Saved:
         self._looks += 1
         if self._looks == self._next_walk:
             self._next_walk *= _WALK_AGAIN if self._looks > 1 else 2
             self.walk()
-        elif self._has_gained():
+        elif self._vacancies.has_changed():
             self.walk()
         return self.moved()
 
@@ -106,27 +108,15 @@ class Tracker:
                 self._held[name] = Held(own, key)
 
 
-_NOTHING = Saved()
+_NOTHING, _UNSEEN = Saved(), (None, Watch())
 
 
-def _watch_for_gains(objects: list[dict[str, Any]]) -> Callable[[], bool]:
-    """What tells quickly whether any has a new attribute, or a value for one that was None."""
-    count = sum(map(len, objects))
-    holders = [own for own in objects for value in own.values() if value is None]
-    keys = [key for own in objects for key, value in own.items() if value is None]
-    nones = itertools.repeat(None)
-    return lambda: (
-        sum(map(len, objects)) != count
-        or any(map(operator.is_not, map(dict.get, holders, keys), nones))
-    )
-
-
-def _sign_of(generator: Any) -> Any:
-    """What changes whenever its state does, at a small part of the cost of asking for that."""
+def _watch(generator: Any) -> Watch:
+    """It costs a small part of asking for the state."""
     if isinstance(generator, random.Random):
-        return body_of(generator), generator.gauss_next  # type: ignore[attr-defined]
+        return Bodies((generator,), "gauss_next")
     if isinstance(generator, np.random.RandomState | np.random.Generator):
         (bits, *_) = [x for x in gc.get_referents(generator) if hasattr(x, "random_raw")]
         is_numpys = type(bits).__module__.startswith("numpy.")  # Others keep their state elsewhere.
-        return (body_of(generator), body_of(bits)) if is_numpys else object()
-    return generator.get_state().numpy().tobytes()
+        return Bodies((generator, bits)) if is_numpys else Watch()
+    return Tensors(generator.get_state)

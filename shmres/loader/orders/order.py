@@ -68,6 +68,9 @@ class Gaps:
         self._ranges = collections.deque(map(range, starts, stops))
 
     def take(self, count: int) -> list[range]:
+        if len(ranges := self._ranges) == 1:
+            some, ranges[0] = ranges[0][:count], ranges[0][count:]
+            return [some]
         taken = []
         while count:
             if some := self._ranges[0][:count]:

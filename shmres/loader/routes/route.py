@@ -64,14 +64,11 @@ class Route:
         else:
             reached = ticket.stop
         is_newest = reached == ticket.stop and not early
-        self.position = position._replace(
-            delivered=position.delivered + size,
-            steps=position.steps + is_a_step,
-            reached=reached,
-            early=early,
-            turn=(slot + 1) % len(places),
-            places=places,
-            sampler=self._order.sampler_place(position.sampler, ticket, is_newest),
+        sampler = self._order.sampler_place(position.sampler, ticket, is_newest)
+        counts = position.delivered + size, position.steps + is_a_step, reached, early
+        # Its `_replace` is slow enough to show in the loader's rate.
+        self.position = Position(
+            position.epoch, True, *counts, (slot + 1) % len(places), places, sampler, *position[9:]
         )
 
     def _check_timeout(self, culprit: str = "") -> None:
