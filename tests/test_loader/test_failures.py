@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import multiprocessing
 import os
 import random
 import signal
@@ -27,11 +26,6 @@ from shmres.loader.ranks import Ranks
 ROUTES = ["dataset shuffled", "reader", "pool"]
 
 
-def until_known_dead(pid):
-    """The news of a fork server's child comes through the server, a little after the death."""
-    until(lambda: pid not in [child.pid for child in multiprocessing.active_children()])
-
-
 @pytest.mark.parametrize("transform", [None, slowly])
 @pytest.mark.parametrize("route", ROUTES)
 def test_twenty_epochs_with_a_kill_in_each_deliver_every_sample_once(route, transform, tmp_path):
@@ -45,7 +39,7 @@ def test_twenty_epochs_with_a_kill_in_each_deliver_every_sample_once(route, tran
                 if step == moment:
                     os.kill(victim := chance.choice(loader.stats()["worker_pids"]), signal.SIGKILL)
             assert sorted(numbers) == list(range(1500))
-            until_known_dead(victim)
+            until(lambda pid=victim: not is_running(pid))
         iter(loader)
         assert loader.stats()["workers_replaced"] == 20
 

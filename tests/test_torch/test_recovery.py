@@ -115,8 +115,10 @@ def test_a_stream_may_share_the_trainers_generator_for_its_samples():
 
 
 def test_a_stream_that_shares_it_for_its_order_is_refused():
-    with pytest.raises(shmres.WorkerError, match="that the trainer does not draw from"):
-        resumed_after_the_trainer_has_drawn(Buffered)[1]()
+    for seed in range(40):  # A few of its batches may well be the same by chance.
+        random.seed(seed)
+        with pytest.raises(shmres.WorkerError, match="that the trainer does not draw from"):
+            resumed_after_the_trainer_has_drawn(Buffered)[1]()
 
 
 def test_the_shared_epoch_of_a_datasets_stream_is_not_wound_back():

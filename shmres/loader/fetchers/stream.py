@@ -244,7 +244,7 @@ class StreamFetcher(Fetcher):
             for lead in place.leads:
                 if lead.made == self.made:
                     self.tracker.restore(lead.generators)
-                    self.digest = lead.digest
+                    self.digest = lead.digest if lead is place.leads[0] else self.digest
             batch = self._redo_one()
             if self.made == 1 and place.first not in (None, self.first):
                 return False
