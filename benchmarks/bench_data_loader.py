@@ -3,11 +3,16 @@
 Two persistent workers, shuffled. The trainer touches every page of every batch.
 """
 
+import itertools
+import random
+import statistics
+import threading
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
-from harness import Comparison, Suite, main, rate, with_tuned_malloc
+from harness import Comparison, Suite, isolated, main, rate, with_tuned_malloc
 
 IMAGE, CLIP, SMALL = (3, 224, 224), (16, 3, 224, 224), (3, 32, 32)
 
@@ -106,6 +111,71 @@ def long_shuffle():
     return f"{time.perf_counter() - start:.1f} s and {grown * 1024 / 1e6:.0f} MB"
 
 
+class Noisy:
+    """It moves each of the three global generators, so a state holds 24 of the workers'."""
+
+    def __len__(self):
+        return 10_000_000
+
+    def __getitems__(self, indices):
+        import torch
+
+        return [random.random() + np.random.random() + torch.rand(()).item()]
+
+
+def late_states():
+    figures = []
+    for order, options in [("in torch's order", {}), ("with seed=", {"seed": 1})]:
+        loader, seconds = loader_of(Noisy(), 1000, "shmres", num_workers=8, **options), []
+        for _ in itertools.islice(loader, 9000, None):
+            start = time.perf_counter()
+            loader.state_dict()
+            seconds.append(time.perf_counter() - start)
+        figures.append(f"{statistics.median(seconds) * 1e3:.2f} ms {order}")
+    return ", and ".join(figures)
+
+
+def megabytes_in_use():
+    """By the whole machine, since no process's own figures count a file that nobody maps."""
+    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    return (int(fields["AnonPages:"]) + int(fields["Shmem:"])) * 1024 / 1e6
+
+
+def peak_and_idle_memory(library):
+    import torch.utils.data
+
+    import shmres.torch
+
+    def watch():
+        while not is_over.wait(0.002):
+            readings.append(megabytes_in_use())
+
+    sizes = np.random.default_rng(0).integers(4, 51, 60)
+    make = (shmres.torch if library == "shmres" else torch.utils.data).DataLoader
+    options = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "fork"}
+    loader = make(Rows((1_000_000,), 50, 1), batch_sampler=list(map(range, sizes)), **options)
+    readings, is_over = [megabytes_in_use()], threading.Event()
+    batches = iter(loader)
+    threading.Thread(target=watch).start()
+    for batch in batches:
+        touch(batch)
+        time.sleep(0.15)  # so that both loaders are as far ahead as they may be
+    del batch
+    is_over.set()
+    time.sleep(2)
+    return max(readings) - readings[0], megabytes_in_use() - readings[0]
+
+
+def varying_batches():
+    libraries = "shmres", "torch"
+    runs = [[isolated(partial(peak_and_idle_memory, one)) for one in libraries] for _ in range(3)]
+    (peak, idle), (their_peak, their_idle) = np.median(runs, axis=0)
+    return (
+        f"{peak:.0f} MB at its peak, {peak / their_peak:.2f} times torch's, and {idle:.0f} MB when "
+        f"idle, where torch has {their_idle:.0f} MB"
+    )
+
+
 images = partial(Rows, IMAGE, 32 * 64, 512)
 SUITE = Suite(
     "data_loader",
@@ -127,7 +197,11 @@ SUITE = Suite(
         ),
     ],
     ["torch"],
-    {"The first batch of 100 M shuffled samples": long_shuffle},
+    {
+        "The first batch of 100 M shuffled samples": long_shuffle,
+        "`state_dict()` with 8 workers, in the last tenth of 10 M samples": late_states,
+        "Memory with batches of 16 to 200 MB": varying_batches,
+    },
 )
 
 if __name__ == "__main__":

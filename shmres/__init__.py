@@ -80,7 +80,7 @@ __all__ = [
     "save",
 ]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Each is imported at its first use.
 _NAMES = {

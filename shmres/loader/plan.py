@@ -154,7 +154,7 @@ class Plan:
     def length(self) -> int | None:
         return self.source.length
 
-    @property
+    @functools.cached_property
     def share(self) -> range:
         """This rank's part of an epoch."""
         return self.ranks.share(self.length or 0, self.remainder)

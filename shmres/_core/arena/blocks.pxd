@@ -37,7 +37,7 @@ cdef Lease private_copy(const char* data, uint64_t size)
 
 cdef inline uint64_t lately(uint64_t before, uint64_t now) noexcept:
     """The bytes that a frame lends. It fades slowly, as one short frame says little of the next."""
-    return max(now, before - before // 4)
+    return max(now, before - before // 16)
 
 
 cdef enum:

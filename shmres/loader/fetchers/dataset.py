@@ -46,9 +46,9 @@ class KeyedFetcher(Fetcher):
                 self._note["keeps_keys"] = True
 
     def take_note(self) -> Note | None:
-        if not self.plan.deterministic:
+        if not (self.plan.deterministic or self.plan.gathers):
             return super().take_note()
-        note, self._note = self._note, {}  # The next sample's seeds follow from nothing before it.
+        note, self._note = self._note, {}  # No later batch depends on the generators as they are.
         return note or None
 
     def _make(self, keys: Any, numbers: Any) -> Any:
