@@ -36,8 +36,10 @@ cdef Lease private_copy(const char* data, uint64_t size)
 
 
 cdef inline uint64_t lately(uint64_t before, uint64_t now) noexcept:
-    """The bytes that a frame lends. It fades slowly, as one short frame says little of the next."""
-    return max(now, before - before // 16)
+    """The mean of the bytes that frames lend. One that lends none says little of the next."""
+    if not now:
+        return before - before // 64
+    return (7 * before + now) // 8 if before else now
 
 
 cdef enum:

@@ -67,7 +67,7 @@ cdef class Borrower(Owner):
 
     def receive(self, bytes frame):
         self.return_the_rest()
-        return self.unpack(<Heading*>PyBytes_AS_STRING(frame))
+        return self.unpack(<Heading*>PyBytes_AS_STRING(frame), 0)
 
     def close(self):
         """Once the lender has ended: free all but the blocks that are still viewed."""
@@ -83,17 +83,15 @@ cdef class Borrower(Owner):
             file.release(start, END_OF_FILE)
             forks.free_what_children_have_left()
 
-    cdef Frame unpack(self, Heading* heading):
+    cdef Frame unpack(self, Heading* heading, uint64_t lent_bytes):
         cdef Entry* entries = <Entry*>(heading + 1)
         cdef char* data = <char*>(entries + heading.buffer_count)
-        cdef uint64_t index, lent_bytes = 0
+        cdef uint64_t index
         cdef Lease whole
         cdef Frame frame
         if heading.is_reference:
             whole = self.lease_on(entries)
-            frame = self.unpack(<Heading*>whole.data)
-            self.frame_bytes += entries.size
-            return frame
+            return self.unpack(<Heading*>whole.data, entries.size)
         frame = Frame.__new__(Frame)
         frame.note = data[:heading.note_bytes]
         data += heading.note_bytes
@@ -130,8 +128,10 @@ cdef class Borrower(Owner):
         cdef Returns* returns = <Returns*>self.ring.address
         cdef uint64_t spare_bytes = (self.totals[returns.given % (RING + 1)] + block.filled
                                      - self.totals[load64(&returns.taken) % (RING + 1)])
-        if spare_bytes > self.spare_frames * self.frame_bytes or not self.put(block.offset,
-                                                                              block.filled):
+        # Kept, each arena would stay as large as it has ever been.
+        cdef bint is_outsize = 2 * block.filled > 3 * self.frame_bytes
+        if (is_outsize or spare_bytes > self.spare_frames * self.frame_bytes
+                or not self.put(block.offset, block.filled)):
             self.free(block)
 
     cdef void free(self, Block block) noexcept:
