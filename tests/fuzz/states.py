@@ -2,7 +2,9 @@
 
 import importlib.util
 import json
+import random
 import zlib
+from base64 import b64decode, b64encode
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -11,7 +13,7 @@ import numpy as np
 
 import shmres
 from fuzz.resources import attempt
-from fuzz.script import pack, unpack
+from fuzz.script import pack, replaced, unpack
 
 SAVED = Path(__file__).parents[1] / "saved"
 
@@ -39,6 +41,10 @@ class Stream(Stateful):
         return range(20)
 
 
+def noisy(worker, workers):
+    return (number + random.random() + np.random.random() for number in range(20))
+
+
 def reader():
     return shmres.FixedLengthRecordReader(["a.bin", "b.bin"], 2)
 
@@ -52,6 +58,8 @@ def loaders():
     yield partial(loader, Stream(), snapshot_every_n_steps=3)
     yield partial(loader, lambda worker, workers: range(20), replay=True)
     yield partial(forking, Stream(), num_workers=2)
+    yield partial(loader, noisy)
+    yield partial(forking, noisy, num_workers=1, shuffle=True, shuffle_buffer=8)
     yield lambda: loader(reader())
     yield lambda: loader(reader(), shuffle=True, shuffle_buffer=8)
     yield lambda: forking(reader(), shuffle=True, shuffle_buffer=8, num_workers=1)
@@ -103,7 +111,17 @@ def _reader_state(data, script):
     return True
 
 
+def _with_a_text_changed(plain, script):
+    """The position, or the state of a generator."""
+    texts = plain["parts"][0]
+    number = script.choose([0] * len(texts) + list(range(len(texts))))
+    changed = script.changed_value(unpack(b64decode(texts[number])))
+    return replaced(plain, ("parts", 0, number), [b64encode(pack(changed)).decode()])
+
+
 def _loader_state(make, plain, script):
+    while script and plain["format"] == 3 and script.choose([True] * 7 + [False]):
+        plain = _with_a_text_changed(plain, script)
     while script:
         plain = script.changed_value(plain)
     with make() as loader:

@@ -71,6 +71,11 @@ def sample(number):
     return np.full(1200, number)
 
 
+def strided(worker, workers):
+    """It has no state, so it is run again."""
+    return range(worker, SAMPLES, workers)
+
+
 def load_of(make_source, **options):
     options |= {"num_workers": 2, "seed": 1, "multiprocessing_context": "fork"}
     return LoaderLoad(lambda: Loader(make_source(), BATCH, **options))
@@ -96,6 +101,9 @@ def load_of_files(suffix, encode, words=16, records_transform=values_of):
 LOADER_LOADS = {
     "loader of a dataset": lambda: load_of(lambda: Numbers(SAMPLES, sample), shuffle=True),
     "loader of a stream": lambda: load_of(lambda: Counting, transform=sample),
+    "loader of a pooled stream": lambda: load_of(
+        lambda: strided, transform=sample, shuffle=True, shuffle_buffer=100
+    ),
     "loader of raw files": lambda: load_of_files("bin", bytes),
     "loader of gathered records": lambda: load_of_files("wide", bytes, 64, None),
     "loader of compressed files": lambda: load_of_files("gz", gzip.compress),
