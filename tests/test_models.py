@@ -53,7 +53,12 @@ KEY_STEPS = {
     "undoing": ("pins", "value[current] = undo_value;", "", "committed[version]"),
     "copying a kept array": ("arena", "find_block(); memory[block] = batch  //", "//", "memory"),
     "sparing what is viewed": ("arena", "!has((leased | forked), block)", "true", "view"),
-    "waiting for a child": ("arena", "awaiting = awaiting | bit", "unwanted = unwanted | bit", "child_views"),
+    "waiting for a child": (
+        "arena",
+        "awaiting = awaiting | bit",
+        "unwanted = unwanted | bit",
+        "child_views",
+    ),
     "emptying before returning": (
         "arena",
         "memory[block] = 0; give(true);",
