@@ -79,7 +79,9 @@ class Engine:
 
     @property
     def position(self) -> Position:
-        return self._run.position if self._run else self._position
+        if self._run is None:
+            return self._position
+        return self._as_chosen(self._run.position) if self._run.end else self._run.position
 
     @property
     def next_epoch(self) -> int:
@@ -120,7 +122,7 @@ class Engine:
         self._stand_at(position._replace(epoch=epoch))
 
     def _stand_at(self, position: Position) -> None:
-        self._last_end = self._run.end if self._run and self._run.end else self._last_end
+        self._last_end = self._latest_end
         self._position, self._run = position, None
         self._chosen_epoch = self._told_epoch = None
 
@@ -129,6 +131,10 @@ class Engine:
             position = SampledOrder(plan, position, self.seed or 0).run_out()
         places = [one if one.has_ended else one.without_its_epoch() for one in position.places]
         return position._replace(places=tuple(places)).followed(plan)
+
+    @property
+    def _latest_end(self) -> Position | None:
+        return (self._run and self._run.end) or self._last_end
 
     @property
     def _is_under_way(self) -> bool:
@@ -214,7 +220,11 @@ class Engine:
         position = self.position_after_its_epoch(plan)
         if self._is_under_way and plan.workers and not self._has_workers:
             position = position.with_new_workers()
-        position = position._replace(epoch=self.next_epoch)
+        return self._as_chosen(position._replace(epoch=self.next_epoch))
+
+    def _as_chosen(self, position: Position) -> Position:
+        if self._chosen_epoch is not None:
+            position = position._replace(epoch=self._chosen_epoch)
         return position if self._told_epoch is None else position.telling(self._told_epoch)
 
     def _new_workers(self, plan: Plan) -> Supervisor:
@@ -267,8 +277,7 @@ class Engine:
         if len(plan.ranks) > 1 and not self._is_closed:
             self.agree(plan)  # on the seed
         position = self._with_its_sampler_as_it_is(plan, position or self.position)
-        end = self._run.end if self._run and self._run.end else self._last_end
-        route = None if self.is_loaded else self._route
+        end, route = self._latest_end, None if self.is_loaded else self._route
         return saved.to_state(plan, position, end, route, self.seed, self._assembler.types)
 
     def load_state_dict(self, plan: Plan, state: Any) -> None:

@@ -1,5 +1,8 @@
 """The errors of a loader."""
 
+import signal
+import traceback
+
 from shmres.errors import DeadlineExceededError, InvalidArgumentError, WorkerError
 from shmres.workers.failures import Failure, WorkerLost
 
@@ -18,6 +21,17 @@ class Unrepeatable(WorkerLost):
 
 class TimedOut(DeadlineExceededError, RuntimeError):
     """No batch came in time. torch raises RuntimeError for this."""
+
+
+def is_from_a_signal_handler(error: BaseException) -> bool:
+    """If so, it may have struck anywhere in the call that seems to have raised it."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    codes = [
+        getattr(one, "__code__", None) or getattr(one.__call__, "__code__", None)
+        for one in functions
+    ]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def error_for(failure: Failure, *, may_stop_iteration: bool) -> Exception:

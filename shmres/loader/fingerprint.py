@@ -1,5 +1,7 @@
 """A number for a value that is the same in any process, at a cost that its size does not raise."""
 
+import array
+import collections
 import contextlib
 import itertools
 import operator
@@ -20,10 +22,11 @@ _MOST_BYTES, _MOST_ELEMENTS = 8192, 251  # of an array that is read whole, and f
 _SCALARS = (int, float, complex, type(None), range, slice, np.generic)
 
 
-def fingerprint(
-    value: Any, so_far: int = 0, is_opaque: Callable[[Any], bool] = is_generator
-) -> int:
-    """Of a large value, it sees parts that are spread through it."""
+def fingerprint(value: Any, so_far: int = 0, is_opaque: Callable[[Any], bool] | None = None) -> int:
+    """Of a large value, it sees parts that are spread through it.
+
+    `is_opaque` is for a source, whose parts must not be asked to load their contents.
+    """
     pending = [(value, 0)]
     for one, depth in itertools.islice(pending, _MOST_VALUES):
         data, parts = _split(one, is_opaque)
@@ -44,15 +47,15 @@ def number_of(key: Any) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace")) >> 1
 
 
-def _split(value: Any, is_opaque: Callable[[Any], bool]) -> tuple[bytes, list[Any]]:
+def _split(value: Any, is_opaque: Callable[[Any], bool] | None) -> tuple[bytes, list[Any]]:
     """Its own bytes, and the values in it."""
     cls, torch = type(value), sys.modules.get("torch")
     if torch and issubclass(cls, torch.Tensor):
         return _of_tensor(value), []
     if issubclass(cls, np.ndarray):
-        array = np.asarray(value)
-        is_small = array.nbytes <= _MOST_BYTES and not array.dtype.hasobject
-        some = array if is_small else array.flat[:: array.size // _MOST_ELEMENTS | 1]
+        whole = np.asarray(value)
+        is_small = whole.nbytes <= _MOST_BYTES and not whole.dtype.hasobject
+        some = whole if is_small else whole.flat[:: whole.size // _MOST_ELEMENTS | 1]
         return (b"", list(some[:_MOST_ITEMS])) if some.dtype.hasobject else (_bytes_of(some), [])
     if issubclass(cls, str | bytes | bytearray):
         some = value[:: len(value) // _MOST_BYTES + 1]
@@ -63,12 +66,28 @@ def _split(value: Any, is_opaque: Callable[[Any], bool]) -> tuple[bytes, list[An
         return len(value).to_bytes(8), list(value[:: len(value) // _MOST_ITEMS + 1])
     if issubclass(cls, dict):
         return len(value).to_bytes(8), list(itertools.islice(value.values(), 4 * _MOST_ITEMS))
+    if is_opaque is None:
+        return cls.__name__.encode(), _contents_of(value) or _parts_of(value)
     return cls.__name__.encode(), [] if is_opaque(value) else _parts_of(value)
+
+
+def _contents_of(value: Any) -> list[Any]:
+    """Of a batch's part whose attributes do not show them, such as a table or an image."""
+    with contextlib.suppress(Exception):
+        if hasattr(value, "columns"):
+            value = value[:: len(value) // _MOST_ITEMS + 1]
+        if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+            return [np.asarray(value)]
+        if isinstance(value, collections.deque | array.array | memoryview):
+            return list(itertools.islice(value, 4 * _MOST_ITEMS))
+    return []
 
 
 def _parts_of(value: Any) -> list[Any]:
     if hasattr(type(value), "__fspath__"):
         return [value.__fspath__()]
+    if is_generator(value):
+        return []
     if isinstance(value, set | frozenset):  # Their order differs between processes.
         return [len(value)]
     if isinstance(value, types.GeneratorType):
@@ -78,15 +97,15 @@ def _parts_of(value: Any) -> list[Any]:
     return list(itertools.islice(attributes.values(), 4 * _MOST_ITEMS))
 
 
-def _bytes_of(array: Any) -> bytes:
+def _bytes_of(some: Any) -> bytes:
     """Not the padding of a record or a long double, which is whatever was there."""
-    has_padding = array.dtype.names or array.dtype.char in "gG"
-    return repr(array.tolist()).encode() if has_padding else bytes(array.tobytes())
+    has_padding = some.dtype.names or some.dtype.char in "gG"
+    return repr(some.tolist()).encode() if has_padding else bytes(some.tobytes())
 
 
 def _of_tensor(tensor: Any) -> bytes:
     with contextlib.suppress(TypeError, RuntimeError):
-        return _split(tensor.numpy(), is_generator)[0]
+        return _split(tensor.numpy(), None)[0]
     with contextlib.suppress(TypeError, RuntimeError):  # It may be sparse, or nested.
         some = tensor.detach().reshape(-1)[:: tensor.numel() // _MOST_ELEMENTS | 1]
         return repr(some.tolist()).encode()

@@ -1,6 +1,7 @@
 """Random generators: seeding them, and saving and restoring them as text."""
 
 import contextlib
+import json
 import random
 import sys
 from collections.abc import Iterator, Mapping
@@ -29,6 +30,26 @@ class Saved(dict[str, str]):
 
     def changed_since(self, older: "Saved") -> "Saved":
         return Saved({name: text for name, text in self.items() if older.get(name) != text})
+
+
+class Counters:
+    """An object's integers that are no longer as they first were, such as a count of epochs.
+
+    It is saved and restored as a generator is.
+    """
+
+    def __init__(self, own: dict[str, Any]) -> None:
+        self.own, self._first = own, {key: one for key, one in own.items() if type(one) is int}
+
+    def state(self) -> bytes:
+        now = {key: one for key in self._first if type(one := self.own.get(key)) is int}
+        return json.dumps(
+            {key: one for key, one in now.items() if one != self._first[key]}
+        ).encode()
+
+    def set(self, state: bytes) -> None:
+        counts = self._first | json.loads(state)
+        self.own.update({k: int(counts[k]) for k in self._first if type(self.own.get(k)) is int})
 
 
 class Seeds(NamedTuple):
@@ -141,6 +162,8 @@ def _state_of(generator: Any) -> Any:
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
+    if isinstance(generator, Counters):
+        return generator.state()
     return generator.get_state().numpy().tobytes()
 
 
@@ -151,6 +174,8 @@ def _set(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
+    elif isinstance(generator, Counters):
+        generator.set(state)
     else:
         torch = sys.modules["torch"]
         generator.set_state(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8))

@@ -130,6 +130,13 @@ class Place(NamedTuple):
         usable = [one for one in self.snapshots if self.has_ended or one.made < self.made]
         return usable[-1] if usable else None
 
+    def bears_on_later_epochs(self) -> bool:
+        """Apart from the global generators."""
+        has_changed = self.made and self.opening and self.traits != self.opening.traits
+        return bool(
+            self.generators.keys() - GLOBALS or self.snapshots or self.earlier or has_changed
+        )
+
     def for_next_epoch(self) -> "Place":
         """For a worker that lives on."""
         if self.opening is None:

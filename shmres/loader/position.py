@@ -84,6 +84,11 @@ class Position(NamedTuple):
     told: int | None = None
     """What `set_epoch` last told the dataset."""
 
+    @property
+    def drawn(self) -> int:
+        """The draws that have been delivered."""
+        return self.reached + sum(stop - start for start, stop in self.early)
+
     def followed(self, plan: Plan) -> "Position":
         """The start of the next epoch, after this one or in place of what is left of it."""
         places = tuple(place.for_next_epoch() for place in self.places if plan.keeps_workers)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import numpy as np
 
 from shmres.loader import generators
 
-_DEPTH, _MOST_OBJECTS = 10, 1000
+_DEPTH, _MOST_OBJECTS = 10, 4000
 _MOST_ITEMS = 64  # A larger container holds data.
 _LIBRARIES = {"builtins", "numpy", "shmres", "torch", "typing", "abc", "functools", "random"}
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, type, types.ModuleType)
@@ -96,8 +97,13 @@ def _parts_of(value: Any) -> Iterator[Any]:
     cls = type(value)
     if issubclass(cls, dict) and dict.__len__(value) <= _MOST_ITEMS:
         yield value if cls is dict else dict(dict.items(value))
-    elif cls in (list, tuple) and len(value) <= _MOST_ITEMS:
-        yield dict(enumerate(value))
+    elif issubclass(cls, list | tuple):
+        items = (list if issubclass(cls, list) else tuple).__iter__(value)
+        first = list(itertools.islice(items, _MOST_ITEMS + 1))
+        if len(first) <= _MOST_ITEMS:
+            yield dict(enumerate(first))
+        elif _is_a_dataset(first[0]):  # as in a ConcatDataset of shards
+            yield dict(enumerate(itertools.islice(value, _MOST_OBJECTS)))
     elif cls is types.MethodType or cls is types.BuiltinMethodType:
         yield {"self": value.__self__}
     elif cls is functools.partial:
@@ -110,6 +116,10 @@ def _parts_of(value: Any) -> Iterator[Any]:
         yield cells | {"defaults": value.__defaults__, "keywords": value.__kwdefaults__}
     if attributes := attributes_of(value):
         yield attributes
+
+
+def _is_a_dataset(value: Any) -> bool:
+    return any(base.__name__ == "Dataset" for base in type(value).__mro__)
 
 
 def _shared_by(value: Any, in_modules: bool) -> Iterator[Any]:

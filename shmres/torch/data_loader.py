@@ -11,6 +11,7 @@ from torch.utils import data
 
 from shmres.errors import InvalidArgumentError
 from shmres.loader.engine import Engine
+from shmres.loader.generators import Counters
 from shmres.loader.loader import Loader
 from shmres.loader.plan import Plan, checked_context, checked_seed, checked_timeout, worker_count
 from shmres.loader.position import Position
@@ -22,7 +23,7 @@ from shmres.torch.frameworks import hosting
 from shmres.torch.frameworks.samplers import given_back, show_sampler
 from shmres.torch.iterator import stock_settings
 from shmres.torch.ranks import JobRanks, has_group, local_ranks
-from shmres.torch.samplers import draw_seed
+from shmres.torch.samplers import draw_seed, with_counters
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -46,6 +47,7 @@ class _Extras:
     is_unsplit: bool
     torchs_sampler: Any
     """The index sampler that torch made, if another is shown in its place."""
+    counters: dict[int, Counters] = dataclasses.field(default_factory=dict)
 
 
 class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
@@ -236,7 +238,9 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
         if len(ranks) > 1 and self.num_workers:  # Its workers are numbered through the whole job.
             framework = dataclasses.replace(framework, rank=0, ranks=1)
         sampling = dataclasses.replace(
-            stock["sampling"], is_given=extras.has_sampler, is_saved=True
+            with_counters(stock["sampling"], extras.counters),
+            is_given=extras.has_sampler,
+            is_saved=True,
         )
         is_pooled = extras.shuffle and not source.takes_keys
         own = {

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
-from shmres.loader.generators import is_generator
+from shmres.loader.generators import Counters, is_generator
+from shmres.loader.own_states import is_stateful
 from shmres.loader.plan import Sampling
 from shmres.torch.frameworks.samplers import Unsplit, traits_of
 from shmres.torch.ranks import has_group
@@ -48,6 +49,19 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
         seeds_only="0" if loader.generator and all(x is not loader.generator for x in held) else "",
         shuffle_seed=shuffles[0].initial_seed() if shuffles and not is_one_shuffle else None,
     )
+
+
+def with_counters(sampling: Sampling, known: dict[int, Counters]) -> Sampling:
+    """For samplers that have no other way to tell how far they have got. `known` is kept."""
+    named = dict(sampling.generators)
+    for number, part in enumerate(() if sampling.repeats else sampling.parts):
+        if (own := getattr(part, "__dict__", None)) and not (
+            hasattr(part, "set_epoch") or is_stateful(part)
+        ):
+            if number not in known or known[number].own is not own:
+                known[number] = Counters(own)
+            named[f"counters {number}"] = known[number]
+    return dataclasses.replace(sampling, generators=named)
 
 
 def _is_long_shuffle(sampler: Any) -> bool:

@@ -27,7 +27,7 @@ class Inbox:
         self.borrowers: dict[int, Borrower] = {}
         self._thread: threading.Thread | None = None
         self._prepared: queue.SimpleQueue[Arrival | Exception] = queue.SimpleQueue()
-        self._prepared_count = 0
+        self._prepared_count, self._counting = 0, threading.RLock()
 
     def prepare_ahead(self, make_prepare: Callable[[], Prepare]) -> None:
         """From now on a thread opens each reply as it comes, and puts it through a function."""
@@ -49,7 +49,8 @@ class Inbox:
     def taken(self) -> int:
         """How many have left the inbox."""
         if self._thread:
-            return self._prepared_count - self._prepared.qsize()
+            with self._counting:
+                return self._prepared_count - self._prepared.qsize()
         count: int = self.queue.stats()["dequeued"]
         return count
 
@@ -81,9 +82,11 @@ class Inbox:
             prepare = make_prepare()
             while True:
                 slot, frame = self._next(None)
-                self._prepared.put((slot, frame and _Prepared(frame, prepare)))
-                self._prepared_count += 1
-                del frame
+                arrival = slot, frame and _Prepared(frame, prepare)
+                with self._counting:
+                    self._prepared.put(arrival)
+                    self._prepared_count += 1
+                del frame, arrival
         except Exception as error:
             self._prepared.put(error)
 

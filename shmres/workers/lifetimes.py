@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from multiprocessing import util
-from typing import Protocol
+from typing import Any, Protocol
 
 
 class Holder(Protocol):
@@ -22,6 +22,9 @@ class Holder(Protocol):
 
 
 _holders: "weakref.WeakKeyDictionary[Holder, None]" = weakref.WeakKeyDictionary()
+_endings: "weakref.WeakKeyDictionary[Holder, weakref.finalize[Any, Any]]" = (
+    weakref.WeakKeyDictionary()
+)
 _lock = threading.RLock()
 
 
@@ -46,7 +49,14 @@ def enrol(holder: Holder) -> None:
 
 def end_with(owner: object, holder: Holder) -> None:
     """The holder must not refer to the owner, even through the user's objects."""
-    weakref.finalize(owner, holder.close).atexit = False
+    ending = _endings[holder] = weakref.finalize(owner, holder.close)
+    ending.atexit = False
+
+
+def forget(holder: Holder) -> None:
+    """Once it is closed, or its owner would keep what is left of it."""
+    if ending := _endings.pop(holder, None):
+        ending.detach()
 
 
 @functools.cache

@@ -209,6 +209,7 @@ class Supervisor:
         self._lock = threading.RLock()  # A forked child may have it from another thread.
         for worker in workers:
             detach_quietly(worker.messages)
+        lifetimes.forget(self)
         self._inbox.let_go()
         self.board.detach()
         if self._launcher:

@@ -5,14 +5,17 @@ import json
 import os
 import random
 import signal
+import time
 from functools import partial
 
+import numpy as np
 import pytest
 from loader_sources import Counting, die_at_77, flat, strided
-from support import START_METHODS
+from support import START_METHODS, hang
 
 import shmres
 from shmres import Loader, WorkerError
+from shmres.loader.routes import ordered, pooled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*another takes over")
 
@@ -140,3 +143,70 @@ def test_a_dataset_of_another_length_gets_new_workers():
         list(loader)
         dataset[:] = [100, 101]
         assert flat(loader) == [100, 101]
+
+
+@pytest.mark.parametrize("dies_in_iter", [True, False])
+def test_a_shard_that_a_dead_worker_had_claimed_is_missed(dies_in_iter):
+    def stream(worker, workers):
+        shard = claims.add()
+        die_at_77(77 if dies_in_iter and shard == 1 else 0)
+        return map(die_at_77, [1, 2, 77] if shard == 1 else [shard] * dies_in_iter)
+
+    claims = shmres.Counter()
+    with pytest.raises(WorkerError, match="when it was run again"):
+        list(Loader(stream, 5, num_workers=1, multiprocessing_context="fork"))
+
+
+@pytest.mark.parametrize("kind", ["pandas.DataFrame", "collections.deque", "PIL.Image.fromarray"])
+def test_a_rerun_is_checked_whatever_holds_the_samples(kind):
+    module, _, name = kind.rpartition(".")
+    hold = getattr(pytest.importorskip(module), name)
+
+    def make():
+        def stream(worker, workers):
+            return np.random.default_rng().permutation(200).astype("uint8").reshape(-1, 1)
+
+        return Loader(stream, 10, num_workers=0, collate_fn=lambda rows: hold(np.stack(rows)))
+
+    next(iter(loader := make()))
+    (twin := make()).load_state_dict(loader.state_dict())
+    with pytest.raises(WorkerError, match="other samples when it was run again"):
+        list(twin)
+
+
+class CountsEpochs:
+    def __init__(self, stalls_at=None):
+        self.epochs, self.stalls_at = 0, stalls_at
+
+    def __call__(self, worker, workers):
+        self.epochs += 1
+        for number in range(1000):
+            if (self.epochs, number) == (1, self.stalls_at):
+                time.sleep(0.3)  # which outlasts the patience below
+            yield 1000 * self.epochs + number
+
+
+def test_a_slow_batch_of_an_epoch_that_was_left_does_not_reset_the_stream(monkeypatch):
+    monkeypatch.setattr(ordered, "PATIENCE", 0.05)
+    with Loader(CountsEpochs(stalls_at=4), 2, num_workers=1) as loader:
+        assert [take(loader, 2)[0] for _ in range(2)] == [1000, 2000]
+
+
+def test_a_pools_worker_that_is_slow_to_leave_its_epoch_is_replaced_once(monkeypatch):
+    def stream(worker, workers):
+        yield from range(128)
+        hang()
+
+    monkeypatch.setattr(pooled, "PATIENCE", 0.05)
+    options = {"shuffle": True, "shuffle_buffer": 100, "multiprocessing_context": "fork"}
+    with Loader(stream, 4, num_workers=1, **options) as loader:
+        assert [len(take(loader, 10)) for _ in range(2)] == [40, 40]
+        assert loader.stats()["workers_replaced"] == 1
+
+
+def test_a_pooled_stream_heals_after_an_epoch_that_was_left():
+    with Loader(CountsEpochs(), 2, num_workers=1, shuffle=True, shuffle_buffer=100) as loader:
+        take(loader, 5)
+        seen = take(batches := iter(loader), 1)
+        kill_a_worker(loader)
+        assert sorted(seen + flat(batches)) == list(range(2000, 3000))

@@ -123,3 +123,23 @@ def test_a_workers_children_end_with_it():
         pids = set(flat(loader))
         assert [is_running(pid) for pid in pids] == [True] * 4
     until(lambda: not any(map(is_running, pids)))
+
+
+def test_a_handlers_exception_is_not_taken_for_the_samplers():
+    loaders = pytest.importorskip("shmres.torch", exc_type=ImportError)
+
+    class Keys:
+        def __iter__(self):
+            yield from range(21)
+            signal.raise_signal(signal.SIGUSR1)
+            yield from range(21, 40)
+
+    def run():
+        signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+        batches = iter(loaders.DataLoader(range(40), 4, sampler=Keys(), num_workers=1))
+        with pytest.raises(ZeroDivisionError):
+            list(batches)
+        with pytest.raises(shmres.FailedPreconditionError, match="if you want the rest of it"):
+            next(batches)
+
+    Child(run).result()

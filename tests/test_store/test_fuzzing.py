@@ -1,7 +1,6 @@
 """The fuzz targets still work, and what they have found stays mended."""
 
 import io
-import json
 import mmap
 import random
 import struct
@@ -21,7 +20,7 @@ import shmres
 from shmres import DataLossError
 from shmres.checkpoint.format import read_manifest, write_manifest
 from shmres.cli import inventory
-from shmres.loader import generators
+from shmres.loader import generators, packing
 
 pytestmark = pytest.mark.usefixtures("small_files")
 
@@ -259,9 +258,16 @@ def stream_loader():
 
 
 def state_after_two_batches(make, path, value):
+    """`path` leads into the state, or else into its first part."""
     with make() as loader:
         list(islice(loader, 2))
-        return changed(loader.state_dict(), path, value)
+        state = loader.state_dict()
+    if path in state:
+        return changed(state, path, value)
+    _, *apart = state["parts"][0]
+    text, *others = packing.pack(changed(packing.unpack(state["parts"][0]), path, value))
+    assert others == []
+    return state | {"parts": [[text, *apart]]}
 
 
 @pytest.mark.parametrize(
@@ -271,13 +277,13 @@ def state_after_two_batches(make, path, value):
         ("types", {"()": "x"}),
         ("types", {"()": "["}),
         ("types", {"()": ()}),
-        ("parts.0.told_epoch", "x"),
-        ("parts.0.sampler_epoch", 1.5),
-        ("parts.0.worker_seed", -1),
-        ("parts.0.shared_seed", "x"),
-        ("parts.0.sampler", 1),
-        ("parts.0.workers.0.snapshot", 1),
-        ("parts.0.workers.0.since", 2**64),
+        ("position.told", "x"),
+        ("position.base_seed", -1),
+        ("position.shared_seed", 1.5),
+        ("position.sampler", 1),
+        ("position.places.0.snapshots", 1),
+        ("position.places.0.has_ended", "x"),
+        ("position.places.0.made", 2**64),
     ],
 )
 def test_a_loaders_state_with_a_wrong_field(path, value):
@@ -296,12 +302,12 @@ def test_a_loader_goes_on_from_any_epoch(epoch, workers):
 
 
 @pytest.mark.timeout(20)
-@pytest.mark.parametrize(("key", "value"), [("since", 2**62), ("has_ended", "x")])
-def test_skipping_stops_at_the_end_of_a_stream(key, value):
-    state = state_after_two_batches(stream_loader, "parts.0.workers.0.since", 5)
+def test_skipping_stops_at_the_end_of_a_stream():
+    state = state_after_two_batches(stream_loader, "position.places.0.made", 2**62)
     with stream_loader() as loader:
-        loader.load_state_dict(changed(state, f"parts.0.workers.0.{key}", value))
-        assert list(loader) == []
+        loader.load_state_dict(state)
+        with pytest.raises(shmres.WorkerError, match="other samples when it was run again"):
+            list(loader)
 
 
 def test_a_state_with_a_seed_but_no_generators_starts_its_sampler():
@@ -310,7 +316,7 @@ def test_a_state_with_a_seed_but_no_generators_starts_its_sampler():
 
     make = partial(DataLoader, range(6), batch_sampler=[[0, 1], [2], [3, 4]])
     loader = make()
-    loader.load_state_dict(state_after_two_batches(make, "parts.0.generators", []))
+    loader.load_state_dict(state_after_two_batches(make, "position.sampler.opening", {}))
     assert list(loader)[-1].tolist() == [3, 4]
 
 
@@ -324,8 +330,8 @@ def test_a_state_with_a_seed_but_no_generators_starts_its_sampler():
     ],
 )
 def test_a_wrong_state_of_a_generator(bits, path, value):
-    others = [np.random.Generator(bits(0))]
-    saved = generators.save(others)
-    generators.restore(saved, others)
+    named = {"held": np.random.Generator(bits(0))}
+    generators.restore(generators.save(named), named)
+    wrong = generators.as_text(changed(named["held"].bit_generator.state, path, value))
     with pytest.raises(DataLossError, match="the state is damaged"):
-        generators.restore({"0": json.dumps(changed(json.loads(saved["0"]), path, value))}, others)
+        generators.restore({"held": wrong}, named)

@@ -1,5 +1,6 @@
 """A run that lost workers, or was saved and resumed, is the unbroken run."""
 
+import collections
 import itertools
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from loader_sources import Numbers, flat
 from support import TESTS, Child
@@ -22,7 +24,7 @@ from shmres.torch import DataLoader  # isort: skip
 pytestmark = pytest.mark.filterwarnings("ignore:.*another takes over")
 
 
-@pytest.mark.parametrize("seed", [*range(20), 51, 104, 110, 345])
+@pytest.mark.parametrize("seed", [*range(20), 51, 104, 110, 345, 2591])
 def test_a_drawn_program(seed):
     recovering.check(seed, "fork")
 
@@ -205,3 +207,124 @@ def test_ranks_draw_numbers_of_their_own_under_one_seed_and_from_one_ranks_state
 
     first, second = on_two_ranks(work, tmp_path)
     assert len({*first, *second}) == 48
+
+
+class Reshuffled:
+    """It is unseeded, and leaves out a short last batch."""
+
+    def __len__(self):
+        return 100
+
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(1009)[:1000].reshape(100, 10).tolist())
+
+
+def test_a_sampler_of_batches_that_does_not_repeat_still_gives_a_whole_epoch():
+    def make():
+        return DataLoader(range(1009), batch_sampler=Reshuffled())
+
+    seen = take(loader := make(), 50)
+    seen += flat(resumed(make, loader))
+    assert len(seen) == len(set(seen)) == 1000
+
+
+def test_keys_that_never_come_again_are_refused():
+    class Scales(Reshuffled):
+        def __iter__(self):
+            return ((index, os.urandom(4)) for index in range(100))
+
+    def make():
+        return DataLoader(Numbers(100, lambda key: key[0]), 10, sampler=Scales())
+
+    take(loader := make(), 5)
+    with pytest.raises(shmres.WorkerError, match="does not give again the keys"):
+        list(resumed(make, loader))
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_sampler_that_counts_its_own_epochs(steps):
+    class Subsets:
+        def __init__(self):
+            self.passes = 0
+
+        def __iter__(self):
+            self.passes += 1
+            yield from random.Random(self.passes).sample(range(1000), 32)
+
+    def make():
+        return DataLoader(range(1000), 4, sampler=Subsets())
+
+    whole = [flat(unbroken) for unbroken in [make()] * 3]
+    seen = flat(loader := make()) + take(loader, steps)
+    loader = resumed(make, loader)
+    assert seen + flat(loader) + flat(loader) == [*itertools.chain(*whole)]
+
+
+Holder = collections.namedtuple("Holder", "generator")
+
+
+class Shard(data.Dataset):
+    def __init__(self, seed=0, length=40):
+        self.length, self.rows = length, np.full((length, 1), 255.0)
+        self.set_epoch(seed)
+
+    def set_epoch(self, epoch):
+        self.holder = Holder(np.random.default_rng(epoch))
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.holder.generator.random()
+
+
+class Lazy(Shard):
+    generator = None
+
+    def __getitem__(self, index):
+        self.generator = self.generator or np.random.default_rng(5)
+        return self.generator.random()
+
+
+class ScalesInPlace(Shard):
+    def __getitem__(self, index):
+        self.rows[index] /= 255
+        return self.rows[index, 0] + random.random()
+
+
+@pytest.mark.parametrize(
+    ("make_dataset", "options"),
+    [
+        (Shard, {"persistent_workers": True}),
+        (Lazy, {"deterministic": True}),
+        (ScalesInPlace, {}),
+        (lambda: data.ConcatDataset(Shard(seed, 3) for seed in range(70)), {"shuffle": True}),
+    ],
+)
+def test_generators_that_are_hard_to_find(make_dataset, options):
+    def make():
+        options.update(num_workers=1, seed=1, multiprocessing_context="fork")
+        return DataLoader(make_dataset(), 2, **options)
+
+    def second_epoch():
+        list(loader := make())
+        loader.set_epoch(1)
+        return loader
+
+    whole, loader = flat(second_epoch()), second_epoch()
+    seen = take(batches := iter(loader), 5)
+    kill_a_worker(loader)
+    seen += take(batches, 8)
+    assert seen + flat(resumed(make, loader)) == whole
+
+
+def test_an_epoch_that_was_chosen_during_the_last_is_in_the_state():
+    for _ in (loader := DataLoader(range(8), 4, seed=1)):
+        loader.set_epoch(7)
+    assert loader.epoch == loader.state_dict()["epoch"] == 7
+
+
+def test_new_workers_for_each_epoch_of_a_pool_leak_nothing():
+    loader = DataLoader(Augmented(), 50, True, num_workers=1, shuffle_buffer=200)
+    counts = [(list(loader), len(os.listdir("/proc/self/fd")))[1] for _ in range(8)]
+    assert counts[-1] <= counts[2]

@@ -1,7 +1,9 @@
 """Batches of a source that takes keys."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+import functools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shmres.loader import generators
@@ -31,9 +33,9 @@ class KeyedFetcher(Fetcher):
         self._tell_what_is_new(place, is_there=is_there)
 
     def fetch(self, keys: Any, numbers: list[int] | None) -> Any:
-        if self._unrehearsed:
-            self._rehearse(keys, numbers, *self._unrehearsed)
         try:
+            if self._unrehearsed:
+                return self._make_first(keys, numbers, *self._unrehearsed)
             if self.plan.deterministic and not self.plan.workers:
                 with generators.kept(generators.the_globals() | self.tracker.held()):
                     return self._make(keys, numbers)
@@ -68,16 +70,25 @@ class KeyedFetcher(Fetcher):
             tracker.walk()
         tracker.restore(seeded.updated(place.generators), but_for=owned)
 
-    def _rehearse(
+    def _make_first(
         self, keys: Any, numbers: Any, place: Place, seeded: Saved, attributes: Attributes
-    ) -> None:
-        """Code that makes or seeds a generator at its first use would undo the restoring."""
-        self._unrehearsed = None
-        self._make_unseen(keys, numbers)
-        self.tracker.unmake(attributes, but_for=seeded | place.generators)
-        self.tracker.supply(place.generators)
+    ) -> Any:
+        """Code that makes or seeds a generator at its first use undoes the restoring.
+
+        It sets an attribute to remember that. The batch was then only a rehearsal.
+        """
+        self._unrehearsed, tracker, trainers = None, self.tracker, generators.the_globals()
+        before, saved = tracker.attributes(), generators.save(trainers)
+        with contextlib.suppress(Exception):  # It is raised below.
+            batch = self._make(keys, numbers)
+            if not tracker.has_set_any(before) and place.generators.keys() <= tracker.all().keys():
+                return batch
+        generators.restore(saved, trainers)
+        tracker.unmake(attributes, but_for=seeded | place.generators)
+        tracker.supply(place.generators)
         self._go_to(place, seeded)
         self._tell(place.to_tell)
+        return self._make(keys, numbers)
 
     def _make_unseen(self, keys: Any, numbers: Any) -> None:
         keeping = contextlib.nullcontext() if self.plan.workers else generators.kept()
@@ -85,21 +96,23 @@ class KeyedFetcher(Fetcher):
             self._make(keys, numbers)
 
     def _fetch_each(self, dataset: Any, keys: Iterable[Any], numbers: Any) -> list[Any]:
-        if self.plan.transform or self.plan.deterministic:
-            seed = self._seeder(numbers) if self.plan.deterministic else None
-            dataset = _Prepared(dataset, seed, self.plan.transform)
+        if self.plan.transform:
+            dataset = _Indexed(functools.partial(_transformed, dataset, self.plan.transform))
+        if self.plan.deterministic:
+            dataset = _Indexed(functools.partial(self._seeded, dataset, iter(numbers)))
         return self.stopwatch.fetch_each(dataset, keys)
 
-    def _seeder(self, numbers: list[int]) -> Callable[[Any], None]:
-        upcoming = iter(numbers)
+    def _seeded(self, dataset: Any, numbers: Iterator[int], key: Any) -> Any:
+        seeds = Seeds.mixed(*self._entropy, next(numbers), number_of(key) % 2**64)
 
-        def seed(key: Any) -> None:
-            seeds = Seeds.mixed(*self._entropy, next(upcoming), number_of(key) % 2**64)
+        def make() -> Any:
             seeds.apply()
-            for count, generator in enumerate(self.tracker.held().values(), 1):
-                generators.reseed(generator, seeds.seed + count)
+            for name, generator in self.tracker.held().items():
+                generators.reseed(generator, seeds.seed + zlib.crc32(name.encode()))
+            return dataset[key]
 
-        return seed
+        sample = make()
+        return make() if self.tracker.has_gained_one() else sample  # That one was not seeded.
 
 
 class DatasetFetcher(KeyedFetcher):
@@ -119,14 +132,13 @@ class DatasetFetcher(KeyedFetcher):
         return self._fetch_each(self.source.given, keys, numbers)
 
 
-class _Prepared:
-    """A dataset whose samples are seeded and transformed."""
-
-    def __init__(self, dataset: Any, seed: Callable[[Any], None] | None, transform: Any) -> None:
-        self._dataset, self._seed, self._transform = dataset, seed, transform
+class _Indexed:
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
 
     def __getitem__(self, key: Any) -> Any:
-        if self._seed:
-            self._seed(key)
-        sample = self._dataset[key]
-        return sample if self._transform is None else self._transform(sample)
+        return self._function(key)
+
+
+def _transformed(dataset: Any, transform: Callable[[Any], Any], key: Any) -> Any:
+    return transform(dataset[key])

@@ -63,6 +63,7 @@ class Fetcher:
     def _tell(self, epoch: int | None) -> None:
         if not hugging_face.shares_its_epoch(self.source.given):
             tell_epoch(self.source.given, epoch)
+            self.tracker.walk()  # It may have made new ones.
 
     def _tell_what_is_new(self, place: Place, *, is_there: bool) -> None:
         if place.to_tell is not None:

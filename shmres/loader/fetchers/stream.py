@@ -39,6 +39,8 @@ class StreamFetcher(Fetcher):
             self._tell_what_is_new(place, is_there=is_there)
             self._open_afresh(is_unused=not place.earlier)
         self._expected_first = place.first
+        if place.opening and not self.plan.workers:  # The trainer may have drawn since.
+            self._note["lead"] = generators.save(self.tracker.all()).changed_since(place.generators)
         self.tracker.take_as_known(self.tracker.all())
 
     def fetch(self, keys: Any = None, numbers: Any = None) -> Any:
@@ -271,7 +273,7 @@ class StreamFetcher(Fetcher):
         return Unrepeatable(
             f"Loader: the iterable of worker {self.worker[0]} cannot go on from where it was, as "
             f"it gave other samples when it was run again; give it state_dict() and "
-            f"load_state_dict(), or have it draw only from seeded generators"
+            f"load_state_dict() that cover its order, or have it draw only from seeded generators"
             + ("" if self.plan.workers else " that the trainer does not draw from")
         )
 

@@ -86,6 +86,23 @@ class Tracker:
     def attributes(self) -> Attributes:
         return {path: dict(own) for path, own in self._objects.items()}
 
+    def has_gained_one(self) -> bool:
+        """Since the last walk."""
+        count = len(self._held)
+        if self._vacancies.has_changed():
+            self.walk()
+        return len(self._held) > count
+
+    def has_set_any(self, before: Attributes) -> bool:
+        """Whether an attribute has been set since, or a generator has been made."""
+        known = set(self._held)
+        self.walk()
+        return known != self._held.keys() or any(
+            value is not before.get(path, own).get(key)
+            for path, own in self._objects.items()
+            for key, value in own.items()
+        )
+
     def unmake(self, before: Attributes, but_for: Collection[str] = ()) -> None:
         """Put back as they were the objects that have gained one since."""
         self.walk()

@@ -21,7 +21,11 @@ def as_integers(keys: Any) -> bytes:
 
 
 def as_numbers(keys: Any) -> bytes:
-    return as_integers(keys) or array.array("q", map(number_of, _each(keys))).tobytes()
+    return as_integers(keys) or array.array("q", map(number_of, each(keys))).tobytes()
+
+
+def are_indices(draw: Any, *, in_batches: bool) -> bool:
+    return bool(as_integers(each(draw) if in_batches or type(draw) is list else [draw]))
 
 
 def packed(keys: Keys) -> list[Any]:
@@ -52,8 +56,8 @@ class LeftOut:
                 yield draw
             elif not (self._in_batches or type(draw) is list):
                 yield from [] if self._strikes(draw) else [draw]
-            elif rest := [key for key in _each(draw) if not self._strikes(key)]:
-                yield draw if len(rest) == len(_each(draw)) else rest
+            elif rest := [key for key in each(draw) if not self._strikes(key)]:
+                yield draw if len(rest) == len(each(draw)) else rest
 
     def _strikes(self, key: Any) -> bool:
         if (number := number_of(key)) not in self.counts:
@@ -64,5 +68,5 @@ class LeftOut:
         return True
 
 
-def _each(keys: Any) -> list[Any]:
+def each(keys: Any) -> list[Any]:
     return list(keys) if isinstance(keys, Iterable) else [keys]

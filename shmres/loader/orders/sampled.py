@@ -247,7 +247,7 @@ class SampledOrder(Order):
         """Any other has the keys that were delivered left out, wherever they come now."""
         position, sampler = self.position, self._sampling.sampler
         left_out = numbering.LeftOut(self._place.given or Keys(), in_batches=self._gives_batches)
-        done = position.reached + sum(stop - start for start, stop in position.early)
+        done = position.drawn
         self.position, self._gaps = position._replace(reached=done, early=()), Gaps(done, ())
         ahead, rest = self._drawn_ahead(self._asked - self._cursor.anchor)
         ahead = list(left_out.of(ahead))
@@ -261,7 +261,16 @@ class SampledOrder(Order):
             return itertools.chain(ahead, rest)
         if self.plan.job_rank[1] > 1:  # Other ranks may have been given them this time.
             raise self._unrepeatable("no longer gives this rank the samples that it had")
-        return iter(ahead[: max(len(sampler) - done, 0)])  # It draws with replacement.
+        if not all(numbering.are_indices(draw, in_batches=self._gives_batches) for draw in ahead):
+            raise self._unrepeatable("does not give again the keys that were delivered")
+        # It draws with replacement, or leaves some out. The epoch keeps its number of samples.
+        surplus = left_out.counts.total()
+        while ahead and surplus >= (size := len(numbering.each(ahead[-1]))):
+            ahead.pop()
+            surplus -= size
+        if ahead and surplus:
+            ahead[-1] = numbering.each(ahead[-1])[:-surplus]
+        return iter(ahead)
 
     def _in_runs(self, count: int) -> Iterator[Any]:
         """The keys of that many draws."""

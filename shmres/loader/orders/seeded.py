@@ -17,7 +17,7 @@ class SeededOrder(Order):
     def __init__(self, plan: Plan, position: Position, seed: int) -> None:
         super().__init__(plan, position, seed)
         self._first = plan.share.start
-        self._ordered = position.reached + sum(stop - start for start, stop in position.early)
+        self._ordered = position.drawn
         self._shuffled = (
             Permutation(plan.length or 0, seed, position.epoch) if plan.shuffle else None
         )

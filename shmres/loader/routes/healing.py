@@ -3,12 +3,13 @@
 import time
 import warnings
 
+from shmres.loader.failures import Unrepeatable
 from shmres.loader.meter import Meter
 from shmres.loader.orders import Order
 from shmres.loader.place import Place
 from shmres.loader.routes.route import Route
 from shmres.loader.worker import BEGIN, FETCH, sample_in_hand
-from shmres.workers.board import IDLE, IN_HAND
+from shmres.workers.board import IDLE, IN_HAND, STARTING
 from shmres.workers.failures import WorkerLost
 from shmres.workers.supervisor import Death, Supervisor, Task
 
@@ -24,6 +25,8 @@ class HealingRoute(Route):
         super().__init__(order, Meter(workers.board.cells.obj))
         self.workers, self._replaced = workers, replaced
         self._trials: dict[int, Task] = {}
+        self._have_taken: set[int] = set()
+        """The slots on trial whose dead workers had taken samples for a first batch."""
 
     def can_go_on(self) -> bool:
         return self.is_sound and self.workers.has_lost_nothing()
@@ -75,15 +78,16 @@ class HealingRoute(Route):
         except WorkerLost as error:
             raise WorkerLost(f"{text}, and {error}") from None
         self._replaced.append(slot)
-        was_at_work = message is not None and message[0] != BEGIN
-        if (was_at_work or slot in self._trials) and self._is_unproven(place):
+        was_at_work = message is not None and death.in_hand != STARTING
+        if (was_at_work or slot in self._trials) and self._is_unproven(slot, place):
+            self._have_taken |= {slot} if death.in_hand > 0 and not self.plan.drop_last else set()
             self._begin(slot, place)
             self._trials[slot] = self.workers.send(slot, (FETCH, None, None))
         else:
             self._put(slot, place)
         return text
 
-    def _is_unproven(self, place: Place) -> bool:
+    def _is_unproven(self, slot: int, place: Place) -> bool:
         """A stream that has given nothing has no fingerprint, yet it may have used samples up."""
         is_known = self.plan.source.takes_keys or self.plan.replay
         return not (is_known or place.made or place.has_ended)
@@ -94,6 +98,11 @@ class HealingRoute(Route):
             if task.frame is not None:
                 del self._trials[slot]
                 note = task.note or {}
+                if slot in self._have_taken and "has_ended" in note:
+                    raise Unrepeatable(
+                        f"Loader: worker {slot} died with samples in hand, and its iterable gave "
+                        f"none when it was run again; give it state_dict() and load_state_dict()"
+                    )
                 first = None if note.get("states") else note.get("first")
                 self.workers.replace(slot)
                 self._put(slot, self._place_now(slot)._replace(first=first))

@@ -54,13 +54,7 @@ class InlineRoute(Route):
             while not self._order.get_ready():
                 self._check_timeout()
             self._is_ready = True
-        self.is_sound = False
-        try:
-            ticket = self._order.next()
-        except Exception:
-            self.is_sound = self._order.survives_errors
-            raise
-        if ticket is None:
+        if (ticket := self._next_ticket()) is None:
             sampler = self._order.sampler_place(self.position.sampler)
             self.position = self.position._replace(sampler=sampler)
             return END

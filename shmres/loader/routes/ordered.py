@@ -6,7 +6,6 @@ from typing import Any
 
 from shmres.loader.failures import Unrepeatable, error_for
 from shmres.loader.fetchers import END
-from shmres.loader.generators import GLOBALS
 from shmres.loader.orders import Order, Ticket
 from shmres.loader.place import Place
 from shmres.loader.plan import MOST_PREFETCHED
@@ -45,10 +44,10 @@ class OrderedRoute(HealingRoute):
             task = self._wait_for_one()
             batch = task.reply("the trainer, as a batch arrived from a DataLoader worker")
             has_ended = task.note is not None and "has_ended" in task.note
+            self.is_sound = False
             if not has_ended and task is not self._followed:
                 self._followed = task
                 self._send_ticket(task.slot)
-            self.is_sound = False
             self._pass(self._due.pop(task), task.slot, task.note)
             task.frame = True  # `_followed` must not keep its memory.
             if has_ended:
@@ -63,7 +62,7 @@ class OrderedRoute(HealingRoute):
     def left_off(self) -> Position | None:
         """torch's workers finish their tickets however long it takes, and later draws show it."""
         places = self.position.places
-        is_forgotten = self.plan.reseeds and all({*p.generators} <= {*GLOBALS} for p in places)
+        is_forgotten = self.plan.reseeds and not any(one.bears_on_later_epochs() for one in places)
         self._quiet_since = time.monotonic()
         deadline = self._quiet_since + (PATIENCE if is_forgotten else math.inf)
         while any(task.frame is None for task in self._due):
@@ -91,14 +90,7 @@ class OrderedRoute(HealingRoute):
         return self._has_ordered
 
     def _send_ticket(self, slot: int) -> bool:
-        """It leaves the route unsound. A sampler's error leaves the batches that are under way."""
-        self.is_sound = False
-        try:
-            ticket = self._order.next()
-        except Exception:
-            self.is_sound = self._order.survives_errors
-            raise
-        if ticket:
+        if ticket := self._next_ticket():
             task = Task(slot, (FETCH, ticket.keys, ticket.numbers))
             self._due[task] = ticket
             if slot not in self._trials:

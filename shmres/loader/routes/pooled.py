@@ -108,7 +108,13 @@ class PooledRoute(HealingRoute):
 
     def left_off(self) -> Position | None:
         self._quiet_since = time.monotonic()
-        while any(self._is_feeding(slot) and self._has_fed(slot) for slot in self._feeds):
+        deadline = 0.0
+        if self._has_register and len(self._pool.ranks) == 1:  # Nobody else needs them.
+            self.meter.cells[WANTED], deadline = 0, self._quiet_since + PATIENCE
+        while any(
+            self._is_feeding(slot) and (self._has_fed(slot) or time.monotonic() < deadline)
+            for slot in self._feeds
+        ):
             self._pause()  # Its last note is on the way.
         return self.position._replace(places=tuple(self._places))
 
@@ -145,6 +151,9 @@ class PooledRoute(HealingRoute):
         if slot in self._feeds and self._is_feeding(slot):
             self._feed(slot, place)
 
+    def _is_unproven(self, slot: int, place: Place) -> bool:
+        return slot in self._feeds and super()._is_unproven(slot, place)
+
     def _feed(self, slot: int, place: Place) -> None:
         self._begin(slot, place)
         seed, epoch = self._order.seed, self.position.epoch
@@ -169,8 +178,8 @@ class PooledRoute(HealingRoute):
         self.meter.cells[WANTED] = 0
         while workers.watch(now=True) or any(map(workers.owed, range(workers.size))):
             self._receive(0.001)
-            for slot in range(workers.size):
-                if workers.owed(slot) and time.monotonic() > deadline:
+            if time.monotonic() > deadline:
+                for slot in filter(workers.owed, range(workers.size)):
                     workers.kill(slot)
 
     def _meet(self, stage: int) -> None:

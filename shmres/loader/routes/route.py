@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from shmres.loader.failures import TimedOut
+from shmres.loader.failures import TimedOut, is_from_a_signal_handler
 from shmres.loader.fetchers import Start
 from shmres.loader.meter import Meter
 from shmres.loader.orders.order import Order, Ticket, with_delivered
@@ -51,6 +51,15 @@ class Route:
 
     def _start_for(self, place: Place) -> Start:
         return Start(self._order.seed, self.position.epoch, self.position.shared_seed, place)
+
+    def _next_ticket(self) -> Ticket | None:
+        """It leaves the route unsound. A sampler's error leaves the batches that are under way."""
+        self.is_sound = False
+        try:
+            return self._order.next()
+        except Exception as error:
+            self.is_sound = self._order.survives_errors and not is_from_a_signal_handler(error)
+            raise
 
     def _pass(self, ticket: Ticket, slot: int, note: Note | None) -> None:
         """Take the position past a ticket, whether that gave a batch, an error or the end."""

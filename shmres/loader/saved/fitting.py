@@ -48,10 +48,9 @@ def _check_counts(plan: Plan, position: Position, state: Any) -> None:
     if edges != sorted(edges) or (position.delivered and not position.is_begun):
         raise ValueError("its counts contradict each other")
     if position.is_begun and position.sampler is None and plan.source.takes_keys:
-        counted = position.reached + sum(stop - start for start, stop in position.early)
         if max(position.delivered, edges[-1]) > len(plan.share) or state["seed"] is None:
             raise ValueError("it counts more samples than an epoch has, or has no seed")
-        if counted != position.delivered and not plan.shuffle_size:
+        if position.drawn != position.delivered and not plan.shuffle_size:
             raise ValueError("its counts contradict each other")
     for place in position.places:
         if not all(one.opening for one in place.earlier) or (place.made and not place.opening):
