@@ -193,6 +193,18 @@ def test_imports_point_down():
     assert not offences, offences
 
 
+def test_no_class_imports_its_kind():
+    for module in modules_in(TESTS.parent / "shmres"):
+        if (
+            module.path.name != "__init__.py"
+            and (module.root / module.path).with_name("kind.py").exists()
+        ):
+            own = [parts[2] for _, _, parts in module.imports() if parts[1:2] == [module.package]]
+            by_the_kind = (module.root / module.path).with_name("kind.py").read_text()
+            is_imported = f"shmres.{module.package}.{module.path.stem} import" in by_the_kind
+            assert not (is_imported and "kind" in own and module.package != "store"), module.path
+
+
 def test_no_package_uses_anothers_private_names():
     offences = "\n".join(private_uses(TESTS.parent / "shmres"))
     assert not offences, offences

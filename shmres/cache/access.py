@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from shmres.cache.cache import Cache
 from shmres.store.resource import IfExists
+from shmres.store.sending import OrElse
 
 V = TypeVar("V")
 
@@ -25,6 +26,10 @@ def cache_of_dataset(
     attributes = cache._declare(max_bytes, None, length, version)
     cache._open(identity, attributes, persist, if_exists, timeout)
     return cache
+
+
+def or_an_empty_one(cache: Cache[Any, Any]) -> OrElse:
+    return cache._or_an_empty_one()
 
 
 def get_or_compute_many(

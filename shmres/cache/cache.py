@@ -1,15 +1,18 @@
 """Cache."""
 
+import functools
 from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
 from typing import Any, Literal, TypeVar, overload
 
 from shmres._core.base.segment import Segment
 from shmres._core.cache.computing import ComputingCore
 from shmres._core.cache.state import LEAST_BYTES, MOST_BYTES
-from shmres.cache.kind import CacheKind
+from shmres.cache.memoizing import Memoized, P, R
 from shmres.errors import InvalidArgumentError
 from shmres.store import arguments
-from shmres.store.resource import IfExists, Resource
+from shmres.store.copying import Mutable
+from shmres.store.resource import IfExists
+from shmres.store.sending import OrElse
 from shmres.store.spec import Settings
 from shmres.values.any_value import AnyValue
 
@@ -21,7 +24,7 @@ _ABSENT: Any = object()
 _LONGEST_VERSION = 255
 
 
-class Cache(Resource, MutableMapping[K, V], kind=CacheKind("Cache")):
+class Cache(Mutable, MutableMapping[K, V]):
     """A mapping that all processes share, within a budget of bytes. Hits take no lock.
 
     >>> cache = shmres.Cache(1 << 20)
@@ -79,6 +82,21 @@ class Cache(Resource, MutableMapping[K, V], kind=CacheKind("Cache")):
         If the key is put or deleted meanwhile, that stands, and the result is only returned.
         """
         return self._core.get_or_compute(key, compute, timeout)
+
+    def memoize(self, function: Callable[P, R]) -> Memoized[P, R]:
+        """The function, with its results kept here for all processes. It works as a decorator.
+
+        >>> decode = shmres.Cache(1 << 20).memoize(str.split)
+        >>> decode("a sentence"), decode("a sentence"), decode.cache.stats()["misses"]
+        (['a', 'sentence'], ['a', 'sentence'], 1)
+
+        Arguments are text, numbers, paths, None, and tuples, lists and dicts of them.
+        """
+        if not callable(function):
+            raise InvalidArgumentError(
+                f"memoize needs a function, not {function!r} [{self._label}]"
+            )
+        return Memoized(self, function)
 
     def setdefault(self, key: K, default: Any = None) -> Any:
         """The key's value, after storing `default` if it was absent. Racing callers all get one."""
@@ -143,7 +161,12 @@ class Cache(Resource, MutableMapping[K, V], kind=CacheKind("Cache")):
 
     def stats(self) -> dict[str, Any]:
         """`hits`, `misses` and `evictions` of all processes, `entries` and their `bytes_used`."""
-        return Resource.stats(self) | {"max_bytes": self.max_bytes} | self._core.stats()
+        return super().stats() | {"max_bytes": self.max_bytes} | self._core.stats()
+
+    def _or_an_empty_one(self) -> OrElse:
+        """For the pickle of what works as well with an empty cache, and may outlive this one."""
+        options = {"evict": self._spec.attributes["evict"], "container": self.container}
+        return OrElse(self, functools.partial(Cache, self.max_bytes, **options))
 
     def _pairs(self) -> Iterator[tuple[K, V]]:
         for key in self:
@@ -170,7 +193,9 @@ class Cache(Resource, MutableMapping[K, V], kind=CacheKind("Cache")):
     def _bind(self, segment: Segment, *, create: bool) -> None:
         attributes = self._spec.attributes
         max_bytes, evicts = attributes["max_bytes"], attributes["evict"] is not None
-        self._core = ComputingCore(segment, AnyValue(self._label), max_bytes, evicts, create)
+        self._core = ComputingCore(
+            segment, AnyValue(self._label, self.handle), max_bytes, evicts, create
+        )
 
 
 class _Items(ItemsView[K, V]):

@@ -10,8 +10,7 @@ from xxhash import xxh3_64_intdigest as checksum
 from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.store.spec import Settings
 
-# Framed alike. The second marks what release 0.1 would misread: Python values, and later options.
-FIRST_FORMAT, LAST_FORMAT = 1, 2
+FIRST_FORMAT, LAST_FORMAT = 1, 2  # They are read alike.
 _MAGIC = b"\x89shmckp\n"
 # The same in every format, so that any release can tell a newer file from a damaged one.
 _FIELDS = struct.Struct("<8s4Q16x")  # magic, format; the manifest's offset, length and checksum
@@ -32,13 +31,13 @@ class Entry(NamedTuple):
     checksum: int
 
 
-def write_manifest(file: BinaryIO, entries: list[Entry], version: int = FIRST_FORMAT) -> None:
+def write_manifest(file: BinaryIO, entries: list[Entry]) -> None:
     """Complete a file that holds room for the header, and then the entries' data."""
     resources = [entry._asdict() for entry in entries]
     manifest = msgpack.packb({"resources": resources}, unicode_errors="surrogatepass")
     offset = file.seek(0, os.SEEK_END)
     file.write(manifest)
-    fields = _FIELDS.pack(_MAGIC, version, offset, len(manifest), checksum(manifest))
+    fields = _FIELDS.pack(_MAGIC, LAST_FORMAT, offset, len(manifest), checksum(manifest))
     file.seek(0)
     file.write(fields + _checksum_bytes(fields))
 

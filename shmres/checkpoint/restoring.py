@@ -63,7 +63,7 @@ def restore_metered(
 ) -> dict[str, Any]:
     target, label = locate(path)
     allow_pickle = arguments.boolean(label, "allow_pickle", allow_pickle)
-    persist = arguments.truth(label, "persist", persist)
+    persist = arguments.boolean(label, "persist", persist)
     deadline = deadline_after(timeout, label)
     with explained(f"{label} cannot be read"), open(target, "rb") as stream:
         entries = _by_identity(label, read_manifest(stream, label), container)

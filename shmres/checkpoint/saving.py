@@ -9,14 +9,7 @@ from xxhash import xxh3_64_intdigest as checksum
 from shmres._core.base.transfer import BLOCK, Meter, Sink, start_writeback
 from shmres._core.base.waiting import deadline_after
 from shmres.checkpoint.files import FilePath, explained, locate, replacing
-from shmres.checkpoint.format import (
-    FIRST_FORMAT,
-    HEADER_BYTES,
-    LAST_FORMAT,
-    Entry,
-    read_block,
-    write_manifest,
-)
+from shmres.checkpoint.format import HEADER_BYTES, Entry, read_block, write_manifest
 from shmres.errors import InvalidArgumentError
 from shmres.store.access import attributes_of, kind_of, label_of
 from shmres.store.resource import Resource
@@ -51,24 +44,14 @@ def save_metered(path: FilePath, resources: Resources, timeout: float | None, me
         # The rest is slow, so it is left until no resource is held still or waiting its turn.
         meter.total = 2 * sink.flush()
         entries = [entry._replace(checksum=_read_back(fd, entry, meter)) for entry in entries]
-        formats = map(_format_for, keyed.values(), entries)
-        write_manifest(file, entries, max(formats, default=FIRST_FORMAT))
-
-
-def _format_for(resource: Resource, entry: Entry) -> int:
-    """The oldest that will do, so that older releases can read all that they understand."""
-    kind, attributes = kind_of(resource), attributes_of(resource)
-    uses_later_options = kind.to_stored(attributes).keys() & kind.defaults.keys()
-    uses_later_options |= entry.state.keys() & kind.later_state
-    return LAST_FORMAT if uses_later_options or kind.holds_pickles(attributes) else FIRST_FORMAT
+        write_manifest(file, entries)
 
 
 def _write(key: str, resource: Resource, sink: Sink, timeout: float | None) -> Entry:
     kind, start = kind_of(resource), sink.flush()
     state = kind.save(resource, sink, timeout)
     names = kind.name, resource.container, resource.shared_name
-    attributes = kind.to_stored(attributes_of(resource))
-    return Entry(key, *names, attributes, state, start, sink.flush() - start, 0)
+    return Entry(key, *names, attributes_of(resource), state, start, sink.flush() - start, 0)
 
 
 def _read_back(fd: int, entry: Entry, meter: Meter) -> int:

@@ -1,18 +1,19 @@
 """CachedDataset."""
 
 import copy
+import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, Self, TypeVar, cast
 
-import numpy as np
-
 from shmres.cache import Cache
-from shmres.cache.access import cache_of_dataset, get_or_compute_many
+from shmres.cache.access import cache_of_dataset, get_or_compute_many, or_an_empty_one
+from shmres.datasets.checking import Checks, copy_of
 from shmres.errors import InvalidArgumentError
+from shmres.store import arguments
 from shmres.store.handle import ResourceHandle
 from shmres.store.resource import IfExists
-from shmres.values import pickling
+from shmres.wording import note_whole_sample
 
 T = TypeVar("T")
 
@@ -32,6 +33,7 @@ class CachedDataset(Generic[T]):
     - `transform`: runs on a copy of each sample, after the cache. Put random augmentation here.
     - `version`: an `int` or `str` to change when the samples do. A name that is in use with another
       version, or another length, is refused.
+    - `check`: make the first 8 misses and the first 8 hits again, and raise if they differ.
 
     `Resource` explains the other keywords, which are for `cache`. Other attributes are `dataset`'s.
     """
@@ -46,6 +48,7 @@ class CachedDataset(Generic[T]):
         *,
         transform: Callable[[Any], T] | None = None,
         version: int | str | None = None,
+        check: bool = True,
         container: str = "",
         shared_name: str = "",
         persist: bool = False,
@@ -61,11 +64,13 @@ class CachedDataset(Generic[T]):
             raise InvalidArgumentError(
                 f"transform must be a function or None, not {transform!r} [CachedDataset]"
             )
+        check = arguments.boolean("CachedDataset", "check", check)
         self.dataset: Any = dataset
         self.transform, self._length = transform, len(dataset)
         self.cache = cache_of_dataset(
             max_bytes, self._length, version, container, shared_name, persist, if_exists, timeout
         )
+        self._checks = Checks.new(self.container) if check else None
 
     def __len__(self) -> int:
         return self._length
@@ -76,10 +81,10 @@ class CachedDataset(Generic[T]):
         def make() -> Any:
             nonlocal is_made
             is_made = True
-            return self.dataset[key]
+            return self._checked(key, self.dataset[key], self.dataset.__getitem__)
 
         sample = self.cache.get_or_compute(key, make)
-        return self._transformed(sample, is_made)
+        return self._finished(key, sample, is_made, self.dataset.__getitem__)
 
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(self._length))
@@ -92,23 +97,29 @@ class CachedDataset(Generic[T]):
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # It would read back as set, and yet have no effect. A subclass may use any name.
-        if (
-            type(self) is CachedDataset
-            and name not in ("dataset", "transform", "cache")
-            and not name.startswith("_")
-            and hasattr(self.dataset, name)
-        ):
+        # It would read back as set, and yet have no effect.
+        is_own = name in ("dataset", "transform", "cache") or name.startswith("_")
+        if not is_own and hasattr(vars(self).get("dataset"), name):
             raise AttributeError(
                 f"{name!r} is the dataset's, and the cached samples would not follow a change; set "
                 f"it on .dataset, and wrap that in a new CachedDataset"
             )
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"cache": or_an_empty_one(self.cache)}
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """Its dataset can be changed apart from this one's, so it has an empty, private cache."""
         other = memo[id(self)] = copy.copy(self)
         memo[id(self.cache)] = Cache(self.cache.max_bytes, evict=None, container=self.container)
+        if self._checks:
+            memo[id(self._checks)] = Checks.new(self.container)
         vars(other).update(copy.deepcopy(vars(self), memo))
         return other
 
@@ -138,9 +149,11 @@ class CachedDataset(Generic[T]):
 
     def detach(self) -> None:
         self.cache.detach()
+        self._end_checks()
 
     def destroy(self, *, timeout: float | None = None) -> None:
         self.cache.destroy(timeout=timeout)
+        self._end_checks()
 
     def __enter__(self) -> Self:
         return self
@@ -163,11 +176,28 @@ class CachedDataset(Generic[T]):
             return number + self._length
         return number
 
-    def _transformed(self, sample: Any, is_made: bool) -> T:
-        """One that was just made may be the dataset's own, which a transform must not change."""
-        if self.transform is not None:
-            sample = self.transform(_copy_of(sample) if is_made else sample)
-        return cast("T", sample)
+    def _checked(self, key: Any, sample: Any, get: Callable[[Any], Any]) -> Any:
+        """One that has just been made, and is not stored yet."""
+        if (checks := self._checks) and checks.wants_misses:
+            return checks.of_a_miss(key, sample, functools.partial(get, key))
+        return sample
+
+    def _finished(self, key: Any, sample: Any, is_made: bool, get: Callable[[Any], Any]) -> T:
+        if (checks := self._checks) and checks.wants_hits and not is_made:
+            checks.of_a_hit(key, sample, functools.partial(get, key), self.shared_name)
+        if self.transform is None:
+            return cast("T", sample)
+        # One that was just made may be the dataset's own, which a transform must not change.
+        sample = copy_of(sample) if is_made else sample
+        try:
+            return self.transform(sample)
+        except Exception as error:
+            note_whole_sample(error, sample)
+            raise
+
+    def _end_checks(self) -> None:
+        if self._checks:
+            self._checks.end()
 
     def _get_many(self, indices: Iterable[Any]) -> list[T]:
         keys = list(map(self._key, indices))
@@ -182,13 +212,14 @@ class CachedDataset(Generic[T]):
                     f"them made one by one [CachedDataset]"
                 )
             made.update(places)
-            return samples
+            pairs = zip(places, samples, strict=True)
+            return [self._checked(keys[place], sample, self._get_alone) for place, sample in pairs]
 
         samples = get_or_compute_many(self.cache, keys, make)
-        return [self._transformed(sample, place in made) for place, sample in enumerate(samples)]
+        return [
+            self._finished(key, sample, place in made, self._get_alone)
+            for place, (key, sample) in enumerate(zip(keys, samples, strict=True))
+        ]
 
-
-def _copy_of(sample: Any) -> Any:
-    """As the cache would give it. `deepcopy` would copy all of the tensor that a row views."""
-    data, buffers = pickling.dumps(sample)
-    return pickling.loads(data, [np.array(buffer) for buffer in buffers])
+    def _get_alone(self, key: Any) -> Any:
+        return self.dataset.__getitems__([key])[0]

@@ -9,11 +9,12 @@ from shmres._core.base.segment import Segment
 from shmres._core.list import building
 from shmres._core.list.reading import ListCore
 from shmres.errors import DeadlineExceededError, InvalidArgumentError, NotFoundError
-from shmres.list.kind import ListKind
 from shmres.store.attaching import attach_by_handle
+from shmres.store.copying import Frozen
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.resource import IfExists, Resource
+from shmres.values.any_value import AnyValue
 from shmres.values.batch_plan import plan_batch
 from shmres.values.schema import Schema, declare
 from shmres.values.value_type import ValueType
@@ -21,7 +22,7 @@ from shmres.values.value_type import ValueType
 T = TypeVar("T")
 
 
-class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
+class SharedList(Frozen, Sequence[T]):
     """A read-only list that all processes hold once. Each read gives a copy, and takes no lock.
 
     >>> samples = shmres.SharedList((f"{n}.jpg", n % 10) for n in range(1000))
@@ -107,7 +108,7 @@ class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
 
     def stats(self) -> dict[str, Any]:
         """`size` counts the items, and `bytes_used` is what they and their index take."""
-        return Resource.stats(self) | self._core.stats()
+        return super().stats() | self._core.stats()
 
     def _indices(self, indices: Any) -> Any:
         if isinstance(indices, Iterable) and not hasattr(indices, "__array__"):
@@ -119,7 +120,7 @@ class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
                 f"indices must be a flat sequence of 64-bit integers, not {array.dtype} with shape "
                 f"{array.shape} [{self._label}]"
             )
-        return ValueType(self._label, "int64", None).cast(array)
+        return ValueType(self._label, "int64", None).cast(indices)
 
     def _wait_for_builder(self, identity: Identity, timeout: float | None) -> Resource:
         try:
@@ -134,6 +135,8 @@ class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         self._schema = Schema(self._label, self._spec.attributes)
+        if not self._schema.is_typed:
+            self._schema.components = [AnyValue(self._label, self.handle)]
         if create:
             building.build(segment, self._schema, self._iterable())
         self._core = ListCore(segment, self._schema)
@@ -144,6 +147,7 @@ class SharedList(Resource, Sequence[T], kind=ListKind("SharedList")):
         items: Any = self._items if _is_iterable(self._items) else self._items()
         if not _is_iterable(items):
             raise self._not_iterable(items)
+        ValueType(self._label, "object", ()).check_not_a_table(items)
         if not isinstance(items, Iterable) and hasattr(items, "__len__"):
             # A dataset may never raise IndexError, or raise one by mistake, so its length decides.
             return (items[index] for index in range(len(items)))

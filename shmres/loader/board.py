@@ -5,7 +5,6 @@ from typing import Any
 from shmres.loader.meter import Meter, between
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading, counted
-from shmres.store.resource import Resource
 from shmres.workers.board import Board
 
 
@@ -35,8 +34,11 @@ class _LoaderKind(Kind["LoaderBoard"]):
         )
 
 
-class LoaderBoard(Board, kind=_LoaderKind("Loader")):
+class LoaderBoard(Board):
     """The numbers of one set of a loader's workers. It lasts as long as they do."""
 
     def stats(self) -> dict[str, Any]:
-        return Resource.stats(self) | Meter(self.cells.obj).totals()
+        return super().stats() | Meter(self.cells.obj).totals()
+
+
+_LoaderKind.define(LoaderBoard, "Loader")

@@ -1,5 +1,6 @@
 """The errors of a loader."""
 
+import inspect
 import signal
 import traceback
 
@@ -28,7 +29,7 @@ def is_from_a_signal_handler(error: BaseException) -> bool:
     handlers = map(signal.getsignal, signal.valid_signals())
     functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     codes = [
-        getattr(one, "__code__", None) or getattr(one.__call__, "__code__", None)
+        getattr(one if inspect.isroutine(one) else type(one).__call__, "__code__", None)
         for one in functions
     ]
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -12,6 +12,9 @@ import numpy as np
 from shmres.errors import DataLossError
 from shmres.loader import packing
 from shmres.store.spec import MALFORMED
+from shmres.values.generators import kept as kept
+from shmres.values.generators import set_state, state_of
+from shmres.values.generators import the_globals as the_globals
 
 GLOBALS = "random", "numpy", "torch"
 
@@ -41,13 +44,13 @@ class Counters:
     def __init__(self, own: dict[str, Any]) -> None:
         self.own, self._first = own, {key: one for key, one in own.items() if type(one) is int}
 
-    def state(self) -> bytes:
+    def getstate(self) -> bytes:
         now = {key: one for key in self._first if type(one := self.own.get(key)) is int}
         return json.dumps(
             {key: one for key, one in now.items() if one != self._first[key]}
         ).encode()
 
-    def set(self, state: bytes) -> None:
+    def setstate(self, state: bytes) -> None:
         counts = self._first | json.loads(state)
         self.own.update({k: int(counts[k]) for k in self._first if type(self.own.get(k)) is int})
 
@@ -89,15 +92,8 @@ def is_generator(value: object) -> bool:
     return issubclass(type(value), kinds()) and not isinstance(value, random.SystemRandom)
 
 
-def the_globals() -> dict[str, Any]:
-    named = {"random": random.random.__self__, "numpy": np.random.random.__self__}  # type: ignore[attr-defined]
-    if torch := sys.modules.get("torch"):
-        named["torch"] = torch.default_generator
-    return named
-
-
 def save(named: Named) -> Saved:
-    return Saved({name: as_text(_state_of(generator)) for name, generator in named.items()})
+    return Saved({name: as_text(state_of(generator)) for name, generator in named.items()})
 
 
 def as_text(state: Any) -> str:
@@ -108,7 +104,7 @@ def as_text(state: Any) -> str:
 def restore(saved: Mapping[str, str], named: Named) -> None:
     with _distrusting():
         for name in saved.keys() & named.keys():
-            _set(named[name], _checked(packing.unpack([saved[name]])))
+            set_state(named[name], _checked(packing.unpack([saved[name]])))
 
 
 def made_for(text: str) -> Any:
@@ -134,17 +130,6 @@ def reseed(generator: Any, seed: int) -> None:
 
 
 @contextlib.contextmanager
-def kept(named: Named | None = None) -> Iterator[None]:
-    """For work in the trainer's own process that must not move these, or else the global ones."""
-    states = [(one, _state_of(one)) for one in (the_globals() if named is None else named).values()]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            _set(generator, state)
-
-
-@contextlib.contextmanager
 def _distrusting() -> Iterator[None]:
     """Only a generator can tell whether a state suits it, so a loaded one is checked in use."""
     try:
@@ -153,32 +138,6 @@ def _distrusting() -> Iterator[None]:
         raise DataLossError(
             f"Loader: the state is damaged, or of other random generators: {error!r}"
         ) from None
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    if isinstance(generator, np.random.RandomState):
-        return generator.get_state(legacy=False)
-    if isinstance(generator, Counters):
-        return generator.state()
-    return generator.get_state().numpy().tobytes()
-
-
-def _set(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.RandomState):
-        generator.set_state(state)
-    elif isinstance(generator, Counters):
-        generator.set(state)
-    else:
-        torch = sys.modules["torch"]
-        generator.set_state(torch.frombuffer(bytearray(memoryview(state)), dtype=torch.uint8))
 
 
 def _checked(state: Any) -> Any:

@@ -18,6 +18,7 @@ from shmres.store.iterating import UntilEnd
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
 from shmres.values.batch_plan import BatchPlan, plan_batch
+from shmres.values.message import Element
 from shmres.values.schema import Schema, declare
 from shmres.wording import counted
 
@@ -154,7 +155,7 @@ class QueueCalls(Resource):
             self._label, "the batch size (capacity less min_after_dequeue)", n, 1, most
         )
         plan = self._batch_plan(n, out, pad, pad_value, return_lengths)
-        drop_last = arguments.truth(self._label, "drop_last", drop_last)
+        drop_last = arguments.boolean(self._label, "drop_last", drop_last)
 
         def take() -> Any:
             while True:
@@ -169,7 +170,7 @@ class QueueCalls(Resource):
 
         Enqueues that are already waiting still finish, unless `cancel_pending_enqueues`.
         """
-        cancel = arguments.truth(self._label, "cancel_pending_enqueues", cancel_pending_enqueues)
+        cancel = arguments.boolean(self._label, "cancel_pending_enqueues", cancel_pending_enqueues)
         self._core.close(cancel, timeout)
 
     @contextlib.contextmanager
@@ -231,7 +232,7 @@ class QueueCalls(Resource):
 
     def stats(self) -> dict[str, Any]:
         """Fill, totals, bytes, leases, time spent waiting, and the state of the producers."""
-        return Resource.stats(self) | {"capacity": self.capacity} | self._core.stats()
+        return super().stats() | {"capacity": self.capacity} | self._core.stats()
 
     def _batch_plan(
         self, n: int, out: Any, pad: bool, pad_value: Any, return_lengths: bool
@@ -278,6 +279,8 @@ class QueueCalls(Resource):
     def _bind(self, segment: Segment, *, create: bool) -> None:
         attributes = self._spec.attributes
         self._schema = Schema(self._label, attributes)
+        if not self._schema.is_typed:
+            self._schema.components = [Element(self._label, self.handle)]
         geometry = with_room_to_set_aside(self._schema, attributes, self._spec.details)
         self._core = QueueCore(segment, self._schema, attributes, geometry, create)
 

@@ -20,7 +20,7 @@ class JoinableQueueKind(StandardQueueKind):
     required = ("maxsize", "max_deliveries")
 
 
-class JoinableQueue(Queue[Value], kind=JoinableQueueKind("JoinableQueue")):
+class JoinableQueue(Queue[Value]):
     """In place of `multiprocessing.JoinableQueue`. A task outlives the worker that got it.
 
     >>> tasks = shmres.JoinableQueue()
@@ -30,7 +30,7 @@ class JoinableQueue(Queue[Value], kind=JoinableQueueKind("JoinableQueue")):
     >>> tasks.task_done()
     >>> tasks.join()
 
-    If a process is killed, or ends in an uncaught exception, the tasks that it had got and not
+    If a process is killed, or exits with a failure, the tasks that it had got and not
     marked with `task_done()` go back to the front. One that has failed `max_deliveries` times is
     set aside for `failed()` instead; None sets none aside. `Queue` explains the rest.
     """
@@ -67,11 +67,13 @@ class JoinableQueue(Queue[Value], kind=JoinableQueueKind("JoinableQueue")):
         return task
 
     def task_done(self) -> None:
-        """Mark a task as done: this thread's oldest, else this process's, else anyone's.
+        """Mark a task as done: one of this thread's, else of this process's, else anyone's.
 
+        If that may be any of several, all are kept until all are done, and a death brings all back.
         Raises `ValueError` if it is called more often than tasks were put.
         """
         self._core.task_done()
+        self._tasks.give_receipts()
 
     def join(self, *, timeout: float | None = None) -> None:
         """Wait until every task is done. Raises `WorkerError` then if any has been set aside."""
@@ -109,3 +111,6 @@ class JoinableQueue(Queue[Value], kind=JoinableQueueKind("JoinableQueue")):
     def _bind(self, segment: Segment, *, create: bool) -> None:
         super()._bind(segment, create=create)
         self._tasks = self._claims_of_process(self._core.tasks)
+
+
+JoinableQueueKind.define(JoinableQueue)

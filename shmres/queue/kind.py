@@ -1,11 +1,13 @@
 """Queues as the store, checkpoints and the command line see them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shmres._core.base.transfer import Sink, Source
 from shmres._core.queue.calls import QueueCore
+from shmres.queue.calls import QueueCalls
 from shmres.queue.geometry import check_cells, plan_cells
+from shmres.queue.queues import FIFOQueue, RandomShuffleQueue
 from shmres.store import arguments
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
@@ -14,14 +16,11 @@ from shmres.store.spec import Settings, Spec
 from shmres.values.schema import Schema
 from shmres.wording import naming
 
-if TYPE_CHECKING:
-    from shmres.queue.calls import QueueCalls
-
 _NOTABLE_WAIT = 0.05  # seconds of waiting in each second
 _NEARLY = 0.9
 
 
-class QueueKind(Kind["QueueCalls"]):
+class QueueKind(Kind[QueueCalls]):
     type_name = "N10tensorflow14QueueInterfaceE"
     type_hash = 0x7D7774C5E9F44632
     required: tuple[str, ...] = (
@@ -29,13 +28,10 @@ class QueueKind(Kind["QueueCalls"]):
         *("capacity", "producers", "on_worker_error", "max_bytes"),
     )
     defaults: Mapping[str, Any] = {"max_deliveries": 3}
-    later_state = ("set_aside",)
     holds_data = True
     version = 2
 
-    def check_spec(
-        self, resource: "QueueCalls", attributes: Settings, details: Settings
-    ) -> Settings:
+    def check_spec(self, resource: QueueCalls, attributes: Settings, details: Settings) -> Settings:
         checked, _ = self.check_saved(resource, attributes, details)
         check_cells(Schema(resource._label, checked), details)
         return checked
@@ -52,16 +48,16 @@ class QueueKind(Kind["QueueCalls"]):
     def holds_pickles(self, attributes: Settings) -> bool:
         return attributes["dtypes"] is None
 
-    def save(self, resource: "QueueCalls", sink: Sink, timeout: float | None) -> Settings:
+    def save(self, resource: QueueCalls, sink: Sink, timeout: float | None) -> Settings:
         return resource._core.save(sink, timeout)
 
     def check_saved(
-        self, resource: "QueueCalls", attributes: Settings, state: Settings
+        self, resource: QueueCalls, attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
         checked = arguments.call_with(resource._declare, attributes)
         return checked, plan_cells(Schema(resource._label, checked), checked)
 
-    def load(self, resource: "QueueCalls", source: Source, state: Settings) -> None:
+    def load(self, resource: QueueCalls, source: Source, state: Settings) -> None:
         resource._core.load(source, state, state.get("set_aside", 0))
 
     def line(self, reading: Reading) -> Line:
@@ -79,11 +75,11 @@ class QueueKind(Kind["QueueCalls"]):
 class ShuffleQueueKind(QueueKind):
     required = (*QueueKind.required, "min_after_dequeue", "seed", "seed2")
 
-    def save(self, resource: "QueueCalls", sink: Sink, timeout: float | None) -> Settings:
+    def save(self, resource: QueueCalls, sink: Sink, timeout: float | None) -> Settings:
         return super().save(resource, sink, timeout) | {"seeds": resource._spec.details["seeds"]}
 
     def check_saved(
-        self, resource: "QueueCalls", attributes: Settings, state: Settings
+        self, resource: QueueCalls, attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
         checked, details = super().check_saved(resource, attributes, state)
         checked |= arguments.call_with(resource._declare_shuffle, attributes)  # type: ignore[attr-defined]
@@ -121,3 +117,7 @@ def _bottleneck(reading: Reading) -> str:
     floor = reading.attributes.get("min_after_dequeue", 0)
     share = (stats["size"] - floor) / (stats["capacity"] - floor)
     return "consumers" if share > _NEARLY else "producers" if share < 1 - _NEARLY else "neither"
+
+
+QueueKind.define(FIFOQueue)
+ShuffleQueueKind.define(RandomShuffleQueue)

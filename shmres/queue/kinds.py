@@ -1,4 +1,4 @@
-"""Where pickles made by release 0.1 look for the queues."""
+"""Where stored pickles may look for the queues."""
 
 from shmres.queue.queues import FIFOQueue, RandomShuffleQueue
 

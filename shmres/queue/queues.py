@@ -7,7 +7,6 @@ from typing import Any, Literal
 from shmres._core.queue.calls import CELL_LIMIT
 from shmres.errors import InvalidArgumentError
 from shmres.queue.calls import QueueCalls
-from shmres.queue.kind import QueueKind, ShuffleQueueKind
 from shmres.store import arguments
 from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
@@ -15,7 +14,7 @@ from shmres.store.spec import Settings
 OnWorkerError = Literal["raise", "continue"]
 
 
-class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
+class FIFOQueue(QueueCalls):
     """A queue that gives the oldest element first.
 
     >>> queue = shmres.FIFOQueue(8)
@@ -67,7 +66,7 @@ class FIFOQueue(QueueCalls, kind=QueueKind("FIFOQueue")):
         self._open(identity, attributes, persist, if_exists, timeout)
 
 
-class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")):
+class RandomShuffleQueue(QueueCalls):
     """A queue that gives a random element each time.
 
     >>> queue = shmres.RandomShuffleQueue(8, 0, "int64", ())
@@ -136,7 +135,7 @@ class RandomShuffleQueue(QueueCalls, kind=ShuffleQueueKind("RandomShuffleQueue")
     def _plan(self, attributes: Settings) -> Settings:
         seed = attributes["seed"]
         seeds = (int.from_bytes(os.urandom(8)) if seed is None else seed, attributes["seed2"])
-        return QueueCalls._plan(self, attributes) | {"seeds": seeds}
+        return super()._plan(attributes) | {"seeds": seeds}
 
     def _differences(self, attributes: Settings) -> Settings:
         ignored = ("seed", "seed2") if attributes["seed"] is None else ()

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from multiprocessing.context import get_spawning_popen
 from numbers import Real
 from queue import Empty, Full
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -50,7 +49,7 @@ class StandardQueueKind(QueueKind):
         return checked, resource._plan(checked)
 
 
-class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
+class Queue(Resource, Generic[Value]):
     """In place of `multiprocessing.Queue`. No kill makes it hang, or tears a value.
 
     >>> queue = shmres.Queue()
@@ -180,12 +179,8 @@ class Queue(Resource, Generic[Value], kind=StandardQueueKind("Queue")):
     def _bind(self, segment: Segment, *, create: bool) -> None:
         settings = self._settings(self._spec.attributes)
         schema = Schema(self._label, settings)
-        schema.components = [Message(self._label)]
+        schema.components = [Message(self._label, self.handle)]
         self._core = QueueCore(segment, schema, settings, self._spec.details, create)
-
-    def _keeper_of_pickle(self) -> object:
-        """The child that is being started, if any: a program may start thousands, a queue each."""
-        return get_spawning_popen()
 
     def _on_last_detach(self) -> Callable[[], None]:
         # Nobody could have come later for the values of a queue without a name.
@@ -197,7 +192,7 @@ def moments_with_room(queue: Queue[Any]) -> Iterator[float]:
     """The timeout of each try of a `put` that may not wait for room.
 
     `full()` is false once a `get` has begun, so that must count as room, though its place is free
-    only when it ends. A full queue gets no try, since pickling may duplicate descriptors.
+    only when it ends. A full queue gets no try, and so pickles nothing.
     """
     end, moment = time.monotonic() + _LONGEST_GET, 0.001
     while not queue.full():
@@ -210,3 +205,6 @@ def moments_with_room(queue: Queue[Any]) -> Iterator[float]:
 def seconds(block: bool, timeout: float | None) -> float | None:
     """How long the standard library would wait. It takes a negative timeout for 0."""
     return 0 if not block or (isinstance(timeout, Real) and timeout < 0) else timeout
+
+
+StandardQueueKind.define(Queue)

@@ -12,7 +12,6 @@ from shmres._core.reader.cursor import Cursor
 from shmres.errors import DataLossError, FailedPreconditionError, NotFoundError, OutOfRangeError
 from shmres.reader import state as states
 from shmres.reader.files import Files, file_encodings, file_names, survey
-from shmres.reader.kind import ReaderKind
 from shmres.reader.open_files import OpenFile, RawFile
 from shmres.reader.records import Bytes, Records
 from shmres.reader.state import Position
@@ -27,7 +26,7 @@ Path = str | os.PathLike[str]
 _KEPT_OPEN = 8  # files for each thread, since a shuffle goes back and forth between them
 
 
-class FixedLengthRecordReader(Resource, kind=ReaderKind("FixedLengthRecordReader")):
+class FixedLengthRecordReader(Resource):
     """Reads files of equal-sized records. Each record goes to one caller, in whatever process.
 
     >>> np.arange(6, dtype="uint8").tofile("data.bin")

@@ -1,7 +1,6 @@
 """The replay buffer's public calls."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,14 +9,14 @@ from numpy.typing import NDArray
 
 from shmres._core.base.segment import Segment
 from shmres._core.replay.calls import ReplayCore
-from shmres.errors import InvalidArgumentError
+from shmres.errors import FailedPreconditionError, InvalidArgumentError
 from shmres.replay import columns
 from shmres.replay.columns import FLAG, KEY, NO_STEP, PRIORITY
 from shmres.replay.declaration import declare, real
-from shmres.replay.kind import ReplayKind
 from shmres.replay.sample_plan import SamplePlan, Window
 from shmres.store import arguments
-from shmres.store.resource import IfExists, Resource
+from shmres.store.copying import Mutable
+from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
 from shmres.values.convert import Array
 from shmres.values.schema import Schema
@@ -45,7 +44,7 @@ class ReplaySample(NamedTuple):
     """Which places of a window hold real steps: an array, a dict like `window`, or None."""
 
 
-class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
+class ReplayBuffer(Mutable):
     """The latest `capacity` steps that actors have added, for learners to sample.
 
     >>> buffer = shmres.ReplayBuffer(1000, {"obs": "float32", "action": "int64"}, [(4,), ()])
@@ -198,7 +197,7 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
             complete = columns.one(self._label, "complete", complete, FLAG)
         plan = self._sample_plan(count, window, out)
         if plan.has_neighbours and not self._links_were_checked:
-            self._warn_if_unlinked()
+            self._check_links()
         data, keys, weights, probabilities, masks = self._core.sample(
             count, beta, complete, plan, timeout
         )
@@ -237,7 +236,7 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
 
     def stats(self) -> dict[str, Any]:
         """Fill, the steps added and sampled, priorities, and the time that each side has waited."""
-        return Resource.stats(self) | {"capacity": self.capacity} | self._core.stats()
+        return super().stats() | {"capacity": self.capacity} | self._core.stats()
 
     def _batch_size(self, name: str, size: int, least: int) -> int:
         count = arguments.integer(self._label, name, size, least)
@@ -257,19 +256,17 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
             self._last_plan = last = text, SamplePlan(self._schema, count, window, None)
         return last[1]
 
-    def _warn_if_unlinked(self) -> None:
+    def _check_links(self) -> None:
         """Without `after=`, a stack of frames is one frame repeated, which looks like data."""
         if (size := self.size()) < min(self._capacity, _ENOUGH_TO_JUDGE):
             return
-        self._links_were_checked = True
         if not self._core.has_links():
-            warnings.warn(
-                f"none of the {size:,} stored steps follows another, so a window can only repeat "
-                f"the drawn step; give each add the key of the step before as after= "
-                f"[{self._label}]",
-                RuntimeWarning,
-                stacklevel=3,
+            raise FailedPreconditionError(
+                f"none of the {size:,} stored steps follows another, so a window could only repeat "
+                f"the drawn step; give each add the key of the step before as after=, or use "
+                f"add_episode [{self._label}]"
             )
+        self._links_were_checked = True
 
     def _new_keys(self, count: int) -> Array:
         return np.empty(self._batch_size("the number of steps", count, least=0), KEY)
@@ -289,7 +286,7 @@ class ReplayBuffer(Resource, kind=ReplayKind("ReplayBuffer")):
         self._core = ReplayCore(segment, self._schema, attributes, seed, create)
 
     def _differences(self, attributes: Settings) -> Settings:
-        differences = Resource._differences(self, attributes)
+        differences = super()._differences(attributes)
         if attributes["seed"] is None:
             differences.pop("seed", None)
         return differences

@@ -1,21 +1,17 @@
 """Replay buffers as the store, checkpoints and the command line see them."""
 
-from typing import TYPE_CHECKING
-
 from shmres._core.base.transfer import Sink, Source
+from shmres.replay.buffer import ReplayBuffer
 from shmres.replay.declaration import declare
 from shmres.store import arguments
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
 from shmres.store.spec import Settings
 
-if TYPE_CHECKING:
-    from shmres.replay.buffer import ReplayBuffer
-
 _NOTABLE_WAIT = 0.05  # seconds of waiting in each second
 
 
-class ReplayKind(Kind["ReplayBuffer"]):
+class ReplayKind(Kind[ReplayBuffer]):
     type_name = "shmres.ReplayBuffer"
     type_hash = 0x91C4E7035AD82B6F
     required = (
@@ -25,21 +21,21 @@ class ReplayKind(Kind["ReplayBuffer"]):
     holds_data = True
 
     def check_spec(
-        self, resource: "ReplayBuffer", attributes: Settings, details: Settings
+        self, resource: ReplayBuffer, attributes: Settings, details: Settings
     ) -> Settings:
         return self.check_saved(resource, attributes, details)[0]
 
-    def save(self, resource: "ReplayBuffer", sink: Sink, timeout: float | None) -> Settings:
+    def save(self, resource: ReplayBuffer, sink: Sink, timeout: float | None) -> Settings:
         return resource._core.save(sink, timeout) | resource._spec.details
 
     def check_saved(
-        self, resource: "ReplayBuffer", attributes: Settings, state: Settings
+        self, resource: ReplayBuffer, attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
         label, seed = resource._label, state["seed"]
         arguments.check_counts(seed)
         return arguments.call_with(declare, attributes | {"label": label}), {"seed": seed}
 
-    def load(self, resource: "ReplayBuffer", source: Source, state: Settings) -> None:
+    def load(self, resource: ReplayBuffer, source: Source, state: Settings) -> None:
         resource._core.load(source, state)
 
     def line(self, reading: Reading) -> Line:
@@ -64,3 +60,6 @@ def _bottleneck(reading: Reading) -> str:
     if added or sampled:
         return "neither"
     return "closed" if reading.stats["closed"] else "idle"
+
+
+ReplayKind.define(ReplayBuffer)

@@ -12,7 +12,6 @@ Shape = tuple[int | None, ...]
 
 MAX_RANK = 63  # numpy's limit, less the axis of a batch
 MAX_BYTES = 2**48  # of a value or a resource; so far below 2**63 that no sum of sizes overflows
-_WORDS_FOR_NO = ("no", "n", "false", "off", "0", "none")
 
 
 def integer(label: str, name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
@@ -27,15 +26,8 @@ def integer(label: str, name: str, value: Any, least: int = 0, most: int = 2**63
 
 
 def boolean(label: str, name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if type(value).__name__ != "bool":  # Python's, or numpy's
         raise InvalidArgumentError(f"{name} must be True or False, not {value!r} [{label}]")
-    return value
-
-
-def truth(label: str, name: str, value: Any) -> bool:
-    """For the flags of release 0.1, which took any value. Only text that says no is refused."""
-    if isinstance(value, str) and value.strip().lower() in _WORDS_FOR_NO:
-        return boolean(label, name, value)
     return bool(value)
 
 

@@ -1,6 +1,7 @@
 """Reaching a segment that exists, of whatever kind and version."""
 
 import os
+import time
 from typing import TYPE_CHECKING, Any
 
 from shmres._core.base.waiting import deadline_after
@@ -52,6 +53,8 @@ def _attach_if_live(
         except FileNotFoundError:
             return None
         if not file.segment.is_live():
+            if deadline > time.monotonic_ns():
+                file.refuse_to_wait_for_itself()
             return None
         if file.segment.read_spec() is not None:
             read_spec(file)  # which imports its kind, while nobody has to wait for that

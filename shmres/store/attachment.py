@@ -3,12 +3,13 @@
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
+from shmres._core.base import receipts
 from shmres.store.exiting import call_at_exit
 from shmres.store.segment_file import SegmentFile
 
 _attachments: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
-_kept: set["Attachment"] = set()
 
 
 class Attachment:
@@ -20,35 +21,26 @@ class Attachment:
 
     def __init__(self, file: SegmentFile) -> None:
         self.is_first = not file.segment.is_attended()
-        self._keeper_ids: set[int] = set()
+        self.awaited: set[Any] = set()
+        """The receivers of pickles, who are to give a receipt."""
+        self.readers: set[Any] = set()
+        """And those who give none."""
         self._life = file.segment.take_life()
         self.file = file
         _attachments.add(self)
 
-    def keep(self, keeper: object = None) -> None:
-        """Stay until `release`, exit or the end of `keeper`, even if nothing refers to this."""
-        if self.file is None:
-            return
-        if keeper is None:
-            _kept.add(self)
-        else:
-            self._keeper_ids.add(id(keeper))
-            # The finalizer's reference to this object is what keeps it.
-            weakref.finalize(keeper, self._forget_keeper, id(keeper)).atexit = False
-
-    def _forget_keeper(self, keeper_id: int) -> None:
-        self._keeper_ids.discard(keeper_id)
-
-    def release_unless_kept(self) -> None:
-        if not (self in _kept or self._keeper_ids):
-            self.release()
+    def is_on_its_way(self) -> bool:
+        """Whether a pickle that was made of it may yet be unpickled."""
+        if (file := self.file) is None or not (self.awaited or self.readers):
+            return False
+        receivers = [*self.readers, *(self.awaited if receipts.are_owed(file.segment) else ())]
+        return file.is_linked() and any(receiver.may_come() for receiver in receivers)
 
     def release(self) -> None:
         """It may be repeated, as after Ctrl-C."""
         file, on_last_detach = self.file, self.on_last_detach
         if file is None:
             return
-        _kept.discard(self)
         # Drop first and probe after, so that of two who leave together, at least one removes it.
         self._life.drop()
         was_last = file.remove_if_stale()

@@ -1,7 +1,7 @@
 """Waiting on a name that has no memory to wait in yet: for its resource, or for its gate.
 
 Those who wait hold a FIFO open for reading. A creator rings by opening and closing it, which hangs
-up on them all. A ring is only a hint, since the creator may be killed or be an older release, so
+up on them all. A ring is only a hint, since the creator may be killed, so
 waiters also look by themselves, ever more rarely. inotify would serve only 128 of a user's waiters.
 """
 

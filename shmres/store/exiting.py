@@ -9,6 +9,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from typing import Any
+
+_PACKAGES = ("multiprocessing", "multiprocess")  # The second is a copy, which `datasets` uses.
 
 _failed: set[int] = set()  # has this process's pid, once it is known to be ending in failure
 
@@ -23,6 +26,7 @@ def call_at_exit(function: Callable[[], None]) -> None:
 def call_at_normal_exit(function: Callable[[], None]) -> None:
     """Not after an uncaught exception, nor in a multiprocessing child whose exit code is not 0.
 
+    The exit code of a main program is not known yet.
     As with `call_at_exit`, a forked child of a later Python may call it twice.
     """
 
@@ -47,14 +51,28 @@ def call_at_failure(function: Callable[[], None]) -> None:
 
 
 def _add_finalizer(function: Callable[[], None], priority: int) -> None:
-    from multiprocessing import util
+    import multiprocessing.util  # noqa: F401
+
+    known = set()
 
     def arm(_: object = None) -> None:
-        util.Finalize(None, function, exitpriority=priority)
+        for util in _modules("util"):
+            util.Finalize(None, function, exitpriority=priority)
+            if util not in known:
+                known.add(util)
+                util.register_after_fork(function, arm)  # It clears them in a new child.
 
     arm()
-    os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it,
-    util.register_after_fork(function, arm)  # and multiprocessing clears them in a new child.
+    os.register_at_fork(after_in_child=arm)  # A finalizer runs only in the process that made it.
+
+
+def _modules(name: str) -> list[Any]:
+    """That of each package, if it has been imported."""
+    return [one for package in _PACKAGES if (one := sys.modules.get(f"{package}.{name}"))]
+
+
+def is_main_program() -> bool:
+    return not any(process.parent_process() for process in _modules("process"))
 
 
 def _call_before_threads_end(function: Callable[[], None]) -> None:
@@ -64,10 +82,15 @@ def _call_before_threads_end(function: Callable[[], None]) -> None:
 
 
 def _has_failed() -> bool:
-    import multiprocessing
+    return os.getpid() in _failed or (is_main_program() and _has_raised())
 
-    is_main_program = multiprocessing.parent_process() is None
-    return os.getpid() in _failed or (is_main_program and hasattr(sys, "last_value"))
+
+def _has_raised() -> bool:
+    """A console or a test runner also leaves its last traceback in `sys`, and then goes on."""
+    if (last := getattr(sys, "last_traceback", None)) is None or hasattr(sys, "ps1"):
+        return False
+    frame = last.tb_frame
+    return frame.f_back is None and frame.f_code.co_name in ("<module>", "_run_module_as_main")
 
 
 def _note_failure() -> None:
@@ -115,10 +138,10 @@ def _in_forked_child(function: Callable[[], None]) -> None:
 
 
 def _is_forked_by_multiprocessing() -> bool:
-    import multiprocessing
-    from multiprocessing.context import SpawnProcess
-
-    process = multiprocessing.current_process()
-    if isinstance(process, multiprocessing.Process):  # which follows the default method
-        return multiprocessing.get_start_method(allow_none=True) != "spawn"
-    return multiprocessing.parent_process() is not None and not isinstance(process, SpawnProcess)
+    for context in _modules("context"):
+        if context.process.parent_process() is not None:
+            process = context.process.current_process()
+            if isinstance(process, context.Process):  # which follows the default method
+                return bool(sys.modules[context.__package__].get_start_method(True) != "spawn")
+            return not isinstance(process, context.SpawnProcess)
+    return False

@@ -20,7 +20,7 @@ _kinds: dict[str, "Kind[Any]"] = {}
 
 
 class Kind(Generic[R]):
-    """Each kind subclasses this, and gives an instance to its class: `class C(Resource, kind=k)`.
+    """Each kind subclasses this, and is tied to its class by `define`.
 
     The defaults suit a kind that holds no data and has nothing to show.
     """
@@ -38,20 +38,17 @@ class Kind(Generic[R]):
     """The attributes that it has had from the start."""
     defaults: Mapping[str, Any] = {}
     """Those added since, each with the value that it has in whatever was stored without it."""
-    later_state: tuple[str, ...] = ()
-    """Keys that `save` gives only at times, and that release 0.1 would overlook."""
     holds_data = False
     """Whether it can be saved."""
 
     resource_class: type[R]
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def define(self, resource_class: type[R]) -> None:
-        """Tie this kind to its class, and let `find_kind` find it. `kind=` in a class calls it."""
-        self.resource_class = resource_class
-        _kinds[self.name] = self
+    @classmethod
+    def define(cls, resource_class: type[Any], name: str = "") -> None:
+        """Make it the kind of that class, which `find_kind` finds by `name` or else by its own."""
+        kind = resource_class._kind = cls()
+        kind.name, kind.resource_class = name or resource_class.__name__, resource_class
+        _kinds[kind.name] = kind
 
     def blank(self, label: str, cls: "type[Resource] | None" = None) -> R:
         """An object that is yet to be bound to a segment, of the subclass `cls` if that suits."""
@@ -61,11 +58,6 @@ class Kind(Generic[R]):
         return resource
 
     # Attributes.
-
-    def to_stored(self, attributes: Settings) -> Settings:
-        """Without those at their defaults, so that an unused option keeps no older release out."""
-        unused = [key for key, default in self.defaults.items() if attributes[key] == default]
-        return {key: value for key, value in attributes.items() if key not in unused}
 
     def from_stored(self, stored: Settings, label: str) -> Settings:
         """With the defaults filled in. Missing attributes and a newer release's are refused."""

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from shmres.store.attachment import Attachment
-from shmres.store.exiting import call_at_normal_exit
+from shmres.store.exiting import call_at_normal_exit, is_main_program
 from shmres.store.segment_file import SegmentFile
 
 
@@ -27,6 +27,9 @@ class Claims(Protocol):
 
     def leave(self) -> None:
         """Give them up: at a normal exit, and when the process's last object is detached."""
+
+    def leave_at_clean_exit(self) -> None:
+        """The same, if the status with which this process is exiting turns out to be 0."""
 
 
 C = TypeVar("C", bound=Claims)
@@ -56,8 +59,8 @@ class Presence(Generic[C]):
         self._attachments.discard(attachment)
         if self.claims.keep_alive and self._is_needed():
             self._kept = attachment
-        else:
-            attachment.release_unless_kept()  # now, since that may end the resource
+        elif not attachment.is_on_its_way():
+            attachment.release()  # now, since that may end the resource
         _lingering.add(self)
         _forget_the_needless()
 
@@ -98,7 +101,7 @@ def _forget_the_needless() -> None:
 
 def _leave_all() -> None:
     for claims in all_claims():
-        claims.leave()
+        (claims.leave_at_clean_exit if is_main_program() else claims.leave)()
 
 
 @functools.cache

@@ -1,10 +1,12 @@
 """The base class of all resources: create-or-attach, lifetime and pickling."""
 
 import contextlib
+import copy
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NoReturn, Self
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn, Self
 
+from shmres._core.base import receipts
 from shmres._core.base.segment import Segment
 from shmres._core.base.waiting import deadline_after
 from shmres.errors import (
@@ -14,10 +16,9 @@ from shmres.errors import (
     InvalidArgumentError,
     NotFoundError,
 )
-from shmres.store import arguments, bell
+from shmres.store import arguments, bell, sending
 from shmres.store.attaching import attach_by_handle, migrate_if_older, read_spec
 from shmres.store.attachment import Attachment, release_all_at_exit
-from shmres.store.flattening import flatten
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.kind import Kind
@@ -28,7 +29,7 @@ from shmres.store.spec import Settings, Spec
 IfExists = Literal["attach", "error", "replace"]
 
 
-class Resource:
+class Resource(sending.Sendable):
     """State in shared memory, which any process of this user reaches by container and name.
 
     >>> first = shmres.FIFOQueue(8, shared_name="jobs")
@@ -56,14 +57,6 @@ class Resource:
 
     created: bool
     """Whether the call that made this object created the resource, rather than attaching."""
-
-    def __init_subclass__(cls, kind: Kind[Any] | None = None, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        if kind is not None:
-            bases = [base for base in cls.__mro__[1:] if issubclass(base, Resource)]
-            flatten(cls, [b for b in bases if b is not Resource and not hasattr(b, "_kind")])
-            cls._kind = kind
-            kind.define(cls)
 
     @property
     def handle(self) -> ResourceHandle:
@@ -123,9 +116,16 @@ class Resource:
         self.detach()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Process.start() drops its arguments before the child has attached to them.
-        self._attachment.keep(self._keeper_of_pickle())
-        return _unpickle, (type(self), self.handle.serialize())
+        sender = sending.send(self, self._attachment)
+        return _unpickle, (type(self), self.handle.serialize(), sender)
+
+    def __copy__(self) -> Self:
+        """Another attachment to the same resource."""
+        twin: Self = copy.copy(_Reduced(sending.Post(None).reduce(self)))  # type: ignore[assignment]
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return copy.copy(self)
 
     def __repr__(self) -> str:
         return f"<{self._label}>" if hasattr(self, "_label") else super().__repr__()
@@ -151,10 +151,6 @@ class Resource:
         """The attributes that forbid attaching, each with its live and its given value."""
         live = self._spec.attributes
         return {key: (live[key], given) for key, given in attributes.items() if live[key] != given}
-
-    def _keeper_of_pickle(self) -> object:
-        """What a pickle made now keeps it alive for. None means until this process exits."""
-        return None
 
     def _on_last_detach(self) -> Callable[[], None] | None:
         """What to call if the resource ends as this object leaves. It must not refer to `self`."""
@@ -183,6 +179,7 @@ class Resource:
         persist: bool,
         if_exists: IfExists,
         timeout: float | None,
+        details: Settings | None = None,
     ) -> None:
         """A constructor's last step: create the resource, or attach to it."""
         if if_exists not in ("attach", "error", "replace"):
@@ -190,10 +187,10 @@ class Resource:
                 'if_exists must be "attach", "error" or "replace", '
                 f"not {if_exists!r} [{self._label}]"
             )
-        persist = arguments.truth(self._label, "persist", persist)
+        persist = arguments.boolean(self._label, "persist", persist)
         deadline = deadline_after(timeout, self._label)
         # Planned early, so that bad arguments do not cost the resource that was to be replaced.
-        details = self._plan(attributes) if if_exists == "replace" else None
+        details = self._plan(attributes) if if_exists == "replace" else details
         release_all_at_exit()
         while True:
             file = open_or_create(identity.file_name, self._label)
@@ -227,8 +224,7 @@ class Resource:
         """Lay out an empty file, under its gate. Nobody else can reach it until it is finished."""
         kind = self._kind
         self._spec = Spec(kind.name, self._new_handle(identity, attributes), attributes, details)
-        stored = self._spec._replace(attributes=kind.to_stored(attributes))
-        file.segment.begin(stored.pack(), kind.version)
+        file.segment.begin(self._spec.pack(), kind.version)
         self._attachment = Attachment(file)
         self._join(file, create=True)
 
@@ -310,8 +306,18 @@ class _Gone:
         raise self.error(self.message)
 
 
-def _unpickle(cls: type[Resource], handle: bytes) -> Resource:
-    return attach_by_handle(ResourceHandle.parse(handle), "", 0, cls)
+class _Reduced(NamedTuple):
+    parts: tuple[Any, ...]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self.parts
+
+
+def _unpickle(cls: type[Resource], handle: bytes, sender: int = 0) -> Resource:
+    resource = attach_by_handle(ResourceHandle.parse(handle), "", 0, cls)
+    if sender:
+        receipts.give(resource._file.segment, sender)
+    return resource
 
 
 def _brief(value: object) -> str:

@@ -62,8 +62,17 @@ class SegmentFile:
         )
 
     def _wait_for_gate(self, deadline: int) -> Token | None:
+        self.refuse_to_wait_for_itself()
         tries = (self.segment.take_gate() for _ in bell.listening(self.name, deadline))
         return next(filter(None, tries), None)
+
+    def refuse_to_wait_for_itself(self) -> None:
+        if self.segment.is_gate_this_threads():
+            raise FailedPreconditionError(
+                f"this thread is itself creating, joining or removing {self.segment.label}, so the "
+                f"call would wait for ever; do not use that name from the function that builds "
+                f"it, and construct it before a signal handler needs it"
+            )
 
     def _time_out(self) -> NoReturn:
         raise DeadlineExceededError(
@@ -111,7 +120,9 @@ class SegmentFile:
         if self.segment.is_live() or not self.is_linked():
             return False
         with (
-            contextlib.suppress(DeadlineExceededError, ResourceExhaustedError),
+            contextlib.suppress(
+                DeadlineExceededError, FailedPreconditionError, ResourceExhaustedError
+            ),
             self.gate(0, grace),
         ):
             if self.is_linked() and not self.segment.is_live():

@@ -11,7 +11,7 @@ from shmres.store.exiting import call_at_failure
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
 from shmres.store.presence import all_claims
-from shmres.store.resource import IfExists, Resource
+from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
 from shmres.sync.base import Synchronizer, detail
 from shmres.wording import naming
@@ -41,7 +41,7 @@ class _BarrierKind(Kind["Barrier"]):
         return Line(f"{waiting:,} of {parties:,}", waiting / parties, detail=text)
 
 
-class Barrier(Synchronizer, kind=_BarrierKind("Barrier")):
+class Barrier(Synchronizer):
     """`multiprocessing.Barrier`, but it breaks if a process that has ever waited there dies.
 
     >>> barrier = shmres.Barrier(1, action=lambda: print("all are here"))
@@ -111,7 +111,7 @@ class Barrier(Synchronizer, kind=_BarrierKind("Barrier")):
         return self._core.why_broken() is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return *Resource.__reduce__(self), {"_action": self._action, "_timeout": self._timeout}
+        return *super().__reduce__(), {"_action": self._action, "_timeout": self._timeout}
 
     def _finish_constructor(self) -> None:
         _break_at_failure()
@@ -135,3 +135,6 @@ def _break_all() -> None:
 def _break_at_failure() -> None:
     """A failing process joins its threads and children before it dies, and they may wait for it."""
     call_at_failure(_break_all)
+
+
+_BarrierKind.define(Barrier)

@@ -1,6 +1,5 @@
 """What the five classes share: the core, and the list of who waits."""
 
-from multiprocessing.context import get_spawning_popen
 from typing import Any
 
 from shmres._core.base.segment import Segment
@@ -19,14 +18,14 @@ class Synchronizer(Resource):
         """Its state, and the `waiter_pids` of the `waits_pending`. It takes no lock."""
         waiters = sorted(pid for pid, _, is_alive in self._core.waiters() if is_alive)
         pending = {"waits_pending": len(waiters), "waiter_pids": waiters}
-        return Resource.stats(self) | self._state() | pending
+        return super().stats() | self._state() | pending
 
     def __repr__(self) -> str:
         """With its state, as `shmres ls` shows it."""
         try:
             reading = Reading(self._spec.attributes, self.stats(), {}, 0)
         except (AttributeError, ShmresError):  # It is not attached.
-            return Resource.__repr__(self)
+            return super().__repr__()
         return f"<{self._label}: {self._kind.line(reading).fill}>"
 
     def _state(self) -> dict[str, Any]:
@@ -34,10 +33,6 @@ class Synchronizer(Resource):
 
     def _first_value(self) -> int:
         return 0
-
-    def _keeper_of_pickle(self) -> object:
-        """The child that is being started, if any: a program may make an event for each."""
-        return get_spawning_popen()
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         value = self._first_value() if create else None

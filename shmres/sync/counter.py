@@ -39,7 +39,7 @@ class _CounterKind(Kind["Counter"]):
         return Line(fill, in_per_second=reading.rate("value"), detail=detail(stats))
 
 
-class Counter(Synchronizer, kind=_CounterKind("Counter")):
+class Counter(Synchronizer):
     """A signed 64-bit integer whose changes are atomic, and take no lock.
 
     >>> steps = shmres.Counter()
@@ -110,3 +110,6 @@ class Counter(Synchronizer, kind=_CounterKind("Counter")):
 
     def _state(self) -> dict[str, Any]:
         return {"value": self.value}
+
+
+_CounterKind.define(Counter)

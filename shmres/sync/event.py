@@ -18,7 +18,7 @@ class _EventKind(Kind["Event"]):
         return Line(fill, detail=detail(stats))
 
 
-class Event(Synchronizer, kind=_EventKind("Event")):
+class Event(Synchronizer):
     """`multiprocessing.Event`, but a process that dies while it waits holds up nobody.
 
     >>> stop = shmres.Event()
@@ -60,3 +60,6 @@ class Event(Synchronizer, kind=_EventKind("Event")):
 
     def _state(self) -> dict[str, Any]:
         return {"is_set": self.is_set()}
+
+
+_EventKind.define(Event)

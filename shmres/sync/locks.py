@@ -53,7 +53,7 @@ class _Permits(Synchronizer):
         return sorted(pid for pid, count, is_alive in holders for _ in range(count * is_alive))
 
 
-class Lock(_Permits, kind=_LockKind("Lock")):
+class Lock(_Permits):
     """`multiprocessing.Lock`, but free again when its holder dies.
 
     >>> lock = shmres.Lock()
@@ -100,7 +100,7 @@ class Lock(_Permits, kind=_LockKind("Lock")):
         return {"locked": bool(holders), "holder_pids": holders}
 
 
-class Semaphore(_Permits, kind=_SemaphoreKind("Semaphore")):
+class Semaphore(_Permits):
     """`multiprocessing.Semaphore`, but permits taken by `with` come back if their process dies.
 
     >>> downloads = shmres.Semaphore(3)
@@ -148,3 +148,7 @@ class Semaphore(_Permits, kind=_SemaphoreKind("Semaphore")):
     def _state(self) -> dict[str, Any]:
         holders = self._holder_pids()
         return {"free": max(self._core.value - len(holders), 0), "holder_pids": holders}
+
+
+_LockKind.define(Lock)
+_SemaphoreKind.define(Semaphore)

@@ -113,7 +113,7 @@ class Table(Resource):
 
     def stats(self) -> dict[str, Any]:
         size = self._core.size_without_waiting()
-        return Resource.stats(self) | {"size": size, "initialized": self._core.is_initialized()}
+        return super().stats() | {"size": size, "initialized": self._core.is_initialized()}
 
     def _pairs(self) -> Iterator[tuple[Any, Any]]:
         keys, values = self.export()
@@ -156,7 +156,12 @@ class Table(Resource):
         raise error
 
     def _table_name(self, shared_name: str, name: str | None, use_node_name_sharing: bool) -> str:
-        by_name = arguments.truth(self._kind.name, "use_node_name_sharing", use_node_name_sharing)
+        by_name = arguments.boolean(self._kind.name, "use_node_name_sharing", use_node_name_sharing)
+        if name and name != shared_name and (shared_name or not by_name):
+            raise InvalidArgumentError(
+                f"{self._kind.name}: name={name!r} would be ignored, and share nothing; give it as "
+                f"shared_name=, or leave it out"
+            )
         if shared_name or not by_name:
             return shared_name
         if not name:
@@ -191,7 +196,7 @@ class Table(Resource):
         self._values = EntryType(self._label, attributes["value_dtype"], attributes["value_shape"])
 
     def _differences(self, attributes: Settings) -> Settings:
-        differences = Resource._differences(self, attributes)
+        differences = super()._differences(attributes)
         defaults = differences.pop("default_value", None)
         if defaults and not differences:  # The types agree, so both can be shown as values.
             shown = [data if data is None else self._values.to_python(data) for data in defaults]

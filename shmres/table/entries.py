@@ -32,6 +32,7 @@ class KeyType(ValueType):
             return array.reshape(-1), array.shape
         if type(keys) is list and (not keys or isinstance(keys[0], str | bytes)):
             return keys, (len(keys),)
+        self.check_not_a_table(keys)
         try:
             array = keys if isinstance(keys, np.ndarray) else np.array(keys, object)
             return array.reshape(-1).tolist(), array.shape

@@ -1,33 +1,31 @@
 """Tables as the store, checkpoints and the command line see them."""
 
-from typing import TYPE_CHECKING
-
 from shmres._core.base.transfer import Sink, Source
 from shmres.store.arguments import check_counts
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading, counted
 from shmres.store.spec import Settings
+from shmres.table.base import Table
 from shmres.table.entries import EntryType
+from shmres.table.mutable import MutableHashTable
+from shmres.table.static import HashTable
 
-if TYPE_CHECKING:
-    from shmres.table.base import Table
 
-
-class TableKind(Kind["Table"]):
+class TableKind(Kind[Table]):
     type_name = "N10tensorflow6lookup15LookupInterfaceE"
     type_hash = 0x70A0DEE425DA5A3A
     required: tuple[str, ...] = ("key_dtype", "value_dtype", "value_shape", "default_value")
     holds_data = True
 
-    def check_spec(self, resource: "Table", attributes: Settings, details: Settings) -> Settings:
+    def check_spec(self, resource: Table, attributes: Settings, details: Settings) -> Settings:
         check_counts(details["seed"])
         return self.check_saved(resource, attributes, {})[0]
 
-    def save(self, resource: "Table", sink: Sink, timeout: float | None) -> Settings:
+    def save(self, resource: Table, sink: Sink, timeout: float | None) -> Settings:
         return resource._core.save(sink, timeout) if resource._core.is_initialized() else {}
 
     def check_saved(
-        self, resource: "Table", attributes: Settings, state: Settings
+        self, resource: Table, attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
         default, shape = attributes["default_value"], attributes["value_shape"]
         checked = resource._declare(attributes["key_dtype"], attributes["value_dtype"], None, shape)
@@ -37,7 +35,7 @@ class TableKind(Kind["Table"]):
             raise ValueError("the default value has the wrong size")
         return checked | {"default_value": default}, resource._plan(checked)
 
-    def load(self, resource: "Table", source: Source, state: Settings) -> None:
+    def load(self, resource: Table, source: Source, state: Settings) -> None:
         if state:
             resource._core.load(source, state)
 
@@ -58,7 +56,11 @@ class StaticTableKind(TableKind):
     required = (*TableKind.required, "num_oov_buckets")
 
     def check_saved(
-        self, resource: "Table", attributes: Settings, state: Settings
+        self, resource: Table, attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
         checked, details = super().check_saved(resource, attributes, state)
         return checked | resource._declare_buckets(attributes["num_oov_buckets"]), details
+
+
+TableKind.define(MutableHashTable)
+StaticTableKind.define(HashTable)

@@ -8,15 +8,15 @@ import numpy as np
 from shmres._core.table.items import Batch
 from shmres.errors import ResourceExhaustedError
 from shmres.store import arguments
+from shmres.store.copying import Mutable
 from shmres.store.resource import IfExists
 from shmres.table.base import Table
-from shmres.table.kind import TableKind
 from shmres.table.views import ABSENT
 
 _LAST_ID = 2**64 - 1
 
 
-class MutableHashTable(Table, MutableMapping[Any, Any], kind=TableKind("MutableHashTable")):
+class MutableHashTable(Table, Mutable, MutableMapping[Any, Any]):
     """A table that any process may change. It grows and shrinks by itself.
 
     >>> ids = shmres.MutableHashTable(str, "int64")

@@ -8,15 +8,15 @@ import farmhash
 import numpy as np
 
 from shmres.errors import FailedPreconditionError, InvalidArgumentError
+from shmres.store.copying import Frozen
 from shmres.store.resource import IfExists
 from shmres.table.base import Table
-from shmres.table.kind import StaticTableKind
 from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
 from shmres.table.views import ABSENT
 from shmres.wording import counted
 
 
-class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
+class HashTable(Table, Frozen, Mapping[Any, Any]):
     """A table that is initialized once, atomically, and then read without any lock.
 
     >>> vocabulary = shmres.HashTable(str, "int64", default_value=-1)
@@ -103,6 +103,7 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
         *,
         vocab_size: int | None = None,
         delimiter: str | None = None,
+        maxsplit: int | None = None,
         offset: int = 0,
         skip_lines: int = 0,
         encoding: str = "utf-8-sig",
@@ -113,14 +114,15 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
 
         Each index is a column's number, `WHOLE_LINE` or `LINE_NUMBER`. Line numbers start at
         `offset`, after the first `skip_lines`. `vocab_size` takes only that many entries.
-        Without a `delimiter`, columns are split at tabs.
+        Without a `delimiter`, columns are split at tabs. After `maxsplit` splits, the rest of a row
+        is its last column.
 
         Columns of a file named `*.csv` are read by the `csv` module, and elsewhere a quote is part
         of its token. `quoting` overrides that: True, False, or one of `csv`'s constants.
         """
         indexes = {"key_index": key_index, "value_index": value_index}
         file = TextFile(
-            self._label, path, indexes, vocab_size, delimiter, offset, skip_lines, quoting
+            self._label, path, indexes, vocab_size, delimiter, maxsplit, offset, skip_lines, quoting
         )
         with self._core.election(timeout):
             file.read(encoding)
@@ -134,6 +136,9 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
     def wait_initialized(self, *, timeout: float | None = None) -> None:
         """Wait until some process has initialized the table."""
         self._core.wait_initialized(timeout)
+
+    def _is_complete(self) -> bool:
+        return self.is_initialized()
 
     def _fill(
         self, keys: Any, values: Any, where: Callable[[int], str] = "position {:,}".format
@@ -168,7 +173,7 @@ class HashTable(Table, Mapping[Any, Any], kind=StaticTableKind("HashTable")):
 
     def _values_of_absent(self, keys: list[Any]) -> list[int]:
         if not self._buckets:
-            return Table._values_of_absent(self, keys)
+            return super()._values_of_absent(keys)
         texts = map(self._keys.encode, keys) if self._keys.is_text else (b"%d" % k for k in keys)
         entries = self.size()
         return [entries + farmhash.fingerprint64(text) % self._buckets for text in texts]

@@ -1,9 +1,7 @@
 """A table's entries from the lines of a text file."""
 
 import array
-import codecs
 import csv
-import io
 import itertools
 import os
 import re
@@ -23,21 +21,10 @@ WHOLE_LINE = -2
 LINE_NUMBER = -1
 """As a key or value index: the number of the line, from `offset`."""
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # First, since it starts with UTF-16's.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_QUOTED_CELL_END = re.compile('"[,;]')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 _Row = tuple[int, str, list[str] | None]
 """The number of its first line, its text with the line's end, and its columns if quotes count."""
-
-
-class _PlainTabs(Exception):
-    """A file named `*.csv` turns out to be split at tabs, with stray quotes in its tokens."""
 
 
 class TextFile:
@@ -48,6 +35,7 @@ class TextFile:
         indexes: dict[str, int],
         vocab_size: int | None,
         delimiter: str | None,
+        maxsplit: int | None,
         offset: int,
         skip_lines: int,
         quoting: bool | int | None,
@@ -61,6 +49,9 @@ class TextFile:
         }
         self._offset = arguments.integer(label, "offset", offset, -(2**63))
         self._skip_lines = arguments.integer(label, "skip_lines", skip_lines)
+        self._maxsplit = None
+        if maxsplit is not None:
+            self._maxsplit = arguments.integer(label, "maxsplit", maxsplit, -1)
         self._wanted = None
         if vocab_size is not None and vocab_size != -1:
             self._wanted = arguments.integer(label, "vocab_size", vocab_size)
@@ -75,32 +66,30 @@ class TextFile:
         if self._is_quoted and delimiter in '"\r':
             raise InvalidArgumentError(f"delimiter {delimiter!r} needs quoting=False [{label}]")
         self._lines: list[str] = []
-        self._columns: list[list[str]] = []  # of each entry, if quotes count
+        self._quoted: list[list[str]] = []  # the columns of each entry, if quotes count
         self._numbers = array.array("q")  # of each entry's line, as an editor counts them
 
     def where(self, entry: int) -> str:
         return self._line(self._numbers[entry])
 
     def read(self, encoding: str) -> None:
-        try:
-            self._read_entries(encoding)
-        except _PlainTabs:
-            self._is_quoted = False
-            del self._lines[:], self._columns[:], self._numbers[:]
-            self._read_entries(encoding)
+        self._read_entries(encoding)
+        for entry, line in enumerate(self._lines[:2]):
+            if "\0" in line and len(line) > 1:  # as in UTF-16, which may pass for valid
+                raise self._undecoded(entry)
         if self._is_named_csv and self._has_columns and not self._is_delimiter_given:
             self._check_that_tabs_suit()
+        if self._has_columns and self._maxsplit is None and self._delimiter != "\t":
+            self._check_that_no_column_is_cut()
 
     def _read_entries(self, encoding: str) -> None:
         # Outside CSV only "\n" ends a line: U+2028, U+0085 and "\r" are tokens in vocabularies.
         newline, rows = ("", self._quoted_rows) if self._is_quoted else ("\n", self._plain_rows)
         try:
-            with (
-                open(self._path, "rb") as raw,
-                io.TextIOWrapper(raw, encoding, "surrogateescape", newline) as file,
-            ):
+            with open(
+                self._path, encoding=encoding, errors="surrogateescape", newline=newline
+            ) as file:
                 if self._wanted != 0:
-                    self._check_byte_order_mark(raw.peek(), file.encoding)
                     self._keep_entries(rows(itertools.islice(file, self._skip_lines, None)))
         except FileNotFoundError:
             raise NotFoundError(f"file {self._path!r} does not exist [{self._label}]") from None
@@ -115,14 +104,32 @@ class TextFile:
                 f"but vocab_size is {self._wanted:,}",
             )
 
-    def _check_byte_order_mark(self, start: bytes, encoding: str) -> None:
-        marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-        if marked and b"\0" in start and not codecs.lookup(encoding).name.startswith(marked):
+    def _check_that_no_column_is_cut(self) -> None:
+        """Rows that differ in length suggest a last column with the delimiter in it."""
+        counts = [
+            len(list(itertools.dropwhile(_is_blank, reversed(row)))) for row in self._rows(-1)
+        ]
+        if not counts or (fewest := min(counts)) == max(counts):
+            return
+        last = max(self._indexes.values())
+        if fewest == last + 1 or (self._delimiter == " " and fewest > last):
+            entry = next(entry for entry, count in enumerate(counts) if count > fewest)
             raise self._refusal(
-                self._line(1),
-                f"starts with the byte-order mark of {marked.upper()}; pass "
-                f'encoding="{marked}", or save the file as UTF-8',
+                self.where(entry),
+                f"has {counts[entry]} columns when split at {self._delimiter!r}, but "
+                f"{self.where(counts.index(fewest))} has {fewest}; pass maxsplit={fewest - 1} if "
+                f"the last column may hold that, or maxsplit=-1 to ignore extra columns",
             )
+
+    def _rows(self, maxsplit: int) -> Iterable[list[str]]:
+        if not self._is_quoted:
+            return (line.split(self._delimiter, maxsplit) for line in self._lines)
+        return (
+            [*row[:maxsplit], self._delimiter.join(row[maxsplit:])]
+            if 0 <= maxsplit < len(row)
+            else row
+            for row in self._quoted
+        )
 
     def _check_that_tabs_suit(self) -> None:
         """A vocabulary has commas in some of its tokens, but a CSV has them in every row."""
@@ -161,17 +168,14 @@ class TextFile:
                 text = "".join(itertools.islice(kept, reader.line_num - lines_done))
                 joins_lines = self._may_be_plain and reader.line_num > lines_done + 1
                 if joins_lines and all("\t" in line for line in text.rstrip("\n").split("\n")):
-                    raise _PlainTabs
+                    raise csv.Error("its quotes would join rows")
                 yield self._skip_lines + lines_done + 1, text, columns
                 lines_done = reader.line_num
         except csv.Error as error:
-            text = "".join(itertools.islice(kept, reader.line_num - lines_done))
-            if self._may_be_plain and ("\t" in text or not _QUOTED_CELL_END.search(text)):
-                raise _PlainTabs from None
             raise self._refusal(
                 self._line(self._skip_lines + lines_done + 1),
                 f"is not CSV with delimiter={self._delimiter!r} ({error}); check delimiter= and "
-                f"the quotes, or pass quoting=False to keep them in their tokens",
+                f"encoding=, or pass quoting=False to keep the quotes in their tokens",
             ) from None
 
     def _keep_entries(self, rows: Iterable[_Row]) -> None:
@@ -195,7 +199,7 @@ class TextFile:
             self._lines.append(line)
             self._numbers.append(number)
             if columns:
-                self._columns.append(columns)
+                self._quoted.append(columns)
             if len(self._lines) == self._wanted:
                 return
 
@@ -223,30 +227,36 @@ class TextFile:
             return [field.encode("utf-8", "surrogateescape") for field in fields]
         for entry, field in enumerate(fields):
             if not field.isascii() and _UNDECODED.search(field):
-                raise self._refusal(
-                    self.where(entry),
-                    "has bytes that are not valid text; save the file as UTF-8, or give encoding=",
-                )
+                raise self._undecoded(entry)
         return fields if kind.is_blob else text_numbers.parse(fields, dtype)
 
     def _fields(self, argument: str, index: int) -> list[str]:
         fields = []
-        for entry, line in enumerate(self._lines):
-            columns = (
-                self._columns[entry] if self._is_quoted else line.split(self._delimiter, index + 1)
-            )
+        maxsplit = index + 1 if self._maxsplit in (None, -1) else self._maxsplit
+        for entry, columns in enumerate(self._rows(maxsplit)):
             if len(columns) <= index:
                 raise self._refusal(
                     self.where(entry),
                     f"has {counted(len(columns), 'column')} when split at {self._delimiter!r}, "
-                    f"too few for {argument}={index}: {line[:80]!r}; check delimiter= and "
-                    f"skip_lines=",
+                    f"too few for {argument}={index}: {self._lines[entry][:80]!r}; check "
+                    f"delimiter= and skip_lines=",
                 )
             fields.append(columns[index])
         return fields
+
+    def _undecoded(self, entry: int) -> InvalidArgumentError:
+        return self._refusal(
+            self.where(entry),
+            "has bytes that are not valid text; save the file as UTF-8, or give encoding=, such as "
+            '"utf-16" or "cp1252"',
+        )
 
     def _line(self, number: int) -> str:
         return f"line {number} of {self._path!r}"
 
     def _refusal(self, place: str, problem: str) -> InvalidArgumentError:
         return InvalidArgumentError(f"{place} {problem} [{self._label}]")
+
+
+def _is_blank(column: str) -> bool:
+    return not column.strip()

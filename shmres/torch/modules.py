@@ -6,6 +6,7 @@ is the bytes that `torch.save` makes of it, in a dtype that no tensor has.
 
 import io
 import pickle
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -29,7 +30,7 @@ def publish_module(
 
     Entries other than parameters may change shape from one version to the next.
     """
-    state, dtypes = module.state_dict(), variable.dtype
+    state, dtypes = _state_of(module), variable.dtype
     live = dtypes if isinstance(dtypes, dict) and variable.is_initialized() else {}
     resizable = state.keys() - {key for key, _ in module.named_parameters(remove_duplicate=False)}
     value = dict(state)
@@ -55,11 +56,12 @@ def load_module(
     Extra state is read as by `torch.load`: it may hold any class only with `allow_pickle`, since
     the variable may have come from a file.
     """
+    state = _state_of(module)
     value, version = variable.wait_newer(newer_than, timeout=timeout)
     if not isinstance(value, dict):
         raise InvalidArgumentError(f"{variable!r} holds one array, not a module's state_dict")
     # The module's own dict has its versions. Without them it would convert the state as an old one.
-    state, only_read = module.state_dict(), set(_keys_only_read(module))
+    only_read = set(_keys_only_read(module))
     numbers = {key for key, entry in state.items() if type(entry) in (bool, int, float)}
     state.clear()
     with warnings.catch_warnings():
@@ -73,6 +75,23 @@ def load_module(
                 state[key] = to_tensor(array if key in only_read else array.copy())
     module.load_state_dict(state)
     return version
+
+
+def _state_of(module: torch.nn.Module) -> dict[str, Any]:
+    if not isinstance(module, torch.nn.Module):
+        raise InvalidArgumentError(
+            f"only a torch.nn.Module goes through a variable, not this {type(module).__name__}; "
+            f"send an optimizer's state_dict() through a Queue, or keep it in a Cache"
+        )
+    state = module.state_dict()
+    distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+    for key, entry in state.items():
+        if isinstance(entry, distributed):
+            raise InvalidArgumentError(
+                f"entry {key!r} is a DTensor, of which this process has only a part; use a module "
+                f"that is not sharded, filled from each entry's full_tensor()"
+            )
+    return state
 
 
 def _is_dense_tensor(entry: Any) -> bool:
@@ -91,7 +110,7 @@ def _saved(entry: Any) -> Array:
 
 def _loaded(label: str, saved: Array, allow_pickle: bool) -> Any:
     try:
-        return torch.load(io.BytesIO(saved.tobytes()), weights_only=not allow_pickle)
+        return torch.load(io.BytesIO(saved.tobytes()), "cpu", weights_only=not allow_pickle)
     except pickle.UnpicklingError as error:
         if allow_pickle:
             raise

@@ -21,8 +21,8 @@ class BatchPlan:
     ) -> None:
         if out is not None and not schema.is_typed:
             raise needs_dtypes(schema.label, "out")
-        self.schema, self.pad = schema, arguments.truth(schema.label, "pad", pad)
-        self.return_lengths = arguments.truth(schema.label, "return_lengths", return_lengths)
+        self.schema, self.pad = schema, arguments.boolean(schema.label, "pad", pad)
+        self.return_lengths = arguments.boolean(schema.label, "return_lengths", return_lengths)
         components = schema.components
         self.outs = [None] * len(components) if out is None else schema.split(out, "out")
         self.fills = [

@@ -1,8 +1,8 @@
 """Converting values to a dtype without changing them, beyond the rounding of floats."""
 
+import functools
 import numbers
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,15 @@ def convert(value: Any, dtype: np.dtype[Any]) -> Array:
         raise ValueError(f"cannot convert to {dtype}: {error}") from None
 
 
+def check_not_a_table(value: Any) -> None:
+    """numpy would give all its columns one dtype, and iterating gives only their names."""
+    if hasattr(cls := type(value), "columns") and hasattr(cls, "__array__"):
+        raise ValueError(
+            f"a {cls.__name__} is a table of columns; give each column by itself, its rows as a "
+            f"list, or its to_numpy() if one dtype holds them all"
+        )
+
+
 def from_tensor(value: Any) -> Any:
     """A torch tensor as an array, even if it is bfloat16, on a GPU or has a grad."""
     torch = sys.modules.get("torch")
@@ -44,25 +53,64 @@ def from_tensor(value: Any) -> Any:
 
 
 def _convert(value: Any, dtype: np.dtype[Any]) -> Array:
+    check_not_a_table(value)
     if dtype.names is not None:
+        _check_unmasked(value, 1)
         return _to_records(value, dtype)
     if dtype.kind in "mM" and isinstance(value, list | tuple) and value:
         # One by one: numpy would bring them all to the finest unit, where they may overflow.
         return np.stack([_convert(item, dtype) for item in value])
     source = np.asarray(value)
+    _check_unmasked(value, source.ndim)
+    if _may_hold_rounded_integers(value, source, dtype):
+        source = np.array(value.to_pylist() if hasattr(value, "to_pylist") else value, object)
     if source.dtype == dtype and dtype.kind not in "SU":
         return source
     if source.size == 0:
         return np.empty(source.shape, dtype)
     if not _is_number(dtype):
         return _to_text_or_time(value, source, dtype)
-    if dtype.kind in "biu" and source.dtype.kind == "f" and isinstance(value, Sequence):
-        source = np.array(value, object)  # numpy's guess of float64 rounds large integers.
     if source.dtype.kind == "O":
         return _from_objects(source, dtype)
     if not _is_number(source.dtype):
         raise ValueError(f"expected {dtype}, got {_describe(value, source)}")
     return _to_number(source, dtype)
+
+
+def _check_unmasked(value: Any, rank: int) -> None:
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(value, masked.MaskedArray):
+        if (
+            masked.flatten_mask(masked.getmask(value)).any()
+            if value.dtype.names
+            else masked.is_masked(value)
+        ):
+            raise ValueError(
+                "a masked array would lose its mask; give its filled(), or its data and its mask "
+                "as two arrays"
+            )
+    elif masked and rank > 1 and isinstance(value, list | tuple):
+        for row in value:
+            _check_unmasked(row, rank - 1)
+
+
+def _may_hold_rounded_integers(value: Any, source: Array, dtype: np.dtype[Any]) -> bool:
+    """numpy makes floats of integers that stand among floats or missing values."""
+    if source.dtype.kind not in "fc" or not source.ndim or not _is_number(dtype):
+        return False
+    if getattr(getattr(value, "dtype", None), "kind", "") in ("f", "c"):
+        return False
+    limit = min(_exact_up_to(source.dtype), _exact_up_to(dtype))
+    return bool((np.abs(source) >= limit).any())
+
+
+@functools.cache
+def _exact_up_to(dtype: np.dtype[Any]) -> float:
+    """It holds every integer of no greater size."""
+    if dtype.kind in "biu":
+        return float("inf")
+    finfo = sys.modules[dtype.type.__module__.partition(".")[0]].finfo
+    return float(2 ** (finfo(dtype).nmant + 1))
 
 
 def _is_number(dtype: np.dtype[Any]) -> bool:
@@ -80,6 +128,9 @@ def _to_number(source: Array, dtype: np.dtype[Any]) -> Array:
         if not np.isfinite(result).all():
             overflowed = np.isfinite(source) & ~np.isfinite(result)
             _refuse_changes(source, overflowed | (np.isnan(result) & ~np.isnan(source)), dtype)
+        limit = _exact_up_to(dtype)
+        if source.dtype.kind in "iu" and not -limit < source.min() <= source.max() < limit:
+            _refuse_changes(source, _widened(result) != source.astype(np.longdouble), dtype)
     elif not np.can_cast(source.dtype, dtype):
         changed = result != source
         if source.dtype.kind == "f" and dtype.kind != "b":
@@ -87,6 +138,11 @@ def _to_number(source: Array, dtype: np.dtype[Any]) -> Array:
             changed |= source >= np.float64(np.iinfo(dtype).max + 1)
         _refuse_changes(source, changed, dtype)
     return result
+
+
+def _widened(floats: Array) -> Array:
+    """To a type that holds every 64-bit integer."""
+    return (floats.real if floats.dtype.kind in "fc" else floats.astype("f4")).astype(np.longdouble)
 
 
 def _from_objects(source: Array, dtype: np.dtype[Any]) -> Array:
@@ -98,7 +154,11 @@ def _from_objects(source: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.kind not in "biu":
         wide = source.astype(np.complex128)
         _refuse_changes(source, np.isinf(wide) & (wide.astype(object) != source), dtype)
-        return _to_number(wide, dtype)
+        result = _to_number(wide, dtype)
+        pairs = zip(items, _widened(result).flat, strict=True)
+        changed = [isinstance(item, int) and item != int(rounded) for item, rounded in pairs]
+        _refuse_changes(source, changed, dtype)
+        return result
     result = source.astype(dtype)
     _refuse_changes(source, result.astype(object) != source, dtype)
     return result

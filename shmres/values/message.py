@@ -1,38 +1,43 @@
-"""The type of the values of a `Queue`: whatever `multiprocessing` can send."""
+"""Values that are read once, as those of a queue are."""
 
-import sys
-import warnings
-from collections.abc import Iterator
+import functools
+import os
+from multiprocessing import resource_sharer
 from typing import Any
 
-from shmres.values import reducers
+from shmres.store.sending import Post
+from shmres.values import reducers, tensors
 from shmres.values.any_value import AnyValue
 
 
-class Message(AnyValue):
-    """Connections and sockets need multiprocessing's reducers: plain pickle sends a bare number."""
-
-    def __init__(self, label: str) -> None:
-        super().__init__(label)
-        self.reducers = reducers.Lasting()
-
-    def dumps(self, value: Any) -> tuple[bytes, list[memoryview]]:
-        data, views = super().dumps(value)
-        torch = sys.modules.get("torch")
-        if torch and any(
-            isinstance(one, torch.Tensor) and one.is_shared() for one in _owners(views)
-        ):
-            warnings.warn(
-                "shmres copies a tensor that is put in a queue, even one in shared memory, so "
-                "neither side will see the other's writes; pass it as an argument of Process to "
-                "share it, or put tensor.clone() if a copy is what you want",
-                RuntimeWarning,
-                stacklevel=3,
-            )
-        return data, views
+class Element(AnyValue):
+    is_read_once = True
 
 
-def _owners(views: list[memoryview]) -> Iterator[Any]:
-    for view in views:
-        owner = getattr(view.obj, "owner", None)
-        yield from owner if isinstance(owner, list) else [owner]
+class _Reducer(reducers.Lasting):
+    """It notes the descriptors that it duplicates, to close them if the value is never sent."""
+
+    shares_tensors = True
+
+    def __init__(self, post: Post) -> None:
+        super().__init__(post)
+        self._descriptors: set[Any] = set()
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, resource_sharer.DupFd) and value not in self._descriptors:
+            self._descriptors.add(value)
+            self.post.undo.append(functools.partial(_close, value))
+        return super().__call__(value)
+
+    def _suits(self, reduce: Any, value: Any) -> bool:
+        return not reducers.is_fleeting(reduce) or tensors.is_shared(value)
+
+
+class Message(Element):
+    """Whatever `multiprocessing` can send: connections, sockets and shared tensors too."""
+
+    reducer = _Reducer
+
+
+def _close(descriptor: resource_sharer.DupFd) -> None:
+    os.close(descriptor.detach())

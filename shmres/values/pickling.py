@@ -9,7 +9,7 @@ import bisect
 import io
 import pickle
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,24 +17,22 @@ import numpy as np
 from shmres._core.elements.plain import Memory, dumps_plain, loads_plain
 from shmres.values import tensors
 from shmres.values.convert import Array
+from shmres.values.reducers import Reducer
 
 # A view that is spread this thinly over this much memory is packed, and so loses its strides.
 _THIN, _WIDE = 16, 1 << 20
 
-Reducers = dict[type, Callable[[Any], Any]]
 
-
-def dumps(
-    value: Any, reducers: Callable[[], Reducers] | None = None
-) -> tuple[bytes, list[memoryview]]:
-    """The pickle, and flat views of the memory that it refers to. `reducers` replace copyreg's."""
-    if plain := dumps_plain(value, sys.modules.get("torch")):
+def dumps(value: Any, reducer: Reducer) -> tuple[bytes, list[memoryview]]:
+    """The pickle, and flat views of the memory that it refers to."""
+    plain = dumps_plain(value, sys.modules.get("torch"))
+    if plain and not (reducer.shares_tensors and any(map(_is_shared, plain[1]))):
         return plain
-    pickler = _Pickler(value, None, reducers)
+    pickler = _Pickler(value, None, reducer)
     if pickler.is_spread or len(pickler.spans) > 1:
         regions = _Regions(pickler.spans)
         if regions.change_anything:
-            pickler = _Pickler(value, regions, reducers)
+            pickler = _Pickler(value, regions, reducer)
     return pickler.file.getvalue(), [buffer.raw() for buffer in pickler.buffers]
 
 
@@ -43,6 +41,10 @@ def loads(data: bytes, buffers: Iterable[Any] = ()) -> Any:
     if data.startswith(pickle.PROTO):
         return pickle.loads(data, buffers=buffers)
     return loads_plain(data, buffers, tensors.tensor_in)
+
+
+def _is_shared(view: memoryview) -> bool:
+    return tensors.is_shared(getattr(view.obj, "owner", None))
 
 
 def _buffer_at(address: int, size: int, owner: object) -> pickle.PickleBuffer:
@@ -82,23 +84,25 @@ def _is_thin(span: int, used: int) -> bool:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(
-        self, value: Any, regions: _Regions | None, reducers: Callable[[], Reducers] | None
-    ) -> None:
+    def __init__(self, value: Any, regions: _Regions | None, reducer: Reducer) -> None:
         self.file = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.spans: list[tuple[int, int, int, Any]] = []
         self.is_spread = False
-        self._regions, self._torch = regions, sys.modules.get("torch")
+        self._regions, self._reducer, self._torch = regions, reducer, sys.modules.get("torch")
         super().__init__(self.file, 5, buffer_callback=self.buffers.append)
-        if reducers:
-            self.dispatch_table = reducers()
         self.dump(value)
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray:
             return reduce_array(value)
-        if (torch := self._torch) is None or not isinstance(value, torch.Tensor):
+        if (reduced := self._reducer(value)) is not NotImplemented:
+            return reduced
+        if (torch := self._torch) and type(value) is torch.UntypedStorage:  # whose own is broken
+            return tensors.storage_of, (
+                torch.empty(0, dtype=torch.uint8, device=value.device).set_(value),
+            )
+        if torch is None or not isinstance(value, torch.Tensor):
             return NotImplemented
         cls: Any = type(value)
         if cls is not torch.Tensor or value.requires_grad or value.__dict__:

@@ -1,13 +1,14 @@
-"""How multiprocessing pickles connections, sockets, and whatever a program has registered."""
+"""How resources pickle, and connections, sockets and whatever else multiprocessing knows of."""
 
+import copyreg
 import io
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from shmres.values.pickling import Reducers
+from shmres.store.sending import Post, Sendable
 
 
-def of_multiprocessing() -> Reducers:
+def of_multiprocessing() -> dict[type, Any]:
     return ForkingPickler(io.BytesIO()).dispatch_table
 
 
@@ -16,16 +17,37 @@ def is_fleeting(reduce: Any) -> bool:
     return getattr(reduce, "__module__", None) == "torch.multiprocessing.reductions"
 
 
-class Lasting:
-    """Gives those that are not fleeting."""
+class Reducer:
+    """It serves one value, which may be pickled twice, and reduces each part only once."""
 
-    def __init__(self) -> None:
-        self._last: tuple[object, Reducers] = None, {}
+    shares_tensors = False
 
-    def __call__(self) -> Reducers:
-        table = of_multiprocessing()
-        seen, ours = self._last
-        if table != seen:  # Any import may register more.
-            ours = {cls: reduce for cls, reduce in table.items() if not is_fleeting(reduce)}
-            self._last = table, ours
-        return ours
+    def __init__(self, post: Post) -> None:
+        self.post = post
+        self._reduced: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        reduce = self.post.reduce if isinstance(value, Sendable) else self._function_for(value)
+        if reduce is None:
+            return NotImplemented
+        if id(value) not in self._reduced:
+            self._reduced[id(value)] = value, reduce(value)
+        return self._reduced[id(value)][1]
+
+    def _function_for(self, value: Any) -> Any:
+        return None
+
+
+class Lasting(Reducer):
+    """With those of multiprocessing's that do not need the sender to stay."""
+
+    _table: dict[type, Any] | None = None
+
+    def _function_for(self, value: Any) -> Any:
+        self._table = self._table or of_multiprocessing()  # Any import may register more.
+        reduce = self._table.get(cls := type(value))
+        is_its_own = reduce is not None and reduce is not copyreg.dispatch_table.get(cls)
+        return reduce if is_its_own and self._suits(reduce, value) else None
+
+    def _suits(self, reduce: Any, value: Any) -> bool:
+        return not is_fleeting(reduce)

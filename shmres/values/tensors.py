@@ -1,6 +1,7 @@
 """torch's tensors as arrays and as plain memory. torch is imported only by those who have some."""
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,19 @@ def is_plain_memory(tensor: Any, torch: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
     )
+
+
+def is_shared(value: Any) -> bool:
+    """Whether it is a tensor or a storage whose memory other processes can map, as a GPU's is."""
+    if (torch := sys.modules.get("torch")) is None:
+        return False
+    if isinstance(value, torch.Tensor):
+        return value.layout is torch.strided and not value.is_nested and bool(value.is_shared())
+    return bool(torch.is_storage(value) and value.is_shared())
+
+
+def storage_of(tensor: Any) -> Any:
+    return tensor.untyped_storage()
 
 
 def is_narrow_view(tensor: Any, torch: Any) -> bool:

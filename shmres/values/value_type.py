@@ -11,7 +11,7 @@ from shmres.store import arguments
 from shmres.store.arguments import Shape
 from shmres.store.resource import Resource
 from shmres.values import blobs, dtypes
-from shmres.values.convert import Array, convert
+from shmres.values.convert import Array, check_not_a_table, convert
 
 
 class ValueType:
@@ -62,6 +62,7 @@ class ValueType:
 
     def rows(self, batch: Any) -> tuple[Any, ...]:
         """The values in a batch, if they vary in size."""
+        self.check_not_a_table(batch)
         is_one_value = isinstance(batch, str | bytes | bytearray | Mapping)
         if not is_one_value or isinstance(batch, Resource):  # A table stands for its keys.
             try:
@@ -72,6 +73,12 @@ class ValueType:
             except TypeError:
                 pass
         raise self.refusal(f"expected a sequence of values, got one {type(batch).__name__}")
+
+    def check_not_a_table(self, value: Any) -> None:
+        try:
+            check_not_a_table(value)
+        except ValueError as error:
+            raise self.refusal(str(error)) from None
 
     def checked_out(self, out: Any, shape: Shape) -> Array:
         """An `out=` argument, if results of this type and `shape` can be written into it."""

@@ -9,7 +9,7 @@ from shmres.errors import InvalidArgumentError, OutOfMemoryError
 from shmres.store import arguments
 from shmres.store.spec import Settings
 from shmres.values import dtypes
-from shmres.values.convert import Array, from_tensor
+from shmres.values.convert import Array, check_not_a_table, from_tensor
 from shmres.values.value_type import ValueType
 from shmres.variable.layout import Entry, Layout, part_label
 
@@ -119,6 +119,7 @@ def _first_types(
 
 def _dtype(label: str, value: Any) -> Any:
     try:
+        check_not_a_table(value)
         return np.asarray(from_tensor(value)).dtype
     except MemoryError:
         raise OutOfMemoryError(f"out of memory: the value for {label} is too large") from None

@@ -11,7 +11,7 @@ from shmres._core.variable.calls import VariableCore
 from shmres.errors import DeadlineExceededError, FailedPreconditionError, NotFoundError
 from shmres.importing import import_module
 from shmres.store import arguments
-from shmres.store.resource import Resource
+from shmres.store.copying import Mutable
 from shmres.values.convert import Array
 from shmres.values.dtypes import numpy_dtype
 from shmres.variable.declaration import conform, keys_to_resize
@@ -38,7 +38,7 @@ class Snapshot(NamedTuple):
     version: int
 
 
-class DenseCalls(Resource):
+class DenseCalls(Mutable):
     _core: VariableCore
     _last_layout: Layout | None = None
 
@@ -113,7 +113,8 @@ class DenseCalls(Resource):
             layout = self._last_layout = Layout.parse(self._label, pin, pin.layout)
         if layout.size <= _SMALL_VALUE:
             return Snapshot(layout.join(layout.views(bytes(pin))), pin.version)
-        arrays = layout.views_and_tiny_copies(pin) if layout.is_dict else layout.views(pin)
+        view = pin.private()
+        arrays = layout.views_and_tiny_copies(view) if layout.is_dict else layout.views(view)
         return Snapshot(layout.join(arrays), pin.version)
 
     def wait_newer(self, version: int, *, timeout: float | None = None) -> Snapshot:

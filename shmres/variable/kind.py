@@ -1,7 +1,5 @@
 """Variables as the store, checkpoints and the command line see them."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from shmres._core.base.transfer import Sink, Source
@@ -11,23 +9,21 @@ from shmres.store.line import Line, Reading
 from shmres.store.spec import Settings
 from shmres.variable import declaration
 from shmres.variable.layout import Layout
-
-if TYPE_CHECKING:
-    from shmres.variable.variable import Variable
+from shmres.variable.variable import Variable
 
 _LAST_VERSION = 2**52
 
 
-class VariableKind(Kind["Variable"]):
+class VariableKind(Kind[Variable]):
     type_name = "N10tensorflow3VarE"
     type_hash = 0xF23C5122FE0979E5
     required = ("dtype", "shape")
     holds_data = True
 
-    def check_spec(self, resource: "Variable", attributes: Settings, details: Settings) -> Settings:
+    def check_spec(self, resource: Variable, attributes: Settings, details: Settings) -> Settings:
         return self.check_saved(resource, attributes, {})[0]
 
-    def save(self, resource: "Variable", sink: Sink, timeout: float | None) -> Settings:
+    def save(self, resource: Variable, sink: Sink, timeout: float | None) -> Settings:
         def save(layout: Layout, deadline: int) -> Settings | None:
             if (pin := resource._core.pin(deadline)) is None:
                 version = resource._core.save(sink, layout.hash, layout.ranges, deadline)
@@ -43,14 +39,14 @@ class VariableKind(Kind["Variable"]):
         return resource._attempt(save, timeout) if resource.is_initialized() else {}
 
     def check_saved(
-        self, resource: "Variable", attributes: Settings, state: Settings
+        self, resource: Variable, attributes: Settings, state: Settings
     ) -> tuple[Settings, Settings]:
         label = resource._label
         if state:
             resource._last_layout = declaration.saved_layout(label, state["arrays"])
         return declaration.declare(label, attributes["dtype"], attributes["shape"]), {}
 
-    def load(self, resource: "Variable", source: Source, state: Settings) -> None:
+    def load(self, resource: Variable, source: Source, state: Settings) -> None:
         if state:
             label = resource._label
             version = arguments.integer(label, "version", state["version"], 1, _LAST_VERSION)
@@ -60,3 +56,6 @@ class VariableKind(Kind["Variable"]):
         version = reading.stats["version"]
         fill = f"version {version:,}" if version else "empty"
         return Line(fill, in_per_second=reading.rate("version"))
+
+
+VariableKind.define(Variable)

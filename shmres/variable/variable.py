@@ -11,11 +11,10 @@ from shmres.store.identity import Identity
 from shmres.store.resource import IfExists
 from shmres.store.spec import Settings
 from shmres.variable import declaration
-from shmres.variable.kind import VariableKind
 from shmres.variable.sparse import SparseCalls
 
 
-class Variable(SparseCalls, kind=VariableKind("Variable")):
+class Variable(SparseCalls):
     """An array, or a dict of arrays, with a version. A value that was read never changes.
 
     >>> weights = shmres.Variable([1.0, 2.0])
@@ -65,17 +64,11 @@ class Variable(SparseCalls, kind=VariableKind("Variable")):
     @property
     def value(self) -> Any:
         """Refused, since an attribute is not shared: use `read()` and `assign()`."""
-        if "value" not in vars(self):
-            raise AttributeError("a variable has no attribute 'value'; use read()")
-        return vars(self)["value"]
+        raise AttributeError("a variable has no attribute 'value'; use read()")
 
     @value.setter
     def value(self, value: Any) -> None:
-        if type(self) is Variable:  # A subclass may have an attribute of its own by this name.
-            raise AttributeError(
-                f"setting .value would share nothing; use assign() [{self._label}]"
-            )
-        vars(self)["value"] = value
+        raise AttributeError(f"setting .value would share nothing; use assign() [{self._label}]")
 
     def stats(self) -> dict[str, Any]:
         """The mode, the version, the buffers and which are pinned, and the copies made."""

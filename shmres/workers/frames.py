@@ -7,11 +7,12 @@ from typing import Any
 
 from shmres._core.arena import blocks
 from shmres._core.base.segment import Segment
+from shmres.store.sending import Anyone, Post
 from shmres.values import pickling, reducers
 
 Pickled = tuple[bytes, list[Any]]
 
-_REDUCERS = reducers.Lasting()
+_ANYONE = Anyone()
 
 
 class Descriptor:
@@ -47,7 +48,7 @@ def new_arena(title: str) -> Segment:
 
 
 def dumps(value: Any) -> Pickled:
-    return pickling.dumps(value, _REDUCERS)
+    return pickling.dumps(value, reducers.Lasting(Post(_ANYONE)))
 
 
 def dumps_note(note: Any) -> bytes:

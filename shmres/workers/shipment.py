@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from shmres.store.sending import Post, Sendable
 from shmres.values import pickling, reducers
 from shmres.workers import frames
 
@@ -29,6 +30,8 @@ class Shipment:
         self._enclosures: list[Any] = []
         """What can be sent only to one process at a time: descriptors, and torch's tensors."""
         self._spans: list[tuple[int, int]] = []
+        self.resources: list[Sendable] = []
+        """They must live for as long as another process may start."""
         spawning = context.get_spawning_popen()
         context.set_spawning_popen(self)  # type: ignore[arg-type]  # Locks pickle only for one.
         try:
@@ -38,6 +41,9 @@ class Shipment:
             raise
         finally:
             context.set_spawning_popen(spawning)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"resources": []}
 
     def __call__(self) -> Any:
         whole = memoryview(mmap.mmap(self._file.fd, 0, access=mmap.ACCESS_COPY))
@@ -53,7 +59,7 @@ class Shipment:
         for one in (self._file, *self._enclosures):
             if isinstance(one, frames.Descriptor):
                 os.close(one.fd)
-        self._enclosures = []
+        self._enclosures, self.resources = [], []
 
     def enclose(self, value: Any) -> tuple[Any, ...]:
         self._enclosures.append(value)
@@ -83,7 +89,7 @@ class Shipment:
 
 class _Pickler(pickle.Pickler):
     def __init__(self, shipment: Shipment) -> None:
-        self._file = io.BytesIO()
+        self._file, self._resources = io.BytesIO(), shipment.resources
         super().__init__(self._file, 5, buffer_callback=shipment.keeps_in_the_pickle)
         self.dispatch_table = {
             cls: shipment.enclose if reducers.is_fleeting(reduce) else reduce
@@ -95,6 +101,9 @@ class _Pickler(pickle.Pickler):
         return self._file.getbuffer()
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Sendable):
+            self._resources.append(value)
+            return Post(None).reduce(value)
         return pickling.reduce_array(value) if type(value) is np.ndarray else NotImplemented
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import pydoc
 import re
 from pathlib import Path
 
@@ -72,7 +71,7 @@ def _forget_kinds(monkeypatch, tmp_path):
 def release_with(kind_class):
     """The class Tally, as a release with this Kind would have it."""
 
-    class Tally(Resource, kind=kind_class("Tally")):
+    class Tally(Resource):
         def __init__(self, name, **options):
             identity = self._identify("", name)
             attributes = {"unit": b"sheep", **kind_class.defaults, **options}
@@ -97,6 +96,7 @@ def release_with(kind_class):
         def _audit(self):
             pass
 
+    kind_class.define(Tally)
     return Tally
 
 
@@ -166,25 +166,6 @@ def test_a_kind_with_no_data_is_refused_by_name_and_skipped_in_a_container():
     assert not os.listdir()
     saved = json.loads(run("save file --json"))["resources"]
     assert [one["name"] for one in saved] == [variable.shared_name]
-
-
-def test_help_shows_no_internal_base_class():
-    public = [getattr(shmres, name) for name in shmres.__all__]
-    classes = [cls for cls in public if isinstance(cls, type) and issubclass(cls, Resource)]
-    assert len(classes) >= 7
-    for cls in classes:
-        assert all(base in public for base in cls.__mro__ if base.__module__.startswith("shmres"))
-    text = pydoc.render_doc(shmres.Variable, renderer=pydoc.plaintext)
-    assert ("scatter_add(" in text, "DenseCalls" in text) == (True, False)
-
-
-def test_super_is_refused_where_it_would_miss_an_internal_base():
-    class Calls(Resource):
-        def stats(self):
-            return super().stats()
-
-    with pytest.raises(TypeError, match=r"Tally\.stats cannot use super"):
-        type("Tally", (Calls,), {}, kind=TallyKind("Tally"))
 
 
 def test_pickles_made_by_the_first_release_resolve(monkeypatch):

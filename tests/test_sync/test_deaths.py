@@ -315,13 +315,12 @@ def test_a_process_gives_up_a_lock_by_detaching_its_last_object():
     assert not Lock(shared_name="it").locked()
 
 
-def test_objects_may_be_dropped_while_another_thread_starts_children():
+def test_objects_may_be_dropped_while_another_thread_sends_one():
     def race():
         errors, event = [], Event()
         sys.unraisablehook = errors.append
         sys.setswitchinterval(1e-6)
-        children = [FORK.Process() for _ in range(300)]  # They stand for those being spawned.
-        starter = in_thread(lambda: [(event._attachment.keep(c), time.sleep(0)) for c in children])
+        starter = in_thread(lambda: [(pickle.dumps(event), time.sleep(0)) for _ in range(300)])
         while not starter.done():
             Lock()
         starter.result()

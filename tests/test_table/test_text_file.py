@@ -253,3 +253,23 @@ def test_a_byte_order_mark_names_the_encoding(load, encoding):
 def test_a_number_is_not_taken_for_a_header(load, text, end):
     with pytest.raises(InvalidArgumentError, match=rf"{end} \["):
         load(f"a\t{text}".encode(), 0, 1)
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.txt", " "), ("a.txt", ","), ("a.csv", ",")])
+def test_a_last_column_is_not_cut_at_the_delimiter(tmp_path, name, delimiter):
+    def read(**options):
+        table = shmres.HashTable(str, str)
+        table.initialize_from_text_file(path, 0, 1, delimiter=delimiter, **options)
+        return table["c01"].replace(delimiter, " ")
+
+    (path := tmp_path / name).write_text("c01 brown bird\nc02 otter \n".replace(" ", delimiter))
+    with pytest.raises(shmres.InvalidArgumentError, match=r"line 1 .* has 3 columns.*maxsplit=1"):
+        read()
+    assert (read(maxsplit=1), read(maxsplit=-1)) == ("brown bird", "brown")
+
+
+@pytest.mark.parametrize("cls", [shmres.HashTable, shmres.MutableHashTable])
+def test_a_name_that_would_be_ignored_is_refused(cls):
+    for options in ({}, {"use_node_name_sharing": True, "shared_name": "other"}):
+        with pytest.raises(shmres.InvalidArgumentError, match="would be ignored.*shared_name="):
+            cls(int, int, name="ids", **options)

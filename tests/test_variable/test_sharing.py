@@ -252,3 +252,21 @@ def test_a_checkpoint_that_overstates_a_size_takes_no_memory_for_it(tmp_path):
             overstated(shmres.Variable([1]), arrays=[(None, "int64", (2**31,))])
         """
     )
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("size", [10, 100_000, 1_000_000])
+def test_a_write_through_torch_is_private_to_that_snapshot(size):
+    torch = pytest.importorskip("torch")
+    variable = shmres.Variable({"w": np.ones(size, "f4")})
+    for _ in range(3):  # Its mappings are used again.
+        written, other = variable.read()["w"], variable.read()["w"]
+        assert written.all()
+        torch.from_numpy(written).zero_()
+        assert (written.any(), other.all(), variable.read()["w"].all()) == (False, True, True)
+        del written, other
+
+
+def test_more_snapshots_of_one_version_than_a_process_has_mappings():
+    variable = shmres.Variable(np.ones(40_000, "u1"))
+    assert sum(int(one[0]) for one in [variable.read() for _ in range(70_000)]) == 70_000

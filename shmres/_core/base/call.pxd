@@ -71,6 +71,7 @@ cdef struct Call:
 
 cdef Outcome run_call(Call* call) except -1
 cdef Outcome run_step_soon(Call* call, Step step) except -1
+cdef int run_at_clean_exit(Call* call, size_t job_bytes, owner) except -1
 cdef int end_call(Call* call, Step step) except -1
 cdef int sleep_in_line(Call* call) except -1
 cdef Outcome leave_step(Call* call) noexcept nogil

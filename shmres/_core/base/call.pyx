@@ -1,5 +1,9 @@
 """The driver of every call that takes a lock: it locks, repairs, waits, retries and explains."""
 
+from cpython.ref cimport Py_INCREF
+from libc.stdlib cimport malloc
+from libc.string cimport memcpy
+
 from shmres._core.base.line cimport NO_TICKET
 from shmres._core.base.lock cimport (
     LOCK_BUSY,
@@ -26,12 +30,17 @@ from shmres._core.base.waiting cimport GRACE, LONGEST_NAP, MILLISECOND, NAP, che
 from shmres._core.base.waiter import Parked
 from shmres.errors import FailedPreconditionError, ResourceExhaustedError
 
+
+cdef extern from "base/system.h":
+    int on_exit "shm_on_exit"(void (*function)(int status, void* argument) noexcept nogil, void*)
+
 cdef enum:
     # Spinning makes single records 1.2x to 1.35x as fast, and 80 us of it gains no more than 20.
     SPIN = 20000    # nanoseconds: about what a sleep and a wake-up would cost the two sides
     LOOKS = 3       # few, so that the other side gets a run of calls with the lock to itself
     INNER_LOCK_BUSY = -3
     LOCKED_OUT_NAP = 5 * MILLISECOND
+    LAST_TRIES = 100    # of one nap each, at a lock that a stopped process holds
 
 
 cdef Outcome run_call(Call* call) except -1:
@@ -202,6 +211,33 @@ cdef int end_call(Call* call, Step step) except -1:
         replace32(&ticket_of(call).member, (<Segment>call.segment).member, NOBODY)
         call.ticket = 0
     return 0
+
+
+cdef int run_at_clean_exit(Call* call, size_t job_bytes, owner) except -1:
+    """Take its step if the process exits with status 0, which Python tells to none of its hooks.
+
+    That is after the interpreter has gone, so `owner`, which keeps the memory, is never freed.
+    """
+    cdef void* job = malloc(job_bytes)
+    if job == NULL:
+        raise MemoryError
+    Py_INCREF(owner)
+    call.is_slow = True
+    return on_exit(take_last_step, memcpy(job, call, job_bytes))
+
+
+cdef void take_last_step(int status, void* argument) noexcept nogil:
+    cdef Call* call = <Call*>argument
+    cdef Lock* lock = call.lock if call.outer_lock == NULL else call.outer_lock
+    cdef Work work = repair_and_step
+    if call.outer_lock != NULL:
+        work = take_both_soon
+    if status % 256 or (<Segment>call.segment).forks[0] != (<Segment>call.segment).forks_at_join:
+        return
+    for _ in range(<int>LAST_TRIES):
+        if run_if_free_by(<Segment>call.segment, lock, work, call, now() + NAP) != LOCK_BUSY:
+            break
+    wake_sleepers(call)
 
 
 cdef Outcome leave_step(Call* call) noexcept nogil:

@@ -3,6 +3,9 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from shmres._core.base.tokens cimport Token
 
 
+cdef enum:
+    RECEIPT_WORDS = 28
+
 # The first bytes of every segment. Fields up to `spec_crc`, and the place of the spec, are the
 # same in every version, so that any release can list and remove any other release's segments.
 cdef struct Header:
@@ -13,7 +16,7 @@ cdef struct Header:
     uint32_t spec_bytes     # the msgpack spec follows the header
     uint32_t last_member    # member ids count up, so that a dead member's is not handed out again
     uint32_t spec_crc       # 0 if the creator gave none
-    uint32_t[56] spare
+    uint64_t[RECEIPT_WORDS] receipts    # see receipts.pyx
 
 # Where the tokens are. Locks may lie past the end of a file.
 cdef extern from *:

@@ -119,7 +119,7 @@ cdef class Segment:
     # The name: these work on a file in any state, and map nothing.
 
     def take_gate(self):
-        return tokens.take(self.fd, GATE_TOKEN, shared=False, inherited=False)
+        return tokens.take_for_this_thread(self.fd, GATE_TOKEN)
 
     def take_life(self):
         return tokens.take(self.fd, LIFE_TOKEN, shared=True, inherited=True)
@@ -142,6 +142,9 @@ cdef class Segment:
 
     def is_gate_held(self):
         return tokens.is_held(self.fd, GATE_TOKEN)
+
+    def is_gate_this_threads(self):
+        return tokens.is_this_threads(self.fd, GATE_TOKEN)
 
     def is_persistent(self):
         return bool(read_header(self.fd).persistent)

@@ -3,6 +3,7 @@
 
 #include <linux/futex.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -24,6 +25,13 @@
         __atomic_store_n(address, value, __ATOMIC_RELEASE); \
         __atomic_signal_fence(__ATOMIC_SEQ_CST);            \
     } while (0)
+
+/* Only glibc tells a handler the exit status. Elsewhere every exit passes for a clean one. */
+#ifdef __GLIBC__
+#define shm_on_exit on_exit
+#else
+#define shm_on_exit(function, argument) (function(0, argument), 0)
+#endif
 
 #define shm_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 

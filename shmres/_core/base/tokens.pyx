@@ -7,11 +7,14 @@ forked child inherits it is decided by the kernel, atomically with the fork.
 
 import os
 
+cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.errno cimport EACCES, EAGAIN, EMFILE, ENFILE, ENOMEM, errno
 from libc.stdio cimport SEEK_SET, snprintf
 from libc.string cimport memset
 from posix.fcntl cimport F_RDLCK, F_UNLCK, F_WRLCK, O_CLOEXEC, O_RDWR, fcntl, flock, open
 from posix.mman cimport MADV_DONTFORK, MAP_FAILED, MAP_SHARED, PROT_NONE, madvise, mmap, munmap
+from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close
 
 from shmres.errors import ResourceExhaustedError
@@ -24,6 +27,7 @@ cdef extern from "<pthread.h>":
     int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
 
 cdef unsigned long forks = 0
+cdef dict holding_threads = {}
 
 
 cdef void count_fork() noexcept nogil:
@@ -40,6 +44,7 @@ cdef unsigned long* fork_counter() noexcept:
     return &forks
 
 
+@cython.no_gc
 cdef class Token:
     """Held until `drop()`, the end of its `with` block, garbage collection or death."""
 
@@ -47,6 +52,8 @@ cdef class Token:
         # A child lacks its parent's private pages, and may have mapped something else there.
         if self.page != NULL and (self.inherited or self.forks_at_birth == forks):
             munmap(self.page, 1)  # Not F_UNLCK, which would also take it from those who inherited.
+        if self.page != NULL and self.place is not None:
+            holding_threads.pop(self.place, None)
         self.page = NULL
 
     # In C, so that Ctrl-C cannot fall between the end of a block and the drop.
@@ -107,6 +114,26 @@ cpdef Token take(int fd, int64_t byte, bint shared, bint inherited):
         return token
     finally:
         close(description)
+
+
+cdef Token take_for_this_thread(int fd, int64_t byte):
+    """An exclusive one, for which its holder can be kept from waiting."""
+    cdef Token token = take(fd, byte, False, False)
+    if token is not None:
+        token.place = place_of(fd, byte)
+        holding_threads[token.place] = PyThread_get_thread_ident()
+    return token
+
+
+cdef bint is_this_threads(int fd, int64_t byte) except -1:
+    return holding_threads.get(place_of(fd, byte)) == PyThread_get_thread_ident()
+
+
+cdef tuple place_of(int fd, int64_t byte):
+    cdef struct_stat status
+    if fstat(fd, &status) != 0:
+        raise error_for(errno)
+    return status.st_ino, byte, forks
 
 
 cpdef bint is_held(int fd, int64_t byte) noexcept nogil:

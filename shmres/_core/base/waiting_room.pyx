@@ -37,7 +37,7 @@ from shmres._core.base.system cimport exchange32, fence, load32, now, sleep_whil
 from shmres._core.base.waiter cimport Waiter, wake
 from shmres._core.base.waiting cimport NAP, check_interruptions
 
-from shmres.errors import DeadlineExceededError
+from shmres.errors import DeadlineExceededError, FailedPreconditionError
 
 
 cdef class WaitingRoom:
@@ -170,8 +170,16 @@ cdef class Election:
             return True
         cdef int fd = self.room.segment.fd
         if not tokens.is_held(fd, self.token_byte):
-            self.token = tokens.take(fd, self.token_byte, shared=False, inherited=False)
+            self.token = tokens.take_for_this_thread(fd, self.token_byte)
+        else:
+            self.refuse_to_wait_for_itself()
         return self.token is not None
+
+    def refuse_to_wait_for_itself(self):
+        if tokens.is_this_threads(self.room.segment.fd, self.token_byte):
+            raise FailedPreconditionError(
+                f"this thread is initializing {self.room.segment.label}, so the call would wait "
+                f"for ever; do not use the table from the function that builds it")
 
     def resign(self):
         if self.token is not None:

@@ -56,7 +56,8 @@ cdef class ComputingCore(CacheCore):
         cdef Outcome outcome
         cdef Claim claim
         while (value := self.fetch(encoded, MISSING, deadline, True)) is MISSING:
-            claim = Claim(self, encoded, COMPUTE_TOO if is_computing() else WAIT, deadline)
+            was_computing = start_computing()
+            claim = Claim(self, encoded, COMPUTE_TOO if was_computing else WAIT, deadline)
             try:
                 if (outcome := claim.take()) == TIMED_OUT:
                     raise DeadlineExceededError(
@@ -64,10 +65,11 @@ cdef class ComputingCore(CacheCore):
                         f"{self.segment.label}")
                 if outcome != PRESENT:
                     self.count(False)
-                    value = call_computing(compute, ())
+                    value = compute()
                     claim.store(value, timeout)
                     return value
             finally:
+                this_thread.is_computing = was_computing
                 claim.release()
         self.count(True)
         return value
@@ -91,6 +93,7 @@ cdef class ComputingCore(CacheCore):
         """Fill in the values that are stored or can be claimed. Returns whether it claimed any."""
         cdef list claims = [], claimed = []
         cdef Claim claim
+        was_computing = start_computing()
         try:
             for place in places:
                 encoded = self.encode(keys[place])
@@ -107,24 +110,18 @@ cdef class ComputingCore(CacheCore):
                     claims.pop()
                 if len(claimed) == MOST_CLAIMS:
                     break
-            results = call_computing(compute, (claimed,)) if claimed else ()
+            results = compute(claimed) if claimed else ()
             for claim, place, value in zip(claims, claimed, results):
                 claim.store(value, None)
                 values[place] = value
         finally:
+            this_thread.is_computing = was_computing
             for claim in claims:
                 claim.release()
         return bool(claimed)
 
 
-cdef bint is_computing() except -1:
-    return getattr(this_thread, "is_computing", False)
-
-
-cdef object call_computing(compute, tuple arguments):
-    was_computing = is_computing()
-    this_thread.is_computing = True
-    try:
-        return compute(*arguments)
-    finally:
-        this_thread.is_computing = was_computing
+cdef object start_computing():
+    """From before a claim, since pickling and signal handlers may also ask for its key."""
+    was_computing, this_thread.is_computing = getattr(this_thread, "is_computing", False), True
+    return was_computing

@@ -8,7 +8,7 @@ from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memcpy
 
 from shmres._core.elements.layout cimport ANY, BYTES, FIXED, RAGGED, Component, Piece, scratch
-from shmres._core.elements.pickles cimport describe_any
+from shmres._core.elements.pickles cimport Loans, describe_any
 
 cnp.import_array()
 
@@ -85,6 +85,8 @@ cdef Py_ssize_t describe_varying(Component component, value, bint batched, Colum
     column.pieces = <Piece*>scratch(len(rows) * sizeof(Piece), owners)
     for index in range(len(rows)):
         describe_piece(component, rows[index], &column.pieces[index], owners)
+        if type(last := owners[len(owners) - 1]) is Loans:
+            (<Loans>last).row = index
     return len(rows)
 
 

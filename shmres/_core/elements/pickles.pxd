@@ -17,3 +17,8 @@ cdef void read_memory(void* cursor, char* data, uint64_t size) noexcept nogil
 cdef list read_parts(Read read_next, void* source, uint64_t size, uint8_t* tag)
 cdef object decode_parts(spec, uint8_t tag, list parts, Py_ssize_t row)
 cdef object decode_any(spec, uint8_t tag, const char* data, uint64_t size, list buffers)
+cdef void settle_loans(list owners, Py_ssize_t rows) noexcept
+
+cdef class Loans:
+    cdef list undo
+    cdef Py_ssize_t row

@@ -38,10 +38,26 @@ cdef struct Place:
 cdef cnp.dtype BYTE = np.dtype(np.uint8)
 
 
+cdef class Loans:
+    """What a pickle has taken, such as descriptors. It is given back unless the pickle is sent."""
+
+    def __del__(self):
+        for undo in self.undo:
+            undo()
+
+
+cdef void settle_loans(list owners, Py_ssize_t rows) noexcept:
+    """That many have been sent."""
+    for owner in owners:
+        if type(owner) is Loans and (<Loans>owner).row < rows:
+            (<Loans>owner).undo = []
+
+
 cdef int describe_any(spec, value, Piece* piece, list owners) except -1:
     cdef Start* start = <Start*>scratch(sizeof(Start), owners)
     cdef bytes data
     cdef list views = []
+    cdef Loans loans = None
     if type(value) is bytes:
         start.tag, data = BYTES, value
     elif type(value) is str:
@@ -50,13 +66,18 @@ cdef int describe_any(spec, value, Piece* piece, list owners) except -1:
         start.tag = PLAIN
     else:
         start.tag = PICKLE
-        data, views = spec.dumps(value)
+        data, views, undo = spec.dumps(value)
+        if undo:
+            loans = Loans()
+            loans.undo = undo
     owners.append(data)
     start.rank, start.first_part = 1, len(data)
     start.size = sizeof(start.tag) + sizeof(start.first_part) + start.first_part
     piece[0] = Piece(<char*>start, sizeof(Start), PyBytes_AS_STRING(data), len(data), NULL)
     if views:
         start.size += append_buffers(piece, views, owners)
+    if loans is not None:
+        owners.append(loans)    # last, where the caller can tell it its row
     return 0
 
 

@@ -20,6 +20,7 @@ from shmres._core.base.waiting cimport NEVER
 from shmres._core.elements.cells cimport MAX_CELLS, populate_cells, unmap_cells
 from shmres._core.elements.layout cimport MAX_COMPONENTS, Column, Layout, Unreadable
 from shmres._core.elements.packing cimport describe
+from shmres._core.elements.pickles cimport settle_loans
 from shmres._core.elements.unpacking cimport (
     finish_fixed_element,
     new_fixed_element,
@@ -28,7 +29,7 @@ from shmres._core.elements.unpacking cimport (
 )
 from shmres._core.queue cimport leasing, steps
 from shmres._core.queue.body cimport copy_body, open_body, open_holders
-from shmres._core.queue.describing cimport describe_once, measure, most_at_once
+from shmres._core.queue.describing cimport describe_once, measure, most_at_once, owners_kept_by
 from shmres._core.queue.driving cimport (
     begin_job,
     prepare_job,
@@ -98,6 +99,7 @@ cdef class QueueCore:
             size = measure(&job, self.layout)
         else:
             size = describe_once(&job, self.layout, element, batched)
+            owners = owners_kept_by(<Waiter>timeout)
         if job.wanted == 0:
             return
         job.quick = size <= QUICK_COPY
@@ -120,6 +122,8 @@ cdef class QueueCore:
             raise
         finally:
             free_claim(&job)
+            if self.layout.chained:
+                settle_loans(owners, job.done)
 
     def dequeue(self, timeout):
         cdef Column[MAX_COMPONENTS] columns

@@ -47,3 +47,7 @@ cdef int64_t describe_once(Job* job, Layout layout, element, bint batched) excep
         waiter.kept = kept
     job.columns, job.wanted, job.done = kept.columns, kept.rows, waiter.done
     return kept.size
+
+
+cdef list owners_kept_by(Waiter waiter):
+    return (<Description>waiter.kept).owners

@@ -10,6 +10,7 @@ from shmres._core.queue.job cimport (
     BATCH_TOO_LARGE,
     CONSUMERS_GONE,
     END_OF_DATA,
+    IN_DOUBT,
     IS_CLOSED,
     NO_TASK,
     OWN_LEASE,
@@ -59,6 +60,11 @@ cdef object explain(Outcome outcome, Job* job):
             f"{label} has set aside {counted(set_aside, 'task' if queue.joinable else 'element')} "
             f"after {counted(queue.max_deliveries, 'failed attempt')} or a failure to unpickle; "
             f"failed() takes out what was set aside")
+    if outcome == IN_DOUBT:
+        return errors.WorkerError(
+            f"a worker of {label} died, and a task may be lost or counted twice, since task_done() "
+            f"could not tell which it meant; have each worker finish a task before it gets the "
+            f"next, or use a FIFOQueue's leases, and call failed() to go on regardless")
     if outcome == NO_TASK:
         return errors.InvalidArgumentError(f"task_done() called too many times [{label}]")
     if outcome == BATCH_TOO_LARGE:

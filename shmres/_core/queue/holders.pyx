@@ -164,6 +164,8 @@ cdef void leave_for_good(Queue* queue, uint32_t number, uint64_t* queued) noexce
     if ticket.ending == DISOWNED:
         commit32(<uint32_t*>&leases.ownerless, ticket.ordinal)
     elif ticket.ending != FINISHED:
+        if ticket.cells_needed:
+            commit32(&leases.is_in_doubt, True)
         send_back(queue, ticket, judge(queue, ticket, queued), queued)
     leave_line(&queue.shared.holders, number)
 
@@ -235,9 +237,10 @@ cdef void merge_tasks(Queue* queue, uint64_t owner) noexcept nogil:
                 commit32(&older.member, (<Segment>queue.segment).member)
                 process = exchange32(&ticket.member, older.member)
                 sibling_of(queue, older.last)[0] = ticket.first
+                older.cells_needed |= ticket.cells_needed
                 # Commit. Killed after: both list these tasks, and repair sends them back once.
                 commit_claim(older, older.first, older.claimed + ticket.claimed)
-                older.last = ticket.last
+                older.last, older.need = ticket.last, older.need + ticket.need
                 leave_line(line, number)
                 commit32(&older.member, process)
             else:

@@ -25,6 +25,7 @@ cdef enum:
     OWN_LEASE
     SOME_SET_ASIDE
     NO_TASK
+    IN_DOUBT
 
 cdef enum Portion:
     ALL             # dequeue_many

@@ -16,6 +16,7 @@ cdef class Lease:
     cdef uint32_t ticket    # 0 once it has ended
     cdef uint32_t member
     cdef bint was_entered
+    cdef list receipts      # for the resources in its value
     cdef Loop loop          # that it came from, if any
 
     cdef int end(self, uint32_t ending) except -1

@@ -2,6 +2,7 @@
 
 from shmres._core.base.call cimport end_call
 from shmres._core.base.line cimport Line, Ticket
+from shmres._core.base.receipts cimport defer_into, give_deferred
 from shmres._core.base.segment cimport Segment, rejoin_after_fork
 from shmres._core.base.system cimport commit32, load32, set_bits
 from shmres._core.base.waiting cimport NEVER
@@ -74,6 +75,8 @@ cdef class Lease:
         self.ticket, self.was_entered = 0, True
         if ticket:
             end_ticket(self.queue, ticket, self.member, ending)
+            if ending == FINISHED:
+                give_deferred(self.receipts)
         return 0
 
 
@@ -84,6 +87,8 @@ cdef Lease deliver(core, Layout layout, Job* job, Form form, plan):
     lease.core, lease.queue, lease.ticket = core, queue, job.holder
     lease.member = (<Segment>queue.segment).member
     cdef Py_ssize_t row = 0
+    lease.receipts = []
+    cdef void* outer = defer_into(<void*>lease.receipts)
     try:
         if form == ELEMENT:
             lease.value = unpack_element(layout, &queue.cells, job.claim[0])
@@ -97,6 +102,8 @@ cdef Lease deliver(core, Layout layout, Job* job, Form form, plan):
     except Unreadable as unreadable:
         error = unreadable.error
         set_bits(record_of(queue, job.claim[row + unreadable.row]), SPOILED)
+    finally:
+        defer_into(outer)
     lease.end(GIVEN_UP)
     raise error
 

@@ -1,11 +1,11 @@
 """What the calls that deal in leases do while they hold a lock."""
 
-from libc.stdint cimport int32_t
+from libc.stdint cimport int32_t, int64_t
 
 from shmres._core.base.call cimport DONE, FAULT, fault, leave
 from shmres._core.base.line cimport Line, Ticket, join_line, leave_line
 from shmres._core.base.segment cimport NO_MEMORY, Segment
-from shmres._core.base.system cimport commit32
+from shmres._core.base.system cimport commit32, commit64
 from shmres._core.elements.cells cimport prefetch_chain
 from shmres._core.queue.holders cimport (
     SUSPECT,
@@ -22,7 +22,20 @@ from shmres._core.queue.holders cimport (
 )
 from shmres._core.queue.job cimport NO_TASK, holds_both, make_room_to_claim
 from shmres._core.queue.sizing cimport has_grown, note_emptied
-from shmres._core.queue.state cimport DISOWNED, likely_next, pool_entry, pool_size, unfinished
+from shmres._core.queue.state cimport (
+    DISOWNED,
+    FINISHED,
+    likely_next,
+    pool_entry,
+    pool_size,
+    unfinished,
+)
+
+cdef enum:
+    MOST_MARKED = 100   # of a holder's tasks; a worker that always has one ahead would keep them all
+
+cdef enum:      # Whose tasks `task_done` may mean. Each takes in those before it.
+    THREADS, PROCESSES, ANYONES
 
 
 cdef uint64_t thread_of(Job* job) noexcept nogil:
@@ -71,6 +84,8 @@ cdef inline Outcome note_freed(Queue* queue, Job* job) noexcept nogil:
 
 cdef Outcome lease_set_aside(Queue* queue, Job* job) noexcept nogil:
     cdef uint32_t most = queue.shared.outlet.leases.set_aside
+    if queue.shared.outlet.leases.is_in_doubt:
+        commit32(&queue.shared.outlet.leases.is_in_doubt, False)
     if most == 0:
         return DONE
     if not make_room_to_claim(job, most):
@@ -122,22 +137,70 @@ cdef Outcome task_done(Queue* queue, Job* job) noexcept nogil:
     if unfinished(queue) <= 0:
         return NO_TASK
     cdef Line* line = &queue.shared.holders
-    cdef uint32_t number = line.head, ours = 0, anyones = 0
+    cdef int32_t* ownerless = &queue.shared.outlet.leases.ownerless
+    cdef uint32_t[3] oldest = [0, 0, 0]
+    cdef int64_t[3] unmarked = [0, 0, 0]
+    cdef uint32_t number = line.head
+    cdef Ticket* ticket
+    cdef int scope
+    while number != 0:
+        ticket = &line.tickets[number]
+        if ticket.topic == TASKS and ticket.claimed > ticket.need:
+            for scope in range(scope_of(ticket), ANYONES + 1):
+                oldest[scope] = oldest[scope] or number
+                unmarked[scope] += ticket.claimed - ticket.need
+        number = ticket.next
+    scope = THREADS if oldest[<int>THREADS] else PROCESSES if oldest[<int>PROCESSES] else ANYONES
+    if not oldest[scope] or (scope == ANYONES and ownerless[0] > 0):
+        commit32(<uint32_t*>ownerless, ownerless[0] - 1)     # Commit. Killed after: it is done.
+    elif unmarked[scope] > 1:
+        mark_one(queue, oldest[scope], scope == ANYONES)
+    else:
+        while scope < ANYONES and unmarked[scope + 1] == 1:
+            scope += 1
+        end_tasks(queue, scope)
+    return note_freed(queue, job)
+
+
+cdef inline int scope_of(Ticket* ticket) noexcept nogil:
+    if ticket.owner == this_thread():
+        return THREADS
+    return PROCESSES if is_of_this_process(ticket.owner) else ANYONES
+
+
+cdef void mark_one(Queue* queue, uint32_t number, bint may_be_anothers) noexcept nogil:
+    cdef Ticket* ticket = &queue.shared.holders.tickets[number]
+    if may_be_anothers or ticket.need >= MOST_MARKED:
+        commit32(&ticket.cells_needed, True)
+    if ticket.need >= MOST_MARKED:
+        end_oldest_task(queue, number)
+    else:
+        commit32(&queue.shared.outlet.leases.has_marks, True)
+        # Commit. Killed on either side: the holder's death still brings back all of its tasks.
+        commit64(<uint64_t*>&ticket.need, ticket.need + 1)
+
+
+cdef void end_tasks(Queue* queue, int scope) noexcept nogil:
+    """All that a scope holds are done."""
+    cdef Line* line = &queue.shared.holders
+    cdef uint32_t number = line.head
     cdef Ticket* ticket
     while number != 0:
         ticket = &line.tickets[number]
-        if ticket.topic == TASKS:
-            if ticket.owner == this_thread():
-                break
-            ours = ours or (number if is_of_this_process(ticket.owner) else 0)
-            anyones = anyones or number
+        if ticket.topic == TASKS and scope_of(ticket) <= scope:
+            end_ticket_of_tasks(queue, number)
         number = ticket.next
-    cdef int32_t* ownerless = &queue.shared.outlet.leases.ownerless
-    if number := number or ours or (0 if ownerless[0] > 0 else anyones):
+
+
+cdef inline void end_ticket_of_tasks(Queue* queue, uint32_t number) noexcept nogil:
+    cdef Ticket* ticket = &queue.shared.holders.tickets[number]
+    if ticket.claimed == 1:
         end_oldest_task(queue, number)
-    else:
-        commit32(<uint32_t*>ownerless, ownerless[0] - 1)     # Commit. Killed after: it is done.
-    return note_freed(queue, job)
+        return
+    commit32(&ticket.member, (<Segment>queue.segment).member)   # so that repair would end it
+    # Commit. Killed before: they go back. After: they are done.
+    commit32(&ticket.ending, FINISHED)
+    end_lease(queue, number)
 
 
 cdef Outcome disown_tasks(Queue* queue, Job* job) noexcept nogil:
@@ -148,7 +211,7 @@ cdef Outcome disown_tasks(Queue* queue, Job* job) noexcept nogil:
     while number != 0:
         ticket = &line.tickets[number]
         if ticket.topic == TASKS and is_of_this_process(ticket.owner):
-            ticket.ordinal = queue.shared.outlet.leases.ownerless + ticket.claimed
+            ticket.ordinal = queue.shared.outlet.leases.ownerless + ticket.claimed - ticket.need
             # Commit. Killed before: they go back. After: repair does the rest, counting them once.
             commit32(&ticket.ending, DISOWNED)
             end_lease(queue, number)

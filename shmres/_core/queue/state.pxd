@@ -50,7 +50,8 @@ cdef struct Leases:
     uint32_t set_aside          # derived: likewise
     int32_t ownerless           # unfinished tasks without cells, less those done before their get
     uint64_t redeliveries       # a kill may leave it short
-    uint64_t spare
+    uint32_t has_marks          # once set, a holder's tasks may be marked as done; see holders.pxd
+    uint32_t is_in_doubt        # a task may have been lost with its holder
 
 cdef struct Inlet:
     Lock lock
@@ -148,7 +149,11 @@ cdef inline int64_t size_of(Queue* queue) noexcept nogil:
 cdef inline int64_t unfinished(Queue* queue) noexcept nogil:
     """Elements that are neither done with nor set aside."""
     cdef Leases* leases = &queue.shared.outlet.leases
-    return size_of(queue) + leases.leased + leases.ownerless
+    cdef Line* holders = &queue.shared.holders
+    cdef int64_t count = size_of(queue) + leases.leased + leases.ownerless
+    for number in range(load32(&holders.room) if leases.has_marks and leases.in_use else 0):
+        count -= holders.tickets[number].need if holders.tickets[number].member else 0
+    return count
 
 
 cdef inline int64_t places_leased(Queue* queue) noexcept nogil:

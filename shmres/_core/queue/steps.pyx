@@ -36,6 +36,7 @@ from shmres._core.queue.job cimport (
     CLAIMED,
     CONSUMERS_GONE,
     END_OF_DATA,
+    IN_DOUBT,
     IS_CLOSED,
     OWN_LEASE,
     PRODUCER_FAILED,
@@ -391,6 +392,8 @@ cdef bint is_stuck(Queue* queue, Job* job, uint32_t held_up) noexcept nogil:
 cdef Outcome try_drained(Queue* queue, Job* job) noexcept nogil:
     """For a JoinableQueue, which never closes, this is `join`."""
     cdef bint is_empty = unfinished(queue) <= 0
+    if queue.shared.outlet.leases.is_in_doubt:
+        return IN_DOUBT
     if job.call.ticket and ticket_of(&job.call).ending:     # It was, when it rang.
         is_empty |= queue.joinable
     if not has_failed(queue):

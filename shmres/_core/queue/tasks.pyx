@@ -2,11 +2,14 @@
 
 from libc.stdint cimport uint32_t
 
+from shmres._core.base.call cimport LAST_TRY, run_at_clean_exit
 from shmres._core.base.line cimport Line, Ticket
+from shmres._core.base.receipts cimport give_deferred
 from shmres._core.base.segment cimport Segment, rejoin_after_fork
 from shmres._core.base.system cimport commit32, load32
+from shmres._core.base.waiting cimport NEVER
 from shmres._core.queue.holders cimport TASKS, is_of_this_process
-from shmres._core.queue.job cimport run_soon
+from shmres._core.queue.job cimport Job, run_soon, run_under_both, start_job
 from shmres._core.queue.lease cimport Lease
 from shmres._core.queue.leasing cimport disown_tasks, fail_tasks
 
@@ -27,7 +30,13 @@ cdef class Tasks:
         commit32(&ticket.member, segment.member)
         commit32(&ticket.topic, TASKS)
         lease.ticket = 0
+        self.receipts += lease.receipts
         return lease.value
+
+    def give_receipts(self):
+        """Once none of them can come again."""
+        if self.receipts and not self.are_held():
+            give_deferred(self.receipts)
 
     def are_held(self):
         cdef Line* line = &self.queue.shared.holders
@@ -41,7 +50,14 @@ cdef class Tasks:
         """They stay unfinished, and go to nobody else."""
         for _ in range(<int>MOST_TRIES):
             if not self.are_held() or run_soon(self.queue, disown_tasks):
-                return
+                return self.give_receipts()
+
+    def leave_at_clean_exit(self):
+        cdef Job job
+        if self.are_held():
+            start_job(&job, self.queue, &self.queue.shared.watchers, NEVER)
+            job.action, job.call.step, job.call.patience = disown_tasks, run_under_both, LAST_TRY
+            run_at_clean_exit(&job.call, sizeof(job), self)
 
     def fail(self):
         """Those of this thread go back, as if it had died."""
@@ -52,5 +68,5 @@ cdef class Tasks:
 
 cdef Tasks new_tasks(core, Queue* queue):
     cdef Tasks tasks = Tasks.__new__(Tasks)
-    tasks.core, tasks.queue = core, queue
+    tasks.core, tasks.queue, tasks.receipts = core, queue, []
     return tasks

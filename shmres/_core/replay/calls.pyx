@@ -23,6 +23,7 @@ from shmres._core.replay.batches cimport finish_batch, start_batch
 from shmres._core.replay.drawing cimport Batch, copy_rows, span_of
 from shmres._core.replay.errors cimport explain, refuse_priority
 from shmres._core.replay.state cimport (
+    LAST,
     NO_STEP,
     Buffer,
     Shared,
@@ -226,12 +227,14 @@ cdef class ReplayCore:
         return load32(&self.shared.is_closed) != 0
 
     def has_links(self):
-        """Whether any stored step was given an `after`."""
+        """Whether any stored step was given an `after`, or each is a whole episode."""
         cdef int64_t key
+        cdef bint are_whole = True
         for key in range(oldest_key(&self.buffer), next_key(&self.buffer)):
             if links_of(&self.buffer, key).previous != NO_STEP:
                 return True
-        return False
+            are_whole &= links_of(&self.buffer, key).next == LAST
+        return are_whole
 
     def stats(self):
         cdef Shared* shared = self.shared

@@ -1,6 +1,6 @@
 """The calls of all five kinds, on one body."""
 
-from threading import BrokenBarrierError
+from threading import BrokenBarrierError, get_ident
 
 cimport cython
 from libc.stdint cimport INT64_MAX, INT64_MIN, int64_t, uint32_t, uint64_t
@@ -13,6 +13,7 @@ from shmres._core.base.call cimport (
     TIMED_OUT,
     Outcome,
     Step,
+    run_at_clean_exit,
     run_call,
     run_step_soon,
     start_call,
@@ -43,7 +44,7 @@ from shmres._core.sync.state cimport (
 )
 from shmres._core.sync.steps cimport INHERITED, MUST_ACT, REFUSED
 
-from shmres.errors import DeadlineExceededError, InvalidArgumentError
+from shmres.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 
 
 cdef extern from *:
@@ -67,6 +68,7 @@ cdef class Claims:
     cdef Body body
     cdef uint32_t member, pid
     cdef uint32_t heir      # its member, if its latest permit was a dead holder's
+    cdef object actor       # its member and the thread, while one runs a barrier's action
 
     def __init__(self, Segment segment, bint is_barrier, value):
         """`value` is None, but for the creator."""
@@ -114,6 +116,12 @@ cdef class Claims:
     def leave(self):
         """Permits need nothing, since they come back with the member's token."""
         self.leave_barrier(steps.withdraw)
+
+    def leave_at_clean_exit(self):
+        cdef Job job
+        if self.body.is_barrier and self.are_held():
+            self.begin(&job, self.segment, steps.withdraw, NEVER)
+            run_at_clean_exit(&job.call, sizeof(job), self)
 
     def forfeit(self):
         """Permits stay, since other threads may still be in their blocks."""
@@ -285,6 +293,10 @@ cdef class SyncCore:
         cdef Job job
         cdef int64_t deadline = self.deadline(timeout)
         self.begin(&job, steps.meet, NEVER)
+        if self.claims.actor is not None and self.claims.actor == (self.claims.member, get_ident()):
+            raise FailedPreconditionError(
+                f"the action of {self.segment.label} waits there, which would be for itself; have "
+                f"it return first")
         job.number = NEVER if deadline == NEVER else max(deadline - now(), 0)
         job.has_action = bool(action)
         cdef Outcome outcome = self.run_to_deadline(&job)
@@ -301,10 +313,12 @@ cdef class SyncCore:
     cdef int act(self, Job* job, action) except -1:
         job.call.step, job.call.deadline, job.call.patience = steps.end_action, NEVER, FRESH
         job.call.give_up, job.ending = steps.end_action, ACTION_FAILED
+        self.claims.actor = self.claims.member, get_ident()
         try:
             action()
             job.ending = PASSED
         finally:
+            self.claims.actor = None
             run_call(&job.call)
         return 0
 

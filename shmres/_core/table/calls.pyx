@@ -162,6 +162,8 @@ cdef class TableCore:
 
     def wait_initialized(self, timeout):
         cdef int64_t deadline = deadline_after(timeout, self.segment.label)
+        if not self.is_initialized():
+            self.election(timeout).refuse_to_wait_for_itself()
         if not self.room.wait_until(self.is_initialized, deadline, KIND_TOKENS + BUILDER_TOKEN):
             raise errors.DeadlineExceededError(
                 f"timed out waiting for {self.segment.label} to be initialized")

@@ -13,7 +13,17 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.errno cimport ENOSPC
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
-from posix.mman cimport PROT_READ, mprotect
+from posix.mman cimport (
+    MADV_DONTNEED,
+    MAP_FAILED,
+    MAP_FIXED,
+    MAP_NORESERVE,
+    MAP_PRIVATE,
+    PROT_READ,
+    PROT_WRITE,
+    madvise,
+    mmap,
+)
 
 from shmres._core.base cimport tokens
 from shmres._core.base.call cimport Outcome, run_call, start_call
@@ -57,6 +67,12 @@ cdef extern from "variable/kernels.h":
 
 cnp.import_array()
 
+cdef enum:
+    MOST_VIEWS = 8192   # Then the snapshots of one version share: a process has 65,530 mappings.
+    MOST_SPARES = 4     # mappings, of each buffer
+
+cdef int views = 0
+
 OPERATIONS = ("add", "sub", "mul", "div", "min", "max")
 
 
@@ -80,11 +96,54 @@ cdef class Pin:
     cdef Mapping mapping
     cdef bint writable
     cdef readonly uint64_t version, layout
+    cdef Segment segment
+    cdef uint64_t offset
+    cdef list spares        # copy-on-write mappings of its buffer, in which nothing is written
+    cdef object latest_view
     cdef object __weakref__
+
+    def private(self):
+        """The same bytes, for code that may write although numpy forbids it, as torch does."""
+        if views >= MOST_VIEWS and self.latest_view and (latest := self.latest_view()) is not None:
+            return latest
+        cdef PrivateView view = PrivateView.__new__(PrivateView)
+        view.mapping = self.spares.pop() if self.spares else self.map_privately()
+        view.pin, self.latest_view = self, weakref.ref(view) if views >= MOST_VIEWS else None
+        return view
+
+    cdef Mapping map_privately(self):
+        cdef Mapping mapping = self.segment.map(self.offset, self.mapping.size)  # for its alignment
+        if mmap(mapping.address, mapping.size, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, self.segment.fd,
+                self.offset) == MAP_FAILED:
+            raise self.segment.error_for(NO_MEMORY)
+        return mapping
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.mapping.address, self.mapping.size, not self.writable,
                           flags)
+
+
+@cython.no_gc
+cdef class PrivateView:
+    cdef Pin pin
+    cdef Mapping mapping
+    cdef object __weakref__
+
+    def __cinit__(self):
+        global views
+        views += 1
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.mapping.address, self.mapping.size, True, flags)
+
+    def __dealloc__(self):
+        global views
+        views -= 1
+        # Nothing tells whether it was written to, so all its pages are dropped.
+        if (self.pin is not None and len(self.pin.spares) < MOST_SPARES
+                and madvise(self.mapping.address, self.mapping.size, MADV_DONTNEED) == 0):
+            self.pin.spares.append(self.mapping)
 
 
 cdef class VariableCore:
@@ -159,13 +218,11 @@ cdef class VariableCore:
         cdef Buffer* buffer = &self.shared.buffers[number]
         cdef Pin pin = Pin.__new__(Pin)
         pin.token, pin.version, pin.layout = token, version, buffer.layout
-        place, pin.mapping = self.read_maps.get(number, (None, None))
+        pin.segment, pin.offset = self.segment, buffer.offset
+        place, pin.mapping, pin.spares = self.read_maps.get(number, (None, None, None))
         if place != (buffer.offset, buffer.size):
-            pin.mapping = self.segment.map(buffer.offset, buffer.size)
-            # numpy's read-only flag does not stop torch.from_numpy or np.add.at from writing.
-            if mprotect(pin.mapping.address, pin.mapping.size, PROT_READ) != 0:
-                raise self.segment.error_for(NO_MEMORY)
-            self.read_maps[number] = (buffer.offset, buffer.size), pin.mapping
+            pin.mapping, pin.spares = self.segment.map(buffer.offset, buffer.size), []
+            self.read_maps[number] = (buffer.offset, buffer.size), pin.mapping, pin.spares
         buffer.was_pinned = True
         self.pins[number] = weakref.ref(pin)
         return pin

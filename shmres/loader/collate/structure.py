@@ -12,7 +12,7 @@ from shmres.loader.collate.stacking import empty, stack_arrays
 from shmres.loader.collate.tree import Node, Path
 from shmres.loader.failures import Refusal
 from shmres.values import dtypes, padding
-from shmres.values.convert import Array, convert, from_tensor
+from shmres.values.convert import Array, check_not_a_table, convert, from_tensor
 
 Column = Any
 """An array with a row for each sample; or a list, for blobs and for arrays yet to be padded."""
@@ -177,8 +177,11 @@ def concatenate(parts: list[list[Column]]) -> list[Column]:
 
 
 def _joined(arrays: Sequence[Array]) -> Array:
-    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
-    return np.concatenate(arrays, out=empty(shape, np.result_type(*arrays)))
+    shape, dtype = (sum(map(len, arrays)), *arrays[0].shape[1:]), np.result_type(*arrays)
+    return np.concatenate(
+        [convert(one, dtype) if one.dtype != dtype else one for one in arrays],
+        out=empty(shape, dtype),
+    )
 
 
 def pad(structure: Structure, columns: list[Column], pad_value: Any) -> list[Column]:
@@ -201,6 +204,10 @@ def _leaf(origin: str, path: Path, value: Any, pad_fields: list[Any]) -> Leaf:
     if isinstance(value, str | bytes) or value is None:
         type_name = "object" if value is None else "str" if isinstance(value, str) else "bytes"
         return Leaf(path, type_name, (), None)
+    try:
+        check_not_a_table(value)
+    except ValueError as error:
+        raise Refusal(f"Loader: in {origin}, {error}") from None
     array = np.asarray(from_tensor(value))
     if array.dtype.kind in "OT":
         raise Refusal(

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shmres.loader import generators
-from shmres.loader.fetchers.fetcher import Fetcher, Start
+from shmres.loader.fetchers.fetcher import Fetcher, Start, transformed
 from shmres.loader.fetchers.tracker import Attributes
 from shmres.loader.fingerprint import number_of
 from shmres.loader.generators import Saved, Seeds
-from shmres.loader.own_states import is_stateful, load_part
+from shmres.loader.own_states import is_stateful, load_part, states_of
 from shmres.loader.place import Note, Place
 
 
@@ -79,11 +79,13 @@ class KeyedFetcher(Fetcher):
         """
         self._unrehearsed, tracker, trainers = None, self.tracker, generators.the_globals()
         before, saved = tracker.attributes(), generators.save(trainers)
+        pristine = None if place.snapshots else states_of(self.source.given, may_fail=True)
         with contextlib.suppress(Exception):  # It is raised below.
             batch = self._make(keys, numbers)
             if not tracker.has_set_any(before) and place.generators.keys() <= tracker.all().keys():
                 return batch
         generators.restore(saved, trainers)
+        load_part(pristine.opened() if pristine else {}, "whole", self.source.given)
         tracker.unmake(attributes, but_for=seeded | place.generators)
         tracker.supply(place.generators)
         self._go_to(place, seeded)
@@ -128,7 +130,11 @@ class DatasetFetcher(KeyedFetcher):
             if plan.collate and not plan.transform:
                 return samples
             if isinstance(samples, list):  # Anything else is for a collate_fn that knows it.
-                return [plan.transform(one) for one in samples] if plan.transform else samples
+                return (
+                    [transformed(plan.transform, one) for one in samples]
+                    if plan.transform
+                    else samples
+                )
         return self._fetch_each(self.source.given, keys, numbers)
 
 
@@ -141,4 +147,4 @@ class _Indexed:
 
 
 def _transformed(dataset: Any, transform: Callable[[Any], Any], key: Any) -> Any:
-    return transform(dataset[key])
+    return transformed(transform, dataset[key])

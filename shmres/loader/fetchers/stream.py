@@ -7,7 +7,7 @@ from typing import Any
 from shmres.loader import generators
 from shmres.loader.failures import Unrepeatable
 from shmres.loader.fetchers import hugging_face
-from shmres.loader.fetchers.fetcher import END, Fetcher, Part, Start
+from shmres.loader.fetchers.fetcher import END, Fetcher, Part, Start, transformed
 from shmres.loader.fingerprint import fingerprint
 from shmres.loader.generators import Saved
 from shmres.loader.own_states import States, is_stateful, load_part, states_of
@@ -296,6 +296,6 @@ class _Transformed:
     def __next__(self) -> Any:
         sample = next(self._iterator)
         try:
-            return self._transform(sample)
+            return transformed(self._transform, sample)
         except StopIteration as error:
             raise RuntimeError("transform raised StopIteration") from error

@@ -1,0 +1,70 @@
+"""Functions whose results all processes share."""
+
+import functools
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import START_METHODS, Child, run_script
+
+import shmres
+
+
+def describe(*arguments, **keywords):
+    return repr((arguments, sorted(keywords.items())))
+
+
+@pytest.fixture
+def cache():
+    return shmres.Cache(1 << 20)
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_another_process_gets_the_result(cache, method):
+    memoized = cache.memoize(describe)
+    assert memoized(Path("a.jpg")) == Child(memoized, Path("a.jpg"), method=method).result()
+    assert (cache.stats()["misses"], cache.stats()["hits"]) == (1, 1)
+
+
+def test_calls_that_a_function_could_tell_apart_have_results_of_their_own(cache):
+    values = [1, True, 1.0, np.int8(1), "1", b"1", Path("1"), None, "None", (1,), [1], {1: 1}]
+    values += [("path", "1"), ("tuple", 1), ()]
+    memoized = cache.memoize(describe)
+    for value in values * 2:
+        assert (memoized(value), memoized(size=value)) == (describe(value), describe(size=value))
+    assert memoized(a=1, b=2) == memoized(b=2, a=1)
+    assert len(cache) == 2 * len(values) + 1
+
+
+def test_functions_do_not_get_each_others_results(cache):
+    def times(factor):
+        return lambda number: number * factor
+
+    functions = [times(2), times(3), functools.partial(pow, 2), functools.partial(pow, 3), hex]
+    functions += [(4).__mul__, (5).__mul__]
+    assert [cache.memoize(one)(5) for one in functions] == [one(5) for one in functions]
+
+
+def test_programs_share_a_function_until_it_is_edited():
+    cache = shmres.Cache(1 << 20, shared_name="it")
+    source = """
+        @shmres.attach("it").memoize
+        def scale(number):
+            return number * {}
+        print(scale(2))
+        """
+    assert [run_script(source.format(n)).stdout for n in (3, 3, 4)] == ["6\n", "6\n", "8\n"]
+    assert cache.stats()["hits"] == 1
+
+
+def test_a_decorated_function_pickles_with_its_cache(cache, monkeypatch):
+    monkeypatch.setitem(globals(), "describe", memoized := cache.memoize(describe))
+    assert memoized.__name__ == "describe"
+    assert Child(pickle.loads(pickle.dumps(memoized)), 1).result() == memoized(1)
+    assert cache.stats()["hits"] == 1
+
+
+def test_an_argument_that_cannot_be_a_key_is_refused(cache):
+    with pytest.raises(TypeError, match="not this ndarray; pass what names it"):
+        cache.memoize(describe)(np.zeros(2))
