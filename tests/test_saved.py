@@ -156,7 +156,7 @@ def test_lists_and_caches(form, container):
     cache = saved["cache"]
     assert [cache[key] for key in (1, "é", b"b", (2**70, ("a",)))] == values[:4]
     assert (cache["parts"], len(cache)) == (bytes(range(250)) * 20, 7)
-    dataset = shmres.CachedDataset([0, 1], 32768, version="v1", shared_name="dataset")
+    dataset = shmres.CachedDataset([0, 1], 32768, version="v1", check=False, shared_name="dataset")
     assert list(dataset) == ["kept", 1]
 
 

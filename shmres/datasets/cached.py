@@ -188,7 +188,7 @@ class CachedDataset(Generic[T]):
         if self.transform is None:
             return cast("T", sample)
         # One that was just made may be the dataset's own, which a transform must not change.
-        sample = copy_of(sample) if is_made else sample
+        sample = copy_of(sample, key) if is_made else sample
         try:
             return self.transform(sample)
         except Exception as error:

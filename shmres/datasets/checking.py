@@ -40,7 +40,7 @@ class Checks:
         """Returns what to store: a copy, since the dataset may fill the same memory again."""
         self.wants_misses = self.wants_misses and self._passed.value % _A_HIT < _CHECKED
         if self.wants_misses:
-            if not are_alike(sample := copy_of(sample), _made_again(make)):
+            if not are_alike(sample := copy_of(sample, key), _made_again(key, make)):
                 raise _random(key)
             self._passed.add(_A_MISS)
         return sample
@@ -49,11 +49,11 @@ class Checks:
         self.wants_hits = self.wants_hits and self._passed.value // _A_HIT < _CHECKED
         if not self.wants_hits:
             return
-        if are_alike(sample, _made_again(make)):
+        if are_alike(sample, _made_again(key, make)):
             self._passed.add(_A_HIT)
             return
         with generators.kept():
-            first, *others = (copy_of(make()) for _ in range(_CHECKED))
+            first, *others = (copy_of(make(), key) for _ in range(_CHECKED))
         if name.startswith("_") or not all(are_alike(first, other) for other in others):
             raise _random(key)
         raise FailedPreconditionError(
@@ -63,16 +63,16 @@ class Checks:
         )
 
 
-def copy_of(sample: Any) -> Any:
+def copy_of(sample: Any, key: Any) -> Any:
     """As the cache would give it. `deepcopy` would copy all of the tensor that a row views."""
-    data, buffers = AnyValue("CachedDataset").pickled(sample, Post(None))
+    data, buffers = AnyValue(f"CachedDataset, sample {key!r:.200}").pickled(sample, Post(None))
     return pickling.loads(data, [np.array(buffer) for buffer in buffers])
 
 
-def _made_again(make: Callable[[], Any]) -> Any:
+def _made_again(key: Any, make: Callable[[], Any]) -> Any:
     """Which worker checks is a matter of timing, so no later random number may show it."""
     with generators.kept():
-        return copy_of(make())
+        return copy_of(make(), key)
 
 
 def _random(key: Any) -> FailedPreconditionError:

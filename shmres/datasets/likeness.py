@@ -47,7 +47,7 @@ def _parts(one: Any, other: Any) -> Pairs | None:
     if isinstance(one, np.ma.MaskedArray):
         return [
             (np.ma.getmaskarray(one), np.ma.getmaskarray(other)),
-            (one.filled(), other.filled()),
+            (one.compressed(), other.compressed()),
         ]
     if isinstance(one, float | complex | np.generic | np.ndarray):
         return _of_arrays(np.asarray(one), np.asarray(other))

@@ -30,7 +30,8 @@ class _Reducer(reducers.Lasting):
         return super().__call__(value)
 
     def _suits(self, reduce: Any, value: Any) -> bool:
-        return not reducers.is_fleeting(reduce) or tensors.is_shared(value)
+        only_wraps = type(value).__name__ == "TypedStorage"  # one that is asked about next
+        return only_wraps or tensors.is_shared(value) or super()._suits(reduce, value)
 
 
 class Message(Element):

@@ -58,7 +58,7 @@ def is_shared(value: Any) -> bool:
         return False
     if isinstance(value, torch.Tensor):
         return value.layout is torch.strided and not value.is_nested and bool(value.is_shared())
-    return bool(torch.is_storage(value) and value.is_shared())
+    return isinstance(value, torch.UntypedStorage) and bool(value.is_shared())
 
 
 def storage_of(tensor: Any) -> Any:

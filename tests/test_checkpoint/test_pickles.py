@@ -44,11 +44,7 @@ def craft(change=lambda data: data, **attributes):
     entry = entry._replace(offset=HEADER_BYTES, length=len(data), checksum=checksum)
     with open("file", "w+b") as file:
         file.write(bytes(HEADER_BYTES) + data)
-        write_manifest(file, [entry._replace(attributes=entry.attributes | attributes)], 1)
-
-
-def format_of(path):
-    return struct.unpack_from("<Q", Path(path).read_bytes(), 8)[0]
+        write_manifest(file, [entry._replace(attributes=entry.attributes | attributes)])
 
 
 def test_python_values_need_allow_pickle():
@@ -60,13 +56,6 @@ def test_python_values_need_allow_pickle():
     assert not os.path.exists("sprung")
     assert queue.dequeue_many(2)[1]["x"].tolist() == list(range(50_000))
     assert os.path.exists("sprung")
-
-
-def test_only_they_need_the_second_format():
-    save_queue([1])
-    assert format_of("file") == 2
-    save_queue([1], object)
-    assert format_of("file") == 1
 
 
 def test_the_sample_of_the_second_format_opens_whole(container):

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -26,9 +27,9 @@ def test_it_reaches_a_child_even_if_the_sender_drops_it(kind, method):
     assert kind.mark_of(target) == 8
 
 
-def test_a_pickle_refers_to_it_and_holds_no_copy(kind):
+def test_a_pickle_for_another_process_refers_to_it_and_holds_no_copy(kind):
     resource = kind.make()
-    pickled = pickle.dumps(resource)
+    pickled = ForkingPickler.dumps(resource)
     kind.mark(resource, 7)
     copy = pickle.loads(pickled)
     assert (type(copy), copy.handle, kind.mark_of(copy)) == (kind.cls, resource.handle, 7)

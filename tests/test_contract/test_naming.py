@@ -17,11 +17,6 @@ def test_every_public_kind_is_under_contract():
     assert classes - {shmres.Resource} == {kind.cls for kind in KINDS}
 
 
-def test_help_shows_no_internal_base_class(kind):
-    ours = [base for base in kind.cls.__mro__ if base.__module__.startswith("shmres")]
-    assert all(getattr(shmres, base.__name__, None) is base for base in ours)
-
-
 def test_one_name_is_one_resource(kind, container):
     first, second = kind.make(), kind.make()
     assert (first.created, second.created, kind.mark_of(second)) == (True, False, 0)

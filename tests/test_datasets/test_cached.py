@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import io
 import os
 import pickle
@@ -12,8 +13,9 @@ import pytest
 from support import DEADLINE, FORK, START_METHODS, Child, segment_paths, started, until_stat
 
 import shmres
-from shmres import CachedDataset, InvalidArgumentError
+from shmres import InvalidArgumentError
 
+CachedDataset = functools.partial(shmres.CachedDataset, check=False)  # which makes some twice
 MB = 1 << 20
 
 
@@ -217,7 +219,7 @@ def test_an_index_of_several_samples_is_refused_even_if_it_has_just_one():
 
 
 def test_other_attributes_are_the_datasets(source):
-    dataset = CachedDataset[tuple](source, MB)
+    dataset = shmres.CachedDataset[tuple](source, MB)
     for one in (dataset, pickle.loads(pickle.dumps(dataset)), copy.copy(dataset)):
         assert (one.classes, len(one), one.handle) == (("cat", "dog"), 120, dataset.cache.handle)
         assert hasattr(one, "__getitems__") == isinstance(source, Batched)

@@ -82,7 +82,7 @@ def test_a_drawn_sample_is_refused_only_if_it_changes(seed):
     dataset = CachedDataset(Numbers(9, lambda index: drawn(seed, index)), 1 << 22)
     assert [len(list(dataset)) for _ in range(2)] == [9, 9]
     numbers = iter(range(99))
-    with pytest.raises(FailedPreconditionError, match="the dataset is random.*transform="):
+    with pytest.raises(FailedPreconditionError, match=r"the dataset is random.*transform="):
         CachedDataset(Numbers(9, lambda _: drawn(seed, next(numbers))), 1 << 22)[0]
 
 

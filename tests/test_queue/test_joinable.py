@@ -187,7 +187,7 @@ def test_the_same_holds_for_a_program_of_its_own(program, comes_back):
 
 def test_what_a_dead_worker_had_not_done_goes_to_the_front_even_of_a_full_queue():
     queue = filled([1, 2, 3], maxsize=3)
-    worker = stuck(lambda stay: ([queue.get() for _ in range(3)], queue.task_done(), stay()))
+    worker = stuck(lambda stay: (do_one(queue), queue.get(), queue.get(), stay()))
     queue.put(4), queue.put(5), queue.put(6)
     worker.kill()
     until_stat(queue, "size", 5)
@@ -203,7 +203,7 @@ def test_polling_finds_a_dead_workers_task():
     assert queue.get_nowait() == 1
 
 
-def test_task_done_is_for_this_threads_oldest_then_this_processs_then_anyones():
+def test_task_done_is_for_this_threads_then_this_processs_then_anyones():
     def survivors(calls):
         queue = filled(["another process's", "another thread's", "older", "newer"])
         other = holding(queue)
@@ -217,7 +217,7 @@ def test_task_done_is_for_this_threads_oldest_then_this_processs_then_anyones():
         stuck(work).kill(), other.kill()
         return left_in(queue)
 
-    assert survivors(1) == ["another process's", "another thread's", "newer"]
+    assert survivors(1) == ["another process's", "another thread's", "older", "newer"]
     assert survivors(2) == ["another process's", "another thread's"]
     assert survivors(3) == ["another process's"]
     assert survivors(4) == []
@@ -281,7 +281,7 @@ def test_the_timeout_of_join_says_where_the_tasks_are():
 
 def test_a_checkpoint_has_every_task_that_is_not_done(tmp_path):
     queue = filled([1, 2], maxsize=2)
-    queue.get(), queue.get(), queue.task_done(), queue.put(3), queue.put(4)
+    do_one(queue), queue.get(), queue.put(3), queue.put(4)
     shmres.save(tmp_path / "file", {"tasks": queue})
     copy = shmres.restore(tmp_path / "file", container="other", allow_pickle=True)["tasks"]
     assert [do_one(copy) for _ in range(3)] == [2, 3, 4]

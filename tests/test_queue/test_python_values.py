@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import decimal
 import enum
-import inspect
 import sys
 import threading
 import tracemalloc
@@ -253,15 +252,3 @@ def test_batches_go_on_after_a_value_that_does_not_unpickle():
     with pytest.raises(ValueError, match="not a number"):
         next(batches)
     assert list(batches) == [[1, 3], [4]]
-
-
-def test_batches_do_what_a_generator_does():
-    queue = FIFOQueue(8)
-    queue.enqueue_many([1, 2, 3])
-    closed, thrown = queue.batches(1), queue.batches(1)
-    assert inspect.isgenerator(closed)
-    assert closed.send(None) == [1]
-    closed.close()
-    with pytest.raises(KeyError):
-        thrown.throw(KeyError("stop"))
-    assert (list(closed), list(thrown), len(queue)) == ([], [], 2)

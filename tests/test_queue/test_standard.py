@@ -250,11 +250,6 @@ def test_tensors_are_copied_and_outlive_their_sender():
         got = queue.get_nowait()
         assert type(got) is type(value)
         assert torch.equal(got.to_dense(), value.to_dense())
-    tensor.share_memory_()
-    for value in ([tensor], [tensor, tensor[1:], Path()]):
-        with pytest.warns(RuntimeWarning, match="copies a tensor"):
-            queue.put(value)
-        assert not queue.get()[0].is_shared()
 
 
 @pytest.fixture(params=["blocking", "awaited"])

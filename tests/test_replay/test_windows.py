@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shmres import DeadlineExceededError, ReplayBuffer
+from shmres import DeadlineExceededError, FailedPreconditionError, ReplayBuffer
 from test_replay.test_priorities import assert_frequencies
 
 
@@ -49,6 +49,7 @@ class Trial:
         self.buffer = ReplayBuffer(
             capacity, {"wide": int, "half": "f4"}, [(self.width,), ()], alpha=1, seed=seed
         )
+        self.buffer._links_were_checked = True  # A tiny one may have none, by chance.
         self.model, self.latest = Model(capacity), [None] * 3
 
     def steps(self, keys):
@@ -119,7 +120,6 @@ class Trial:
             assert set(np.concatenate(drawn)) == set(allowed)
 
 
-@pytest.mark.filterwarnings("ignore:none of the . stored steps follows")  # by chance
 def test_windows_masks_and_completeness_equal_the_model():
     seen = Counter()
     for seed in range(24):
@@ -167,7 +167,7 @@ def test_a_sample_goes_into_the_arrays_given():
 
 
 @pytest.mark.parametrize("capacity", [8, 50_000])
-def test_windows_over_steps_that_were_never_linked_warn_once(capacity):
+def test_windows_over_steps_that_were_never_linked_are_refused(capacity):
     enough = min(capacity, 10_000)
     unlinked, linked = ReplayBuffer(capacity, int), ReplayBuffer(capacity, int)
     for buffer in (unlinked, linked):
@@ -175,9 +175,11 @@ def test_windows_over_steps_that_were_never_linked_warn_once(capacity):
         buffer.sample(1, window=(-3, 0))
     unlinked.add(0), linked.add(0, after=0)
     unlinked.sample(1), unlinked.sample(1, window=(0, 0))
-    with pytest.warns(RuntimeWarning, match=f"none of the {enough:,} stored .* after=") as caught:
+    with pytest.raises(FailedPreconditionError, match=f"none of the {enough:,} stored .* after="):
         unlinked.sample(1, window=(-3, 0))
-    assert caught[0].filename == __file__
+    unlinked.add(0, after=enough - 1)
+    single_steps = ReplayBuffer(capacity, int)
+    single_steps.add_many(np.arange(enough), last=True), single_steps.sample(1, window=(-3, 0))
     unlinked.sample(1, window=(-3, 0)), linked.sample(1, window=(-3, 0))
 
 

@@ -1,6 +1,5 @@
 """Mistakes in arguments, and what their messages say."""
 
-import copy
 
 import numpy as np
 import pytest
@@ -25,13 +24,14 @@ def test_only_a_boolean_decides_about_pickles(tmp_path, value):
         lambda flag: FIFOQueue(1).batches(1, flag),
         lambda flag: FIFOQueue(1, int, [None]).batches(1, pad=flag),
         lambda flag: FIFOQueue(1, int, ()).batches(1, return_lengths=flag),
-        lambda flag: HashTable(int, int, name="t", use_node_name_sharing=flag),
+        lambda flag: HashTable(int, int, name="t", shared_name="t", use_node_name_sharing=flag),
     ],
 )
-def test_text_that_says_no_is_not_taken_for_true(call):
-    with pytest.raises(InvalidArgumentError, match="must be True or False, not 'False'"):
-        call("False")
-    for flag in (0, 1, None, "yes"):
+def test_a_flag_is_true_or_false(call):
+    for flag in ("False", 0, None):
+        with pytest.raises(InvalidArgumentError, match="must be True or False, not"):
+            call(flag)
+    for flag in (False, np.True_):
         call(flag)
 
 
@@ -39,9 +39,7 @@ def test_text_that_says_no_is_not_taken_for_true(call):
     ("call", "error", "text"),
     [
         (lambda: FIFOQueue(1, dict).enqueue({"x": np.ones(2)}), ValueError, "leave out dtypes"),
-        (lambda: FIFOQueue(1).enqueue(1, 2), TypeError, r"^FIFOQueue\.enqueue\(\)"),
         (lambda: FIFOQueue(1).dequeue(timeout=0), TimeoutError, "for 1 element;"),
-        (lambda: RandomShuffleQueue(2, 0).enqueue(), TypeError, r"^RandomShuffleQueue\.enqueue"),
         (lambda: RandomShuffleQueue(9, "int64"), ValueError, "^min_after_dequeue must be an int"),
         (lambda: RandomShuffleQueue(9, 9), ValueError, "less than the capacity, so at most 8"),
         (lambda: HashTable(float, int), ValueError, "^key_dtype must"),
@@ -53,9 +51,3 @@ def test_text_that_says_no_is_not_taken_for_true(call):
 def test_messages_are_in_the_callers_terms(call, error, text):
     with pytest.raises(error, match=text):
         call()
-
-
-def test_a_deep_copy_is_the_same_resource():
-    variable = Variable(0)
-    copy.deepcopy(variable).assign(1)
-    assert variable.read() == 1

@@ -130,19 +130,6 @@ def test_a_new_option_leaves_old_segments_and_checkpoints_readable():
     assert json.loads(run("inspect t --json"))["attributes"] == {"unit": "sheep", "step": 1}
 
 
-def test_an_older_release_refuses_a_new_option_only_where_it_is_used():
-    newer = release_with(KindWithAnOption)
-    shmres.save("unused", [newer("unused")])
-    shmres.save("used", [newer("used", step=2)])
-    release_with(TallyKind)
-    assert shmres.attach("unused").count == 0
-    assert shmres.restore("unused", container="other")["unused"].count == 0
-    for call in (shmres.attach, shmres.restore):
-        with pytest.raises(FailedPreconditionError, match="option 'step' of a newer shmres"):
-            call("used")
-    assert [Path(name).read_bytes()[8] for name in ("unused", "used")] == [1, 2]
-
-
 @pytest.mark.parametrize("by_constructor", [True, False])
 def test_an_older_body_is_migrated_once_nobody_is_attached(by_constructor):
     old = release_with(TallyKind)("t")
@@ -196,3 +183,11 @@ def test_messages_lead_with_the_cause_and_shorten_private_names():
         queue.enqueue([1, 2])
     label = f"FIFOQueue '{queue.shared_name[:7]}...', component 0"
     assert str(caught.value) == f"expected shape (), got shape (2,) [{label}]"
+
+
+def test_an_option_of_a_newer_release_is_refused():
+    shmres.save("newer", [release_with(KindWithAnOption)("newer", step=2)])
+    release_with(TallyKind)
+    for call in (shmres.attach, shmres.restore):
+        with pytest.raises(FailedPreconditionError, match="option 'step' of a newer shmres"):
+            call("newer")

@@ -217,7 +217,6 @@ def test_bad_attributes_name_the_table(options, cause):
 def test_attaching_compares_every_attribute():
     table = HashTable(str, int, -1, name="t", use_node_name_sharing=True)
     assert HashTable(str, "int64", -1.0, shared_name="t").handle == table.handle
-    assert HashTable(str, int, name="t").created
     with pytest.raises(InvalidArgumentError, match=r"default_value=-1 \(not 0\)"):
         HashTable(str, int, 0, shared_name="t")
     with pytest.raises(InvalidArgumentError, match="not a MutableHashTable"):

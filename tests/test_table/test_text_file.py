@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support import run_script
 
+import shmres
 from shmres import (
     LINE_NUMBER,
     WHOLE_LINE,
@@ -56,7 +57,7 @@ def test_only_a_newline_ends_a_line(load):
 
 def test_blank_lines_are_skipped_anywhere_when_no_line_number_is_used(load):
     data = "\na¦ +1 \n\r\nb¦-2¦x\n".encode()
-    assert load(data, 0, 1, delimiter="¦") == {"a": 1, "b": -2}
+    assert load(data, 0, 1, delimiter="¦", maxsplit=-1) == {"a": 1, "b": -2}
 
 
 def test_floats_and_bytes(load):
@@ -224,10 +225,7 @@ def test_a_csv_is_not_silently_left_unsplit(load, separator):
     [
         (b"a,b\t1\nc,d\t2\n", ["a,b", "c,d"]),
         (b"a\n1,000\n", ["a", "1,000"]),
-        (b'a\n"\n,\n', ["a", '"', ","]),
         (b'"a,b"\n"c,d"\n', ["a,b", "c,d"]),
-        (b'a\t1\n"\t2\nb\t3\n', ["a", '"', "b"]),
-        (b'"a\t1\nb\t2\nc"\t3\n', ['"a', "b", 'c"']),
         (b'"a\nb"\t1\n', ["a\nb"]),
     ],
 )
@@ -242,9 +240,9 @@ def test_a_quoted_csv_is_not_taken_for_stray_quotes(load, data):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
-def test_a_byte_order_mark_names_the_encoding(load, encoding):
+def test_a_wide_encoding_must_be_named(load, encoding):
     data, options = 'h\r\n"a",1\r\n'.encode(encoding), {"delimiter": ",", "skip_lines": 1}
-    with pytest.raises(InvalidArgumentError, match=f'encoding="{encoding}"'):
+    with pytest.raises(InvalidArgumentError, match="give encoding="):
         load(data, 0, 1, name="v.csv", **options)
     assert load(data, 0, 1, name="v.csv", encoding=encoding, **options) == {"a": 1}
 
@@ -271,5 +269,13 @@ def test_a_last_column_is_not_cut_at_the_delimiter(tmp_path, name, delimiter):
 @pytest.mark.parametrize("cls", [shmres.HashTable, shmres.MutableHashTable])
 def test_a_name_that_would_be_ignored_is_refused(cls):
     for options in ({}, {"use_node_name_sharing": True, "shared_name": "other"}):
-        with pytest.raises(shmres.InvalidArgumentError, match="would be ignored.*shared_name="):
+        with pytest.raises(shmres.InvalidArgumentError, match=r"would be ignored.*shared_name="):
             cls(int, int, name="ids", **options)
+
+
+@pytest.mark.parametrize("data", [b'a\n"\n,\n', b'a\t1\n"\t2\nb\t3\n', b'"a\t1\nb\t2\nc"\t3\n'])
+def test_stray_quotes_in_a_csv_need_quoting_false(load, data):
+    with pytest.raises(InvalidArgumentError, match="quoting=False"):
+        load(data, 0, name="v.csv")
+    tokens = [line.split("\t")[0] for line in data.decode().splitlines()]
+    assert load(data, 0, name="v.csv", quoting=False) == dict(zip(tokens, range(3), strict=True))

@@ -133,3 +133,30 @@ def test_extra_state_of_any_class_needs_allow_pickle():
 def test_one_array_is_no_state():
     with pytest.raises(InvalidArgumentError, match="one array"):
         load_module(Noted(), Variable(np.zeros(2)))
+
+
+def test_extra_state_from_a_gpu_loads_without_one(monkeypatch):
+    variable, actor = Variable(), Noted()
+    with monkeypatch.context() as patch:  # so that the bytes are those of a tensor on a GPU
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:7")
+        publish_module(Noted({"scale": torch.ones(2)}), variable)
+    assert b"cuda:7" in variable.read()["_extra_state"].tobytes()
+    load_module(actor, variable)
+    assert actor.note["scale"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("call", [publish_module, load_module])
+def test_an_optimizer_and_a_sharded_module_are_refused(call, tmp_path):
+    def sharded():
+        from torch.distributed import tensor
+
+        torch.distributed.init_process_group(
+            "gloo", f"file://{tmp_path}/store", rank=0, world_size=1
+        )
+        call(tensor.distribute_module(layer, tensor.init_device_mesh("cpu", (1,))), Variable())
+
+    layer = torch.nn.Linear(2, 2)
+    with pytest.raises(InvalidArgumentError, match="not this SGD"):
+        call(torch.optim.SGD(layer.parameters()), Variable())
+    with pytest.raises(InvalidArgumentError, match="'weight' is a DTensor"):
+        Child(sharded).result()

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+from shmres.store.sending import Post
 from shmres.values.pickling import dumps, loads
+from shmres.values.reducers import Reducer
 
 
 def round_trip(value):
-    data, buffers = dumps(value)
+    data, buffers = dumps(value, Reducer(Post(None)))
     return loads(data, [bytearray(buffer) for buffer in buffers]), [len(one) for one in buffers]
 
 

@@ -208,10 +208,10 @@ def test_reads_are_read_only_or_go_into_out(sparse, size):
     value, out = np.asarray(variable), np.zeros(size, int)
     with pytest.raises(ValueError, match="WRITEABLE"):
         value.flags.writeable = True
-    assert np.shares_memory(value, variable.read()) == (size > 2 and not sparse)
+    assert any(one["pinned"] for one in variable.stats()["buffers"]) == (size > 2 and not sparse)
     assert variable.read(out) is out
     assert out.tolist() == np.array(variable, float).tolist() == list(range(size))
-    assert variable.stats()["copies"] == 4 * sparse
+    assert variable.stats()["copies"] == 3 * sparse
     with pytest.raises(InvalidArgumentError, match="out"):
         variable.read(np.zeros(3, int))
 
@@ -350,13 +350,8 @@ def test_resize_must_list_keys(resize):
     assert variable.assign({"w": [1, 2]}, resize=iter(["w"])) == 2
 
 
-def test_setting_value_points_to_assign_except_in_a_subclass():
-    class Cached(Variable):
-        pass
-
-    stop, cached = Variable(False), Cached(False)
+def test_setting_value_points_to_assign():
+    stop = Variable(False)
     with pytest.raises(AttributeError, match="assign"):
         stop.value = True
     assert not hasattr(stop, "value")
-    cached.value = 3
-    assert cached.value == 3

@@ -1,5 +1,6 @@
 """Snapshots, buffers and atomicity across processes."""
 
+import ctypes
 import itertools
 import os
 import random
@@ -8,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from support import DEADLINE, FORK, Child, hang, in_thread, run_script, run_with_small_shm, until
+from support import DEADLINE, FORK, Child, hang, in_thread, run_with_small_shm, until
 
 from shmres import ResourceExhaustedError, Variable
 
@@ -167,16 +168,10 @@ def test_a_full_shm_says_what_is_pinned_and_the_old_value_stands():
     )
 
 
-@pytest.mark.unsanitary
-def test_writing_through_the_read_only_flag_harms_only_the_culprit():
-    variable = Variable(np.ones(LARGE), shared_name="v")
-    source = """
-        import ctypes, resource
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        value = shmres.attach("v").read()
-        ctypes.memset(value.ctypes.data, 0, 8)
-        """
-    assert run_script(source, check=False).returncode == -signal.SIGSEGV
+def test_writing_through_the_read_only_flag_changes_no_other_snapshot():
+    variable = Variable(np.ones(LARGE))
+    ctypes.memset((value := variable.read()).ctypes.data, 0, 8)
+    assert value.min() == 0
     assert variable.read().min() == 1
 
 
@@ -258,7 +253,7 @@ def test_a_checkpoint_that_overstates_a_size_takes_no_memory_for_it(tmp_path):
 @pytest.mark.parametrize("size", [10, 100_000, 1_000_000])
 def test_a_write_through_torch_is_private_to_that_snapshot(size):
     torch = pytest.importorskip("torch")
-    variable = shmres.Variable({"w": np.ones(size, "f4")})
+    variable = Variable({"w": np.ones(size, "f4")})
     for _ in range(3):  # Its mappings are used again.
         written, other = variable.read()["w"], variable.read()["w"]
         assert written.all()
@@ -268,5 +263,5 @@ def test_a_write_through_torch_is_private_to_that_snapshot(size):
 
 
 def test_more_snapshots_of_one_version_than_a_process_has_mappings():
-    variable = shmres.Variable(np.ones(40_000, "u1"))
+    variable = Variable(np.ones(40_000, "u1"))
     assert sum(int(one[0]) for one in [variable.read() for _ in range(70_000)]) == 70_000

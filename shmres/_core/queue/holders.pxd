@@ -9,9 +9,9 @@ from shmres._core.queue.state cimport Queue
 # aside is in no list: its record says so. If a kill leaves an element both queued and in a claim,
 # it is queued.
 
-# `task_done` does not say which task it means. If it may be any of several, none is let go: a ticket's
-# `need` counts how many are marked as done, until all are. Its `cells_needed` is set once that count
-# is a guess, or a task has been let go on one.
+# `task_done` does not say which task it means. If it may be any of several, none is let go: a
+# ticket's `need` counts how many are marked as done, until all are. Its `cells_needed` is set once
+# that count is a guess, or a task has been let go on one.
 
 # An element's record, in DELIVERIES. It is 0 until the element is leased, and for any other cell.
 cdef enum:

@@ -32,7 +32,7 @@ from shmres._core.queue.state cimport (
 )
 
 cdef enum:
-    MOST_MARKED = 100   # of a holder's tasks; a worker that always has one ahead would keep them all
+    MOST_MARKED = 100   # of a holder's tasks, or one that is always a task ahead would keep all
 
 cdef enum:      # Whose tasks `task_done` may mean. Each takes in those before it.
     THREADS, PROCESSES, ANYONES
