@@ -1,5 +1,7 @@
 """Functions whose results lie in a cache."""
 
+import copy
+import dis
 import enum
 import functools
 import os
@@ -32,10 +34,12 @@ class Memoized(Generic[P, R]):
         return result
 
     def __get__(self, owner: object, cls: type | None = None) -> Any:
+        """So that a method's `self` is refused by name, and not left out."""
         return self if owner is None else types.MethodType(self, owner)
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        function = copy.deepcopy(self.__wrapped__, memo)
+        return self if function is self.__wrapped__ else type(self)(self.cache, function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As a decorator it has taken its function's name. The cache there may be another."""
@@ -81,7 +85,16 @@ def _description(function: Any) -> Any:
     if is_built_in:
         return name
     defaults = _key((function.__defaults__, function.__kwdefaults__))
-    return name, defaults, list(_code_of(function.__code__))
+    return name, defaults, list(_code_of(function.__code__)), _settings_of(function)
+
+
+def _settings_of(function: Any) -> list[Any]:
+    """The constants of its module that it reads, such as a size."""
+    steps = list(dis.get_instructions(function))
+    changed = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+    names = sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"} - changed)
+    values = map(function.__globals__.get, names)
+    return [_key(one) for one in values if isinstance(one, str | int | float | tuple | os.PathLike)]
 
 
 def _code_of(code: types.CodeType) -> Iterator[Any]:
@@ -100,15 +113,17 @@ def _key(argument: Any) -> Any:
     if cls in (str, int, bytes):
         return argument
     if isinstance(argument, os.PathLike):
-        return "path", os.fspath(argument)
-    if argument is None or isinstance(argument, bool | float | np.generic | enum.Enum):
-        value = argument.item() if isinstance(argument, np.generic) else argument
-        return cls.__name__, repr(value)
-    if cls in (tuple, list):
+        return "path", os.fspath(argument), "" if os.path.isabs(argument) else os.getcwd()
+    if isinstance(argument, np.generic):
+        return argument.dtype.str, argument.tobytes()
+    if argument is None or isinstance(argument, bool | float | complex | enum.Enum):
+        return cls.__name__, repr(argument)
+    if isinstance(argument, tuple) or cls is list:
         return cls.__name__, *map(_key, argument)
     if cls is dict:
-        return "dict", *sorted(map(_key, argument.items()), key=repr)
+        return "dict", *map(_key, argument.items())
     raise TypeError(
         f"a memoized function takes text, numbers, paths, None, and tuples, lists and dicts of "
-        f"them, not this {cls.__name__}; pass what names it, or use get_or_compute with a key"
+        f"them, not this {cls.__name__}; pass what names it, memoize a bound method, or use "
+        f"get_or_compute with a key"
     )

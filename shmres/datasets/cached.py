@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Generic, Self, TypeVar, cast
@@ -13,6 +14,7 @@ from shmres.errors import InvalidArgumentError
 from shmres.store import arguments
 from shmres.store.handle import ResourceHandle
 from shmres.store.resource import IfExists
+from shmres.values.value_type import ValueType
 from shmres.wording import note_whole_sample
 
 T = TypeVar("T")
@@ -60,6 +62,7 @@ class CachedDataset(Generic[T]):
                 f"the dataset must have __getitem__ and __len__, which this "
                 f"{type(dataset).__name__} lacks; for other work use a Cache [CachedDataset]"
             )
+        ValueType("CachedDataset", "object", ()).check_not_a_table(dataset)
         if not (transform is None or callable(transform)):
             raise InvalidArgumentError(
                 f"transform must be a function or None, not {transform!r} [CachedDataset]"
@@ -179,6 +182,11 @@ class CachedDataset(Generic[T]):
     def _checked(self, key: Any, sample: Any, get: Callable[[Any], Any]) -> Any:
         """One that has just been made, and is not stored yet."""
         if (checks := self._checks) and checks.wants_misses:
+            if checks.is_first_miss() and not self.shared_name.startswith("_"):
+                # Before it adds to them, since another dataset of that name may be past its checks.
+                for stored_key, stored in itertools.islice(self.cache.items(), 2):
+                    make = functools.partial(get, stored_key)
+                    checks.of_a_hit(stored_key, stored, make, self.shared_name)
             return checks.of_a_miss(key, sample, functools.partial(get, key))
         return sample
 

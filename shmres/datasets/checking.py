@@ -23,6 +23,7 @@ class Checks:
     def __init__(self, passed: Counter) -> None:
         self._passed = passed
         self.wants_misses = self.wants_hits = True
+        self._has_stored = False
 
     @classmethod
     def new(cls, container: str) -> Self:
@@ -36,6 +37,10 @@ class Checks:
         self.wants_misses = self.wants_hits = False
         self._passed.detach()
 
+    def is_first_miss(self) -> bool:
+        """In this process."""
+        return not self._has_stored
+
     def of_a_miss(self, key: Any, sample: Any, make: Callable[[], Any]) -> Any:
         """Returns what to store: a copy, since the dataset may fill the same memory again."""
         self.wants_misses = self.wants_misses and self._passed.value % _A_HIT < _CHECKED
@@ -43,6 +48,7 @@ class Checks:
             if not are_alike(sample := copy_of(sample, key), _made_again(key, make)):
                 raise _random(key)
             self._passed.add(_A_MISS)
+            self._has_stored = True
         return sample
 
     def of_a_hit(self, key: Any, sample: Any, make: Callable[[], Any], name: str) -> None:

@@ -1,5 +1,6 @@
 """Whether two samples are the same, for values that `==` cannot compare."""
 
+import collections
 import copyreg
 import sys
 import types
@@ -11,7 +12,7 @@ import numpy as np
 from shmres.values import tensors
 from shmres.values.convert import Array, from_tensor
 
-_ROUNDING = 1e-5  # of an array's largest value; sums differ by less when threads take other turns
+_ROUNDING = 1e-5  # Sums differ by less when threads take other turns.
 _ATOMS = (str, bytes, bytearray, int, type(None), type, types.FunctionType, np.dtype)
 
 Pairs = Iterable[tuple[Any, Any]]
@@ -42,6 +43,8 @@ def _parts(one: Any, other: Any) -> Pairs | None:
         return ((value, other[key]) for key, value in one.items())
     if cls is dict:  # Some keys may equal nothing but themselves.
         return _in_any_order(one.items(), other.items())
+    if isinstance(one, collections.defaultdict | collections.Counter):
+        return [(dict(one), dict(other))]
     if isinstance(one, set | frozenset):
         return _in_any_order(one - other, other - one)
     if isinstance(one, np.ma.MaskedArray):
@@ -82,8 +85,9 @@ def _of_arrays(one: Array, other: Array) -> Pairs | None:
     one, other = (
         array.astype(complex if array.dtype.kind == "c" else float) for array in (one, other)
     )
-    slack = _ROUNDING * np.abs(one[np.isfinite(one)]).max(initial=0)
-    return () if np.allclose(one, other, 0, slack, equal_nan=True) else None
+    sizes = np.abs(one[np.isfinite(one)])
+    slack = _ROUNDING * np.quantile(sizes, 0.5, method="lower") if sizes.size else 0
+    return () if np.allclose(one, other, _ROUNDING, slack, equal_nan=True) else None
 
 
 def _values_of(tensor: Any) -> Any:

@@ -1,5 +1,6 @@
 """JoinableQueue: the interface of `multiprocessing.JoinableQueue`, on a FIFOQueue's leases."""
 
+import sys
 from queue import Empty
 from typing import TYPE_CHECKING, Any
 
@@ -88,12 +89,13 @@ class JoinableQueue(Queue[Value]):
         """`put`, `get` and `join` for asyncio: `await tasks.aio.join()`."""
         return import_module("shmres.queue.aio").AsyncJoinableQueue(self)  # type: ignore[no-any-return]
 
-    def __exit__(self, *exception: Any) -> None:
-        error = exception[1]
+    def detach(self) -> None:
+        """Leave. During an exception, as in `finally`, this thread's tasks go back."""
+        error = sys.exception()
         is_normal = error is None or (isinstance(error, SystemExit) and not error.code)
         if not is_normal and isinstance(self._tasks, Tasks):
             self._tasks.fail()
-        self.detach()
+        super().detach()
 
     def _leave(self, error: type[Exception], reason: str) -> None:
         super()._leave(error, reason)

@@ -40,7 +40,8 @@ def attach_by_handle(
     origin = f" (its handle was made on host {handle.device!r})" if handle.device else ""
     raise NotFoundError(
         f"there is no {label} on host {os.uname().nodename!r}{origin}; a resource lasts only "
-        f"while a process is attached, unless persist=True, and timeout= waits for one to appear"
+        f"while a process is attached, such as its sender, unless persist=True or shmres.save() "
+        f"keeps it, and timeout= waits for one to appear"
     )
 
 

@@ -1,6 +1,7 @@
 """Resources that are copied, or pickled, with their contents, in the form of a checkpoint's."""
 
 import contextlib
+import copy
 import io
 import tempfile
 from collections.abc import Iterator
@@ -22,8 +23,11 @@ class Mutable(Resource):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         with _saved(self) as (state, file):
-            copy: Self = _made(type(self), self.container, self._spec.attributes, state, file)
-        return copy
+            twin: Self = _made(type(self), self.container, self._spec.attributes, state, file)
+        memo[id(self)] = twin
+        added = {name: one for name, one in vars(self).items() if name[0] != "_"}
+        vars(twin).update(copy.deepcopy(added, memo) | vars(twin))
+        return twin
 
 
 class Frozen(Resource):

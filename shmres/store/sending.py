@@ -52,7 +52,7 @@ class _Child(NamedTuple):
     def may_come(self) -> bool:
         from multiprocessing import connection
 
-        if (popen := self.popen()) is None or popen.returncode is not None:
+        if (popen := self.popen()) is None or getattr(popen, "returncode", None) is not None:
             return False
         with contextlib.suppress(AttributeError, OSError, TypeError, ValueError):  # It is not up.
             return not connection.wait([popen.sentinel], 0)
@@ -88,6 +88,7 @@ class OrElse(Sendable):
 
     def __init__(self, resource: Sendable, make: Callable[[], Any]) -> None:
         self._resource, self._make = resource, make
+        tell_multiprocessing(OrElse)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _attached_or_made, (*(post() or Post(None)).reduce(self._resource), self._make)
@@ -110,7 +111,8 @@ def post() -> Post | None:
     from multiprocessing.context import get_spawning_popen
 
     if (given := _post.get()) is None and (popen := get_spawning_popen()) is not None:
-        return Post(_Child(weakref.ref(popen)))
+        # What stands in for one, to start any number of processes, cannot be polled.
+        return Post(_Child(weakref.ref(popen)), is_read_once=hasattr(popen, "poll"))
     return given
 
 
@@ -125,7 +127,7 @@ def tell_multiprocessing(cls: type) -> None:
 def send(owner: object, attachment: Attachment) -> int:
     """Keep the attachment for the pickle that is being made. Returns who is owed a receipt."""
     how, file = post() or Post(Anyone()), attachment.file
-    if how.receiver is None or file is None:
+    if how.receiver is None or file is None or how.receiver == Carrier(file.name):
         return 0
     if not (attachment.awaited or attachment.readers):
         weakref.finalize(owner, _linger, attachment).atexit = False

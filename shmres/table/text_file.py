@@ -241,6 +241,12 @@ class TextFile:
                     f"too few for {argument}={index}: {self._lines[entry][:80]!r}; check "
                     f"delimiter= and skip_lines=",
                 )
+            if self._delimiter == " " and not columns[index] and not self._is_quoted:
+                raise self._refusal(
+                    self.where(entry),
+                    f"has nothing for {argument}={index}, as two spaces stand together or one ends "
+                    f"the row; leave one space between columns",
+                )
             fields.append(columns[index])
         return fields
 

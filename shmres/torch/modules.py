@@ -81,7 +81,7 @@ def _state_of(module: torch.nn.Module) -> dict[str, Any]:
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgumentError(
             f"only a torch.nn.Module goes through a variable, not this {type(module).__name__}; "
-            f"send an optimizer's state_dict() through a Queue, or keep it in a Cache"
+            f"give the module first, and send an optimizer's state_dict() through a Queue"
         )
     state = module.state_dict()
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())

@@ -67,7 +67,7 @@ def plan_batch(
     schema: Schema, count: int, out: Any, pad: bool, pad_value: Any, return_lengths: bool
 ) -> BatchPlan | None:
     """None for a plain batch, which needs no plan."""
-    if out is None and not return_lengths and not schema.has_ragged:
+    if out is None and return_lengths is False and not schema.has_ragged:
         return None
     return BatchPlan(schema, count, out, pad, pad_value, return_lengths)
 

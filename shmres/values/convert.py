@@ -55,13 +55,14 @@ def from_tensor(value: Any) -> Any:
 def _convert(value: Any, dtype: np.dtype[Any]) -> Array:
     check_not_a_table(value)
     if dtype.names is not None:
-        _check_unmasked(value, 1)
+        _check_parts(value, 1)
         return _to_records(value, dtype)
     if dtype.kind in "mM" and isinstance(value, list | tuple) and value:
         # One by one: numpy would bring them all to the finest unit, where they may overflow.
         return np.stack([_convert(item, dtype) for item in value])
     source = np.asarray(value)
-    _check_unmasked(value, source.ndim)
+    is_listed = isinstance(value, list | tuple) and source.dtype.kind == "f"
+    _check_parts(value, source.ndim, is_listed and bool(np.isnan(source).any()))
     if _may_hold_rounded_integers(value, source, dtype):
         source = np.array(value.to_pylist() if hasattr(value, "to_pylist") else value, object)
     if source.dtype == dtype and dtype.kind not in "SU":
@@ -77,31 +78,40 @@ def _convert(value: Any, dtype: np.dtype[Any]) -> Array:
     return _to_number(source, dtype)
 
 
-def _check_unmasked(value: Any, rank: int) -> None:
+def _check_parts(value: Any, rank: int, may_have_gaps: bool = False) -> None:
+    """For masks and tables. numpy makes NaN of a masked number that stands alone."""
     masked = sys.modules.get("numpy.ma")
-    if masked and isinstance(value, masked.MaskedArray):
-        if (
-            masked.flatten_mask(masked.getmask(value)).any()
-            if value.dtype.names
-            else masked.is_masked(value)
-        ):
-            raise ValueError(
-                "a masked array would lose its mask; give its filled(), or its data and its mask "
-                "as two arrays"
-            )
-    elif masked and rank > 1 and isinstance(value, list | tuple):
-        for row in value:
-            _check_unmasked(row, rank - 1)
+    if isinstance(value, list | tuple):
+        for row in value if rank > 1 or (masked and may_have_gaps) else ():
+            _check_parts(row, rank - 1, may_have_gaps)
+    elif not (masked and isinstance(value, masked.MaskedArray)):
+        check_not_a_table(value)
+    elif (
+        masked.flatten_mask(masked.getmask(value)).any()
+        if value.dtype.names
+        else masked.is_masked(value)
+    ):
+        raise ValueError(
+            "a masked array would lose its mask; give its filled(), or its data and its mask as "
+            "two arrays"
+        )
+
+
+def _has_integers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_integers, value))
+    kind = getattr(getattr(from_tensor(value), "dtype", None), "kind", "")
+    return kind not in ("f", "c") and not isinstance(value, float | complex)
 
 
 def _may_hold_rounded_integers(value: Any, source: Array, dtype: np.dtype[Any]) -> bool:
     """numpy makes floats of integers that stand among floats or missing values."""
     if source.dtype.kind not in "fc" or not source.ndim or not _is_number(dtype):
         return False
-    if getattr(getattr(value, "dtype", None), "kind", "") in ("f", "c"):
+    if isinstance(value, np.ndarray):
         return False
     limit = min(_exact_up_to(source.dtype), _exact_up_to(dtype))
-    return bool((np.abs(source) >= limit).any())
+    return bool((np.abs(source) >= limit).any()) and _has_integers(value)
 
 
 @functools.cache
@@ -146,7 +156,7 @@ def _widened(floats: Array) -> Array:
 
 
 def _from_objects(source: Array, dtype: np.dtype[Any]) -> Array:
-    items = [item.item() if isinstance(item, np.generic) else item for item in source.flat]
+    items = [item.item() if getattr(item, "shape", None) == () else item for item in source.flat]
     for item in items:
         if not isinstance(item, numbers.Number):
             raise ValueError(f"expected {dtype}, got {type(item).__name__}")

@@ -109,5 +109,25 @@ def tasks_of_a_worker_that_exits():
         return queued, unfinished
 
     # The second task shares a ticket with the first, and the third has one of its own.
-    outcomes = [(HELD, 4), ([2, 3, 4], 3), ([3, 4], 3), ([4], 3)]
+    outcomes = [(HELD, 4), ([3, 4], 3), ([4], 3)]
     return Case(operation, observe, outcomes, queue.stats)
+
+
+@scenario(further=True)
+def tasks_that_are_finished_together():
+    queue = shmres.JoinableQueue(4)
+    for task in HELD:
+        queue.put(task)
+
+    def operation():
+        for call in [queue.get] * 3 + [queue.task_done] * 3:
+            call()
+
+    def observe():
+        queue._core.check()
+        queued = [(queue.get(), queue.task_done())[0] for _ in range(queue.qsize())]
+        queue.join(timeout=0)
+        assert queue.stats()["bytes_used"] == 0
+        return queued
+
+    return Case(operation, observe, [HELD, [3, 4], [4]], queue.stats)

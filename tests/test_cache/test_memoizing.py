@@ -29,12 +29,12 @@ def test_another_process_gets_the_result(cache, method):
 
 def test_calls_that_a_function_could_tell_apart_have_results_of_their_own(cache):
     values = [1, True, 1.0, np.int8(1), "1", b"1", Path("1"), None, "None", (1,), [1], {1: 1}]
-    values += [("path", "1"), ("tuple", 1), ()]
+    values += [("path", "1"), ("tuple", 1), (), {1: 1, 2: 2}, {2: 2, 1: 1}]
+    values += [np.timedelta64(1, "Y"), np.timedelta64(1, "ns")]
     memoized = cache.memoize(describe)
     for value in values * 2:
         assert (memoized(value), memoized(size=value)) == (describe(value), describe(size=value))
-    assert memoized(a=1, b=2) == memoized(b=2, a=1)
-    assert len(cache) == 2 * len(values) + 1
+    assert len(cache) == 2 * len(values)
 
 
 def test_functions_do_not_get_each_others_results(cache):
@@ -49,12 +49,15 @@ def test_functions_do_not_get_each_others_results(cache):
 def test_programs_share_a_function_until_it_is_edited():
     cache = shmres.Cache(1 << 20, shared_name="it")
     source = """
+        FACTOR = {}
         @shmres.attach("it").memoize
         def scale(number):
-            return number * {}
+            return number * FACTOR + {}
         print(scale(2))
         """
-    assert [run_script(source.format(n)).stdout for n in (3, 3, 4)] == ["6\n", "6\n", "8\n"]
+    assert [
+        int(run_script(source.format(*both)).stdout) for both in [(3, 0), (3, 0), (4, 0), (3, 1)]
+    ] == [6, 6, 8, 7]
     assert cache.stats()["hits"] == 1
 
 

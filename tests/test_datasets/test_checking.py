@@ -53,6 +53,10 @@ def leaves(number):
         lambda: np.ma.array([number, random.SystemRandom().random()], mask=[0, 1]),
         lambda: set(random.SystemRandom().sample([number, 1008, 1016, 1024, float("nan")], 5)),
         lambda: {Opaque(number): 1, Opaque("x"): 2},
+        lambda: collections.defaultdict(
+            int, random.SystemRandom().sample([("a", number), ("b", 0)], 2)
+        ),
+        lambda: np.array([1.7e9, number]),
         lambda: Image.fromarray(np.full((3, 4, 3), number, "uint8")),
         lambda: (datetime.date(2000 + number, 1, 1), decimal.Decimal("nan"), len, range(number)),
     ]
@@ -113,9 +117,11 @@ def test_one_that_fills_the_same_array_again_is_seen_to_be_random():
 
 def test_a_name_with_another_datasets_samples_is_refused_however_much_it_was_used():
     first = CachedDataset(Numbers(20, str), 1 << 20, shared_name="images")
-    list(first), list(first)
-    with pytest.raises(FailedPreconditionError, match="'images' holds another dataset's samples"):
-        CachedDataset(Numbers(20, hex), 1 << 20, shared_name="images")[3]
+    assert [first[index % 10] for index in range(20)] == [*"0123456789" * 2]
+    for index in (3, 15):  # a hit, and a miss that it must not store
+        with pytest.raises(FailedPreconditionError, match="'images' holds another dataset's"):
+            CachedDataset(Numbers(20, hex), 1 << 20, shared_name="images")[index]
+    assert first[15] == "15"
 
 
 def test_the_checks_are_counted_over_all_workers():

@@ -5,7 +5,7 @@ import queue
 import signal
 
 import pytest
-from support import Child, in_thread, run_script, stuck
+from support import Child, hang, in_thread, run_script, stuck
 
 import shmres
 
@@ -128,4 +128,29 @@ def test_a_death_after_another_process_has_had_to_guess_is_reported():
     slow.kill()
     with pytest.raises(shmres.WorkerError, match="could not tell which"):
         tasks.join()
+    assert finish(tasks) == [0]
+
+
+def test_a_guess_outlasts_its_holders_own_tasks():
+    def slow(hang):
+        tasks.get(), has_got.set(), was_marked.wait()
+        tasks.get(), tasks.task_done(), is_through.set(), hang()
+
+    tasks, has_got, was_marked, is_through = filled(3), *(shmres.Event() for _ in range(3))
+    worker = Child(slow, hang)
+    has_got.wait()
+    _quick = stuck(lambda hang: (tasks.get(), hang()))
+    tasks.task_done(), was_marked.set(), is_through.wait(), worker.kill()
+    assert finish(tasks) == [0, 2]
+
+
+def test_detaching_as_an_exception_passes_sends_the_task_back():
+    def work():
+        try:
+            tasks.get() / 0
+        finally:
+            tasks.detach()
+
+    tasks = filled(1)
+    Child(work).process.join()
     assert finish(tasks) == [0]

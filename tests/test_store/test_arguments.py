@@ -1,6 +1,5 @@
 """Mistakes in arguments, and what their messages say."""
 
-
 import numpy as np
 import pytest
 

@@ -82,8 +82,9 @@ def test_a_queue_for_each_task_leaks_nothing(count):
         assert pool.apply(open_files) <= before[1]
 
 
-def test_what_a_pool_task_returns_arrives_and_then_ends():
-    with FORK.Pool(1) as pool:
+@pytest.mark.parametrize("most_tasks", [None, 1])
+def test_what_a_pool_task_returns_arrives_and_then_ends(most_tasks):
+    with FORK.Pool(1, maxtasksperchild=most_tasks) as pool:
         assert pool.apply(shmres.Variable, (7,)).read() == 7
         until(lambda: not segment_paths())
 
@@ -104,7 +105,7 @@ def test_a_sender_lets_go_once_its_receiver_has_died():
 
 def test_what_lies_in_another_resource_lasts_as_long_as_that():
     holder, unread = shmres.SharedList([shmres.Variable(7)]), shmres.Queue()
-    unread.put(shmres.Variable(8))
+    unread.put((shmres.Variable(8), unread))
     assert [holder[0].read() for _ in range(3)] == [7] * 3
     del holder, unread
     until(lambda: not segment_paths())
@@ -119,6 +120,20 @@ def test_a_resource_in_a_task_is_still_there_when_the_task_comes_again():
     tasks.task_done()
     del variable
     until(lambda: len(segment_paths()) == 2)
+
+
+def test_tasks_give_their_receipts_one_by_one_and_not_when_they_go_back():
+    tasks = shmres.JoinableQueue(shared_name="tasks")
+    for number in range(150):
+        tasks.put(shmres.Variable(number))
+    with pytest.raises(KeyError), shmres.attach("tasks") as same:
+        {}[int(same.get().read())]
+    assert tasks.get().read() == 0
+    for _ in range(149):
+        tasks.get(), tasks.task_done()
+    until(lambda: len(segment_paths()) <= 103)
+    tasks.task_done()
+    until(lambda: len(segment_paths()) == 1)
 
 
 def test_what_is_never_put_leaks_nothing():

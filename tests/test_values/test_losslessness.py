@@ -1,5 +1,7 @@
 """Every way in keeps a value or refuses it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -41,7 +43,10 @@ def test_what_would_change_is_refused(put, value, dtype, reason):
         put(value, shmres.Variable([0], dtype=dtype).dtype)
 
 
-@pytest.mark.parametrize("value", [[2**60, 0.5], np.array([2**40, 0]), np.ma.array([1.0, 2.0])])
+@pytest.mark.parametrize(
+    "value",
+    [[2**60, 0.5], [np.array(np.inf), np.array(2)], np.array([2**40, 0]), np.ma.array([1.0, 2.0])],
+)
 def test_what_stays_the_same_is_accepted(value):
     assert shmres.Variable(value, dtype="f4").read().tolist() == list(value)
 
@@ -51,11 +56,21 @@ def test_a_table_of_columns_is_refused(maker):
     module, name = maker.split(".")
     table = getattr(pytest.importorskip(module), name)({"id": [1, 2], "x": [0.5, 1.5]})
     calls = [shmres.Variable, shmres.SharedList, shmres.FIFOQueue(9).enqueue_many]
-    calls += [shmres.MutableHashTable(str, int).contains]
+    calls += [shmres.MutableHashTable(str, int).contains, lambda table: shmres.Variable([table])]
+    calls += [
+        partial(shmres.Loader, batch_size=1),
+        partial(shmres.CachedDataset, max_bytes=1 << 20),
+    ]
     calls += [lambda table: list(shmres.Loader([table], 1, num_workers=0))]
     for call in [*calls, *(lambda table, put=put: put(table, "f8") for put in WAYS_IN)]:
         with pytest.raises(InvalidArgumentError, match="is a table of columns"):
             call(table)
+
+
+@pytest.mark.filterwarnings("ignore:.*converting a masked element")
+def test_a_masked_number_in_a_list_is_refused():
+    with pytest.raises(InvalidArgumentError, match="would lose its mask"):
+        shmres.Variable(list(MASKED))
 
 
 def test_a_column_with_missing_values_keeps_its_integers_or_is_refused():

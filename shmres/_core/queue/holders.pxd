@@ -10,8 +10,11 @@ from shmres._core.queue.state cimport Queue
 # it is queued.
 
 # `task_done` does not say which task it means. If it may be any of several, none is let go: a
-# ticket's `need` counts how many are marked as done, until all are. Its `cells_needed` is set once
-# that count is a guess, or a task has been let go on one.
+# ticket's `need` counts how many are marked as done, until all are. Its `cells_needed` has these.
+cdef enum:
+    MARKED_BY_A_THREAD = 1      # other than its own, so the mark may be for any of the process's
+    MARKED_BY_A_PROCESS = 2     # and so for anyone's
+    LET_GO_IN_DOUBT = 4
 
 # An element's record, in DELIVERIES. It is 0 until the element is leased, and for any other cell.
 cdef enum:

@@ -164,7 +164,7 @@ cdef void leave_for_good(Queue* queue, uint32_t number, uint64_t* queued) noexce
     if ticket.ending == DISOWNED:
         commit32(<uint32_t*>&leases.ownerless, ticket.ordinal)
     elif ticket.ending != FINISHED:
-        if ticket.cells_needed:
+        if ticket.cells_needed & (MARKED_BY_A_PROCESS | LET_GO_IN_DOUBT):
             commit32(&leases.is_in_doubt, True)
         send_back(queue, ticket, judge(queue, ticket, queued), queued)
     leave_line(&queue.shared.holders, number)

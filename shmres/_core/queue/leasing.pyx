@@ -8,6 +8,9 @@ from shmres._core.base.segment cimport NO_MEMORY, Segment
 from shmres._core.base.system cimport commit32, commit64
 from shmres._core.elements.cells cimport prefetch_chain
 from shmres._core.queue.holders cimport (
+    LET_GO_IN_DOUBT,
+    MARKED_BY_A_PROCESS,
+    MARKED_BY_A_THREAD,
     SUSPECT,
     TASKS,
     end_lease,
@@ -139,26 +142,29 @@ cdef Outcome task_done(Queue* queue, Job* job) noexcept nogil:
     cdef Line* line = &queue.shared.holders
     cdef int32_t* ownerless = &queue.shared.outlet.leases.ownerless
     cdef uint32_t[3] oldest = [0, 0, 0]
+    cdef uint32_t[3] doubts = [0, 0, 0]
     cdef int64_t[3] unmarked = [0, 0, 0]
     cdef uint32_t number = line.head
     cdef Ticket* ticket
-    cdef int scope
+    cdef int scope, widest
     while number != 0:
         ticket = &line.tickets[number]
-        if ticket.topic == TASKS and ticket.claimed > ticket.need:
-            for scope in range(scope_of(ticket), ANYONES + 1):
-                oldest[scope] = oldest[scope] or number
-                unmarked[scope] += ticket.claimed - ticket.need
+        for scope in range(scope_of(ticket), ANYONES + 1 if ticket.topic == TASKS else 0):
+            oldest[scope] = oldest[scope] or (number if ticket.claimed > ticket.need else 0)
+            unmarked[scope] += ticket.claimed - ticket.need
+            doubts[scope] |= ticket.cells_needed
         number = ticket.next
     scope = THREADS if oldest[<int>THREADS] else PROCESSES if oldest[<int>PROCESSES] else ANYONES
+    widest = max(scope, <int>PROCESSES if doubts[scope] & MARKED_BY_A_THREAD else 0)
+    widest = ANYONES if doubts[widest] & MARKED_BY_A_PROCESS else widest
     if not oldest[scope] or (scope == ANYONES and ownerless[0] > 0):
         commit32(<uint32_t*>ownerless, ownerless[0] - 1)     # Commit. Killed after: it is done.
-    elif unmarked[scope] > 1:
-        mark_one(queue, oldest[scope], scope == ANYONES)
+    elif unmarked[widest] > 1:
+        mark_one(queue, oldest[scope], scope)
     else:
-        while scope < ANYONES and unmarked[scope + 1] == 1:
-            scope += 1
-        end_tasks(queue, scope)
+        while widest < ANYONES and unmarked[widest + 1] == 1:
+            widest += 1
+        end_tasks(queue, widest)
     return note_freed(queue, job)
 
 
@@ -168,10 +174,12 @@ cdef inline int scope_of(Ticket* ticket) noexcept nogil:
     return PROCESSES if is_of_this_process(ticket.owner) else ANYONES
 
 
-cdef void mark_one(Queue* queue, uint32_t number, bint may_be_anothers) noexcept nogil:
+cdef void mark_one(Queue* queue, uint32_t number, int scope) noexcept nogil:
     cdef Ticket* ticket = &queue.shared.holders.tickets[number]
-    if may_be_anothers or ticket.need >= MOST_MARKED:
-        commit32(&ticket.cells_needed, True)
+    cdef uint32_t doubts = LET_GO_IN_DOUBT if ticket.need >= MOST_MARKED else 0
+    if scope != THREADS:
+        doubts |= MARKED_BY_A_THREAD if scope == PROCESSES else MARKED_BY_A_PROCESS
+    commit32(&ticket.cells_needed, ticket.cells_needed | doubts)
     if ticket.need >= MOST_MARKED:
         end_oldest_task(queue, number)
     else:
