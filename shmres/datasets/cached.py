@@ -100,6 +100,11 @@ class CachedDataset(Generic[T]):
         return getattr(self.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "dataset" and vars(self).get(name, value) is not value:
+            raise AttributeError(
+                "the cached samples would still be the old dataset's; wrap the new one in a new "
+                "CachedDataset"
+            )
         # It would read back as set, and yet have no effect.
         is_own = name in ("dataset", "transform", "cache") or name.startswith("_")
         if not is_own and hasattr(vars(self).get("dataset"), name):

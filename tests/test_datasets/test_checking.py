@@ -148,3 +148,8 @@ def test_a_pickle_keeps_no_cache_alive_and_works_without_it():
     assert shmres.list_resources() == []
     with contextlib.closing(iter(pickle.loads(data))) as samples:
         assert list(samples) == ["a", "b"]
+
+
+def test_its_dataset_cannot_be_replaced():
+    with pytest.raises(AttributeError, match="still be the old dataset's"):
+        CachedDataset(["a"], 1 << 20).dataset = ["b"]
