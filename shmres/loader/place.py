@@ -60,7 +60,7 @@ class Note(TypedDict, total=False):
     has_ended: bool
 
 
-_MOST_LEADS = 16
+_MOST_LEADS = 32
 _COPIED = {"made", "first", "digest", "traits", "draws", "has_ended"}
 
 

@@ -254,7 +254,7 @@ def test_a_checkpoint_that_overstates_a_size_takes_no_memory_for_it(tmp_path):
 def test_a_write_through_torch_is_private_to_that_snapshot(size):
     torch = pytest.importorskip("torch")
     variable = Variable({"w": np.ones(size, "f4")})
-    for _ in range(3):  # Its mappings are used again.
+    for _ in range(20):  # Its mappings are used again.
         written, other = variable.read()["w"], variable.read()["w"]
         assert written.all()
         torch.from_numpy(written).zero_()

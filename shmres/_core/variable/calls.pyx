@@ -13,34 +13,17 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.errno cimport ENOSPC
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
-from posix.mman cimport (
-    MADV_DONTNEED,
-    MAP_FAILED,
-    MAP_FIXED,
-    MAP_NORESERVE,
-    MAP_PRIVATE,
-    PROT_READ,
-    PROT_WRITE,
-    madvise,
-    mmap,
-)
 
 from shmres._core.base cimport tokens
 from shmres._core.base.call cimport Outcome, run_call, start_call
 from shmres._core.base.line cimport Line
-from shmres._core.base.segment cimport (
-    KIND_TOKENS,
-    NO_MEMORY,
-    Mapping,
-    Segment,
-    check_usable,
-    whole_pages,
-)
+from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
 from shmres._core.base.transfer cimport Sink, Source
 from shmres._core.base.waiting cimport NEVER, deadline_after
 from shmres._core.base.waiting_room cimport WaitingRoom
 from shmres._core.variable cimport steps
+from shmres._core.variable.private cimport PrivateMapping, map_privately
 from shmres._core.variable.state cimport (
     BUFFERS,
     COPY_ON_READ,
@@ -107,17 +90,10 @@ cdef class Pin:
         if views >= MOST_VIEWS and self.latest_view and (latest := self.latest_view()) is not None:
             return latest
         cdef PrivateView view = PrivateView.__new__(PrivateView)
-        view.mapping = self.spares.pop() if self.spares else self.map_privately()
+        view.private = (self.spares.pop() if self.spares
+                        else map_privately(self.segment, self.offset, self.mapping.size))
         view.pin, self.latest_view = self, weakref.ref(view) if views >= MOST_VIEWS else None
         return view
-
-    cdef Mapping map_privately(self):
-        cdef Mapping mapping = self.segment.map(self.offset, self.mapping.size)  # for its alignment
-        if mmap(mapping.address, mapping.size, PROT_READ | PROT_WRITE,
-                MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, self.segment.fd,
-                self.offset) == MAP_FAILED:
-            raise self.segment.error_for(NO_MEMORY)
-        return mapping
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.mapping.address, self.mapping.size, not self.writable,
@@ -127,7 +103,7 @@ cdef class Pin:
 @cython.no_gc
 cdef class PrivateView:
     cdef Pin pin
-    cdef Mapping mapping
+    cdef PrivateMapping private
     cdef object __weakref__
 
     def __cinit__(self):
@@ -135,15 +111,15 @@ cdef class PrivateView:
         views += 1
 
     def __getbuffer__(self, Py_buffer* view, int flags):
-        PyBuffer_FillInfo(view, self, self.mapping.address, self.mapping.size, True, flags)
+        cdef Mapping mapping = self.private.mapping
+        PyBuffer_FillInfo(view, self, mapping.address, mapping.size, True, flags)
 
     def __dealloc__(self):
         global views
         views -= 1
-        # Nothing tells whether it was written to, so all its pages are dropped.
-        if (self.pin is not None and len(self.pin.spares) < MOST_SPARES
-                and madvise(self.mapping.address, self.mapping.size, MADV_DONTNEED) == 0):
-            self.pin.spares.append(self.mapping)
+        if self.pin is not None and len(self.pin.spares) < MOST_SPARES:
+            if self.private.forget_writes():
+                self.pin.spares.append(self.private)
 
 
 cdef class VariableCore:

@@ -235,6 +235,7 @@ class StreamFetcher(Fetcher):
         owned = self._open(
             snapshot.states if snapshot else place.opening.states, place.opening.epoch
         )
+        self.tracker.supply(snapshot.generators if snapshot else {})
         self.tracker.restore(snapshot.generators if snapshot else place.opening.lead, but_for=owned)
         if snapshot:
             self.made, self.digest = snapshot.made, snapshot.digest
