@@ -38,6 +38,11 @@ needs_small_pages = pytest.mark.skipif(
 )
 
 
+def quick_and_slow(quick, slow):
+    """Parameters, of which the second lot are left to `make prove`."""
+    return [*quick, *(pytest.param(one, marks=pytest.mark.slow) for one in slow)]
+
+
 class Child:
     """Runs `function(*args)` in another process."""
 

@@ -1,5 +1,6 @@
 """Where memory cannot be given back, as under gVisor, everything still gives the right answers."""
 
+import pytest
 from support import TESTS, run_pytest, run_script
 
 
@@ -16,5 +17,6 @@ def test_the_mock_keeps_memory_from_going_back(no_hole_punching):
     )
 
 
+@pytest.mark.slow
 def test_every_kind_keeps_the_contract(no_hole_punching):
     run_pytest(TESTS / "test_contract", env=no_hole_punching)

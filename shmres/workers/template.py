@@ -119,7 +119,6 @@ class _Server:
             self._requests.setblocking(False)  # The twin may take a request first.
             while self._parent.is_alive() and self._serve_one():
                 self._report_deaths()
-                self._keep_a_twin()  # Not before the first look, which a short life never reaches.
             self._wait_for_the_others()
             if not self._parent.is_alive():
                 clear_up_after_the_parent()
@@ -127,6 +126,7 @@ class _Server:
             os._exit(0)
 
     def _serve_one(self) -> bool:
+        self._keep_a_twin()
         sentinels = [worker.sentinel for worker in self._workers]
         multiprocessing.connection.wait([self._requests, *sentinels], _LOOK_EVERY)
         try:

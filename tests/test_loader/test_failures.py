@@ -17,7 +17,18 @@ from loader_sources import (
     slowly,
     strided,
 )
-from support import DEADLINE, FORK, TESTS, Child, hang, is_running, script, segment_paths, until
+from support import (
+    DEADLINE,
+    FORK,
+    TESTS,
+    Child,
+    hang,
+    is_running,
+    quick_and_slow,
+    script,
+    segment_paths,
+    until,
+)
 
 import shmres
 from shmres import DeadlineExceededError, Loader, WorkerError
@@ -26,7 +37,7 @@ from shmres.loader.ranks import Ranks
 ROUTES = ["dataset shuffled", "reader", "pool"]
 
 
-@pytest.mark.parametrize("transform", [None, slowly])
+@pytest.mark.parametrize("transform", quick_and_slow([None], [slowly]))
 @pytest.mark.parametrize("route", ROUTES)
 def test_twenty_epochs_with_a_kill_in_each_deliver_every_sample_once(route, transform, tmp_path):
     chance = random.Random(0)

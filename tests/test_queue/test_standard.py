@@ -211,8 +211,7 @@ def test_it_can_be_an_argument_of_a_pools_task_and_a_value_of_another():
 def test_a_queue_that_was_given_to_a_child_ends_with_it():
     child = Child(shmres.Queue.qsize, shmres.Queue(), method="forkserver")
     assert child.result() == 0
-    del child
-    assert shmres.list_resources() == []
+    until(lambda: shmres.list_resources() == [])
 
 
 def test_killing_those_who_wait_holds_up_nobody():

@@ -332,6 +332,4 @@ def test_objects_may_be_dropped_while_another_thread_sends_one():
 def test_what_was_made_for_a_child_ends_with_it():
     child = Child(Event.set, Event(), method="forkserver")
     child.result()
-    del child
-    gc.collect()
-    assert segment_paths() == []
+    until(lambda: segment_paths() == [])

@@ -7,6 +7,7 @@ import random
 
 import numpy as np
 import pytest
+from support import quick_and_slow
 
 from test_torch.comparing import assert_like_torch, data, described, random_numbers, torch
 
@@ -222,7 +223,7 @@ def run_drawn_program(seed, loader_class):
     return seen
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", quick_and_slow(range(10), range(10, 40)))
 def test_a_drawn_program(seed):
     assert_like_torch(lambda loader_class: run_drawn_program(seed, loader_class))
 

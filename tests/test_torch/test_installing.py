@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from loader_sources import Numbers, flat
-from support import Child, run_with_small_shm
+from support import Child, quick_and_slow, run_with_small_shm
 
 import shmres
 from test_torch.comparing import data, installed
@@ -93,7 +93,7 @@ sys.exit(3 * (sys.argv[1:] != ["child"]))
 """
 
 
-@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"]])
+@pytest.mark.parametrize("program", quick_and_slow([["train.py"]], [["-m", "train"]]))
 def test_run_changes_nothing_but_the_loaders_of_a_program_and_its_children(program, tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM)
     (tmp_path / "site").mkdir()

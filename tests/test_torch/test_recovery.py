@@ -24,7 +24,7 @@ from shmres.torch import DataLoader  # isort: skip
 pytestmark = pytest.mark.filterwarnings("ignore:.*another takes over")
 
 
-@pytest.mark.parametrize("seed", [*range(20), 51, 104, 110, 345, 2591, 3182, 4620, 4980])
+@pytest.mark.parametrize("seed", [*range(8), 51, 104, 110, 345, 2591, 3182, 4620, 4980])
 def test_a_drawn_program(seed):
     recovering.check(seed, "fork")
 

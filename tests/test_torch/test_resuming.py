@@ -11,6 +11,7 @@ import warnings
 import numpy as np
 import pytest
 from loader_sources import Numbers, flat
+from support import quick_and_slow
 
 import shmres
 from test_torch.comparing import data, random_numbers, seed_all, torch
@@ -189,7 +190,9 @@ def check_drawn_stops(seed):
     assert run_epochs(make, stops) == whole
 
 
-@pytest.mark.parametrize("seed", [*range(30), 153])  # There, a worker's stream has ended.
+@pytest.mark.parametrize(
+    "seed", quick_and_slow([*range(8), 153], range(8, 30))
+)  # A stream ends in 153.
 def test_a_job_that_is_resumed_again_and_again_is_the_uninterrupted_one(seed):
     check_drawn_stops(seed)
 

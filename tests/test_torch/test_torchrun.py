@@ -113,6 +113,7 @@ def test_all_ranks_resume(jobs, layout, route):
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION.exists(), reason="needs dataset-fashion-mnist")
 def test_the_ddp_example_trains_and_resumes(tmp_path):
     program = [ROOT / "examples" / "train_ddp.py", FASHION, f"--checkpoint={tmp_path / 'saved.pt'}"]
