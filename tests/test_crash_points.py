@@ -43,9 +43,8 @@ def assert_passes(result):
     print(f"{int(result.stdout)} kills")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in FURTHER)) for name in SCENARIOS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SCENARIOS)
 def test_a_killed_operation_happened_wholly_or_not_at_all(name, walk):
     assert_passes(walk(name))
 

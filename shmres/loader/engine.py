@@ -169,6 +169,7 @@ class Engine:
             route.start()
         except BaseException:
             _stop(workers, well=False)
+            lifetimes.leave_if_exiting()  # Its workers were stopped for the exit.
             raise
         record.count_from(asked_at)
         self._resumed_at = route.position.steps if self.is_loaded else None

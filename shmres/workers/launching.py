@@ -16,6 +16,7 @@ from shmres.workers.template import Template
 THREADS = "threads"
 """In place of a context."""
 
+_ATTEMPTS = 10
 _STANDARD_METHODS = ("fork", "spawn", "forkserver")
 
 
@@ -85,27 +86,35 @@ class _Threads(Launcher):
 
 
 class _Forks(Launcher):
-    _template: Template | None = None
+    """The first workers are forked directly, while the template makes its twin."""
+
+    def __init__(self, context: Any, service: Service) -> None:
+        super().__init__(context, service)
+        self._template = self._new_template()
 
     def start(self, assignment: Assignment) -> Process:
-        return self._template.start(assignment) if self._template else super().start(assignment)
+        return super().start(assignment) if self._service else self._template.start(assignment)
 
     def finish_starting(self) -> None:
-        run = functools.partial(child.run_process, self._service.pop)
-        self._template = Template(self._context, run)
+        for _ in range(_ATTEMPTS):
+            if self._template.has_made_its_twin():
+                break
+            self._template.close(0)
+            self._template.let_go()
+            self._template = self._new_template()
         super().finish_starting()
 
     def stop(self) -> None:
-        if self._template:
-            self._template.stop()
+        self._template.stop()
 
     def close(self, deadline: float) -> None:
-        if self._template:
-            self._template.close(deadline)
+        self._template.close(deadline)
 
     def let_go(self) -> None:
-        if self._template:
-            self._template.let_go()
+        self._template.let_go()
+
+    def _new_template(self) -> Template:
+        return Template(self._context, functools.partial(child.run_process, self._service.pop))
 
 
 class _Spawns(Launcher):

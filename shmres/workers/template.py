@@ -33,17 +33,24 @@ _ATTEMPTS = 10
 class Template:
     def __init__(self, context: Any, run: Run) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._readiness, ready = multiprocessing.connection.Pipe(duplex=False)
         parent = Process(os.getpid())
         # It must never run the program's handlers, which may save a checkpoint.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             if not (pid := os.fork()):
-                self._socket.close()
-                _Server(theirs, parent, context, run, mask).serve()
+                self.let_go()
+                _Server(theirs, parent, context, run, mask).serve(ready)
         finally:
             theirs.close()
+            ready.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._process = Process(pid)
+
+    def has_made_its_twin(self) -> bool:
+        """It waits for that. False if it was killed first."""
+        with self._readiness:
+            return bool(os.read(self._readiness.fileno(), 1))
 
     def start(self, assignment: Assignment) -> Process:
         request = pickle.dumps(assignment._replace(arenas=()))
@@ -77,6 +84,7 @@ class Template:
 
     def let_go(self) -> None:
         self._socket.close()
+        self._readiness.close()
 
 
 class _Grandchild(Process):
@@ -112,11 +120,14 @@ class _Server:
         self._twin: Process | None = None
         self._workers: dict[Multiprocess, int] = {}  # each with the pipe for its exit code
 
-    def serve(self) -> NoReturn:
+    def serve(self, ready: Any) -> NoReturn:
         try:
             gc.disable()  # The finalizers of the parent's garbage are the parent's to run.
             os.setpgid(0, 0)
             self._requests.setblocking(False)  # The twin may take a request first.
+            self._keep_a_twin()
+            with ready, contextlib.suppress(BrokenPipeError):
+                os.write(ready.fileno(), b"!")
             while self._parent.is_alive() and self._serve_one():
                 self._report_deaths()
             self._wait_for_the_others()

@@ -190,9 +190,8 @@ def check_drawn_stops(seed):
     assert run_epochs(make, stops) == whole
 
 
-@pytest.mark.parametrize(
-    "seed", quick_and_slow([*range(8), 153], range(8, 30))
-)  # A stream ends in 153.
+# In 153, a worker's stream has ended.
+@pytest.mark.parametrize("seed", quick_and_slow([*range(8), 153], range(8, 30)))
 def test_a_job_that_is_resumed_again_and_again_is_the_uninterrupted_one(seed):
     check_drawn_stops(seed)
 
@@ -203,7 +202,7 @@ def test_more_resumed_jobs(seed):
     check_drawn_stops(seed)
 
 
-@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("persistent", quick_and_slow([True], [False]))
 @pytest.mark.parametrize("kind", [*STREAMS, Shuffled, CountsItsCalls])
 def test_healing_gives_the_same_samples(kind, persistent):
     def run(kills):

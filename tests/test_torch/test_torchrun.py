@@ -14,7 +14,7 @@ import pytest
 from loader_sources import number_files
 
 pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
-pytestmark = pytest.mark.xdist_group("torchrun")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("torchrun")]
 
 ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
@@ -113,7 +113,6 @@ def test_all_ranks_resume(jobs, layout, route):
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not FASHION.exists(), reason="needs dataset-fashion-mnist")
 def test_the_ddp_example_trains_and_resumes(tmp_path):
     program = [ROOT / "examples" / "train_ddp.py", FASHION, f"--checkpoint={tmp_path / 'saved.pt'}"]

@@ -164,7 +164,7 @@ cdef Outcome task_done(Queue* queue, Job* job) noexcept nogil:
     else:
         while widest < ANYONES and unmarked[widest + 1] == 1:
             widest += 1
-        end_tasks(queue, widest)
+        end_tasks(queue, widest, oldest[scope])
     return note_freed(queue, job)
 
 
@@ -188,14 +188,14 @@ cdef void mark_one(Queue* queue, uint32_t number, int scope) noexcept nogil:
         commit64(<uint64_t*>&ticket.need, ticket.need + 1)
 
 
-cdef void end_tasks(Queue* queue, int scope) noexcept nogil:
-    """All that a scope holds are done."""
+cdef void end_tasks(Queue* queue, int scope, uint32_t last) noexcept nogil:
+    """A scope's are all done, but not a lease that has become a task since it was counted."""
     cdef Line* line = &queue.shared.holders
     cdef uint32_t number = line.head
     cdef Ticket* ticket
     while number != 0:
         ticket = &line.tickets[number]
-        if ticket.topic == TASKS and scope_of(ticket) <= scope:
+        if number == last or (0 < ticket.claimed == ticket.need and scope_of(ticket) <= scope):
             end_ticket_of_tasks(queue, number)
         number = ticket.next
 
