@@ -14,8 +14,8 @@ from shmres.errors import InvalidArgumentError
 from shmres.store import arguments
 from shmres.store.handle import ResourceHandle
 from shmres.store.resource import IfExists
-from shmres.values.value_type import ValueType
-from shmres.wording import note_whole_sample
+from shmres.values.transforming import transformed
+from shmres.values.value_type import refuse_a_table
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class CachedDataset(Generic[T]):
                 f"the dataset must have __getitem__ and __len__, which this "
                 f"{type(dataset).__name__} lacks; for other work use a Cache [CachedDataset]"
             )
-        ValueType("CachedDataset", "object", ()).check_not_a_table(dataset)
+        refuse_a_table("CachedDataset", dataset)
         if not (transform is None or callable(transform)):
             raise InvalidArgumentError(
                 f"transform must be a function or None, not {transform!r} [CachedDataset]"
@@ -201,12 +201,7 @@ class CachedDataset(Generic[T]):
         if self.transform is None:
             return cast("T", sample)
         # One that was just made may be the dataset's own, which a transform must not change.
-        sample = copy_of(sample, key) if is_made else sample
-        try:
-            return self.transform(sample)
-        except Exception as error:
-            note_whole_sample(error, sample)
-            raise
+        return transformed(self.transform, copy_of(sample, key) if is_made else sample)
 
     def _end_checks(self) -> None:
         if self._checks:

@@ -17,7 +17,7 @@ from shmres.store.resource import IfExists, Resource
 from shmres.values.any_value import AnyValue
 from shmres.values.batch_plan import plan_batch
 from shmres.values.schema import Schema, declare
-from shmres.values.value_type import ValueType
+from shmres.values.value_type import ValueType, refuse_a_table
 
 T = TypeVar("T")
 
@@ -147,7 +147,7 @@ class SharedList(Frozen, Sequence[T]):
         items: Any = self._items if _is_iterable(self._items) else self._items()
         if not _is_iterable(items):
             raise self._not_iterable(items)
-        ValueType(self._label, "object", ()).check_not_a_table(items)
+        refuse_a_table(self._label, items)
         if not isinstance(items, Iterable) and hasattr(items, "__len__"):
             # A dataset may never raise IndexError, or raise one by mistake, so its length decides.
             return (items[index] for index in range(len(items)))

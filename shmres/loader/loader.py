@@ -17,7 +17,7 @@ from shmres.loader.plan import (
 )
 from shmres.loader.sources import as_source
 from shmres.store import arguments
-from shmres.values.value_type import ValueType
+from shmres.values.value_type import refuse_a_table
 
 
 class _EpochNumber:
@@ -77,7 +77,7 @@ class Loader:
         timeout: float | None = None,
         multiprocessing_context: Any = None,
     ) -> None:
-        ValueType("Loader", "object", ()).check_not_a_table(source)
+        refuse_a_table("Loader", source)
         self._settings = plan = Plan(
             source=as_source(source),
             batch_size=arguments.integer("Loader", "batch_size", batch_size, 1, 2**24),

@@ -9,7 +9,7 @@ import numpy as np
 from shmres._core.table.items import Batch
 from shmres.store.spec import damaged
 from shmres.values.convert import Array
-from shmres.values.value_type import ValueType
+from shmres.values.value_type import ValueType, refuse_a_table
 from shmres.wording import counted
 
 Dims = tuple[int, ...]
@@ -32,7 +32,7 @@ class KeyType(ValueType):
             return array.reshape(-1), array.shape
         if type(keys) is list and (not keys or isinstance(keys[0], str | bytes)):
             return keys, (len(keys),)
-        self.check_not_a_table(keys)
+        refuse_a_table(self.label, keys)
         try:
             array = keys if isinstance(keys, np.ndarray) else np.array(keys, object)
             return array.reshape(-1).tolist(), array.shape

@@ -62,7 +62,7 @@ class ValueType:
 
     def rows(self, batch: Any) -> tuple[Any, ...]:
         """The values in a batch, if they vary in size."""
-        self.check_not_a_table(batch)
+        refuse_a_table(self.label, batch)
         is_one_value = isinstance(batch, str | bytes | bytearray | Mapping)
         if not is_one_value or isinstance(batch, Resource):  # A table stands for its keys.
             try:
@@ -73,12 +73,6 @@ class ValueType:
             except TypeError:
                 pass
         raise self.refusal(f"expected a sequence of values, got one {type(batch).__name__}")
-
-    def check_not_a_table(self, value: Any) -> None:
-        try:
-            check_not_a_table(value)
-        except ValueError as error:
-            raise self.refusal(str(error)) from None
 
     def checked_out(self, out: Any, shape: Shape) -> Array:
         """An `out=` argument, if results of this type and `shape` can be written into it."""
@@ -109,6 +103,13 @@ class ValueType:
         return DataLossError(
             f"a value cannot be decoded{reason}, so it was dropped from {self.label}; no other was"
         )
+
+
+def refuse_a_table(label: str, value: Any) -> None:
+    try:
+        check_not_a_table(value)
+    except ValueError as error:
+        raise InvalidArgumentError(f"{error} [{label}]") from None
 
 
 def declare_type(label: str, dtype: Any, declared_shape: Any) -> tuple[str, Shape | None]:

@@ -15,6 +15,7 @@ from support import quick_and_slow
 
 import shmres
 from test_torch.comparing import data, random_numbers, seed_all, torch
+from test_torch.recovering import Counted
 
 from shmres.torch import DataLoader  # isort: skip
 
@@ -40,16 +41,6 @@ class Shuffled(Plain):
 
     def __iter__(self):
         yield from random.sample(own_share(self.length), len(own_share(self.length)))
-
-
-class Counted:
-    count = 0
-
-    def state_dict(self):
-        return {"count": self.count}
-
-    def load_state_dict(self, state):
-        self.count = state["count"]
 
 
 class ResetsAtItsEnd(Counted, Plain):

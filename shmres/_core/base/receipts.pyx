@@ -4,16 +4,15 @@ Each word of the header's `receipts` has a sender's member id in its upper half,
 how many it is owed. A kill at worst leaves one owed, and the sender then holds on until it exits.
 """
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core.base.segment cimport RECEIPT_WORDS, Segment, rejoin_after_fork
-from shmres._core.base.system cimport load64
+from shmres._core.base.system cimport load64, replace64
 
 
 cdef extern from *:
     """static __thread void *deferred_receipts;"""
     void* deferred_receipts
-    bint replace64 "__sync_bool_compare_and_swap"(uint64_t* address, uint64_t old, uint64_t new)
 
 
 def expect(Segment segment):
@@ -24,7 +23,7 @@ def expect(Segment segment):
     for number in range(<int>RECEIPT_WORDS):
         word = load64(&words[number])
         if word >> 32 == segment.member or not <uint32_t>word or not segment.is_alive(word >> 32):
-            if replace64(&words[number], word, word + 1 if word >> 32 == segment.member
+            if replace64(<int64_t*>&words[number], word, word + 1 if word >> 32 == segment.member
                          else <uint64_t>segment.member << 32 | 1):
                 return segment.member
     return 0
@@ -49,7 +48,7 @@ cpdef void cancel(Segment segment, uint32_t sender) noexcept:
     cdef uint64_t word
     while (place := owed_to(segment, sender)) != NULL:
         word = load64(place)
-        if word >> 32 == sender and <uint32_t>word and replace64(place, word, word - 1):
+        if word >> 32 == sender and <uint32_t>word and replace64(<int64_t*>place, word, word - 1):
             return
 
 

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shmres.loader import generators
-from shmres.loader.fetchers.fetcher import Fetcher, Start, transformed
+from shmres.loader.fetchers.fetcher import Fetcher, Start
 from shmres.loader.fetchers.tracker import Attributes
 from shmres.loader.fingerprint import number_of
 from shmres.loader.generators import Saved, Seeds
 from shmres.loader.own_states import is_stateful, load_part, states_of
 from shmres.loader.place import Note, Place
+from shmres.values.transforming import transformed
 
 
 class KeyedFetcher(Fetcher):

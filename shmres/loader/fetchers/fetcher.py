@@ -12,7 +12,6 @@ from shmres.loader.own_states import States, states_of
 from shmres.loader.place import Note, Place
 from shmres.loader.plan import Plan
 from shmres.loader.sources.source import tell_epoch
-from shmres.wording import note_whole_sample
 
 END: Any = object()
 """In place of a batch."""
@@ -28,14 +27,6 @@ class Start(NamedTuple):
     epoch: int
     shared_seed: int | None
     place: Place
-
-
-def transformed(transform: Callable[[Any], Any], sample: Any) -> Any:
-    try:
-        return transform(sample)
-    except Exception as error:
-        note_whole_sample(error, sample)
-        raise
 
 
 class Fetcher:

@@ -7,12 +7,13 @@ from typing import Any
 from shmres.loader import generators
 from shmres.loader.failures import Unrepeatable
 from shmres.loader.fetchers import hugging_face
-from shmres.loader.fetchers.fetcher import END, Fetcher, Part, Start, transformed
+from shmres.loader.fetchers.fetcher import END, Fetcher, Part, Start
 from shmres.loader.fingerprint import fingerprint
 from shmres.loader.generators import Saved
 from shmres.loader.own_states import States, is_stateful, load_part, states_of
 from shmres.loader.place import Note, Opening, Place, Snapshot
 from shmres.loader.sources import Stream
+from shmres.values.transforming import transformed
 
 CHUNK = 64
 """The samples that stand for a batch, on their way into a pool."""
