@@ -115,7 +115,10 @@ def _with_a_text_changed(plain, script):
     """The position, or the state of a generator."""
     texts = plain["parts"][0]
     number = script.choose([0] * len(texts) + list(range(len(texts))))
-    changed = script.changed_value(unpack(b64decode(texts[number])))
+    try:
+        changed = script.changed_value(unpack(b64decode(texts[number])))
+    except ValueError:  # A pool's marks are no msgpack.
+        return plain
     return replaced(plain, ("parts", 0, number), [b64encode(pack(changed)).decode()])
 
 

@@ -40,6 +40,8 @@ def unpack(packed: Sequence[Any]) -> Part:
 
 def _simplified(value: Any) -> Any:
     cls = type(value)
+    if cls is Marks and value.bits:  # They are text already, which would be encoded again.
+        value = value._replace(bits=packing.Apart(value.bits))
     if cls in _RECORDS:
         defaults, pairs = cls._field_defaults, zip(cls._fields, value, strict=True)
         return {name: one for name, one in pairs if one is not defaults.get(name, cls)}
