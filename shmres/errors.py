@@ -1,5 +1,7 @@
 """The errors that shmres raises, split by what the caller does next. All of them pickle."""
 
+from typing import Any
+
 __all__ = [
     "AlreadyExistsError",
     "CancelledError",
@@ -27,6 +29,8 @@ class ShmresError(Exception):
 
     enqueued: int = 0
     """From `enqueue_many`: how many leading elements of the batch went in before the error."""
+    sample: Any = None
+    """From a loader: the key of the sample that it is about, if that is known."""
 
 
 class InvalidArgumentError(ShmresError, ValueError):

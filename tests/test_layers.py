@@ -28,7 +28,15 @@ LAYERS = [
 MAY_USE_PRIVATE_NAMES = {Path("torch/internals.py"), Path("torch/frameworks/internals.py")}
 OWNERS_OF_CORES = {"_core.arena": "workers"}
 """Any other belongs to the package of its name."""
-DOCUMENTED = {"_asdict", "_exit", "_field_defaults", "_fields", "_make", "_replace"}
+DOCUMENTED = {
+    "_asdict",
+    "_current_frames",
+    "_exit",
+    "_field_defaults",
+    "_fields",
+    "_make",
+    "_replace",
+}
 """Python's own public names, despite their looks."""
 HOOKS = {"_register_atexit", "_popen"}
 """Of `threading` and `multiprocessing`, which have no public counterparts of them."""

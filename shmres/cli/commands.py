@@ -20,7 +20,7 @@ from shmres.checkpoint.restoring import restore_metered
 from shmres.checkpoint.saving import save_metered
 from shmres.cli import doctor as checks
 from shmres.cli import inventory
-from shmres.cli.listing_views import details_table, listings_table
+from shmres.cli.listing_views import details, details_table, listings_table
 from shmres.cli.output import console, plain, progress_bar, show, show_json
 from shmres.cli.run import run
 from shmres.cli.top import frame, watch
@@ -92,11 +92,13 @@ main.add_command(run)
 @json_option
 def ls(container: str | None, as_json: bool) -> None:
     """List resources, live and stale."""
-    listings = inventory.survey(container)
+    listings = inventory.without_helpers(inventory.survey(container))
     if as_json:
         show_json([listing.as_json() for listing in listings])
     else:
         show(listings_table(listings) if listings else "There are no resources.")
+        for text in details((listing, listing.line()) for listing in listings):
+            show(text)
 
 
 @main.command()

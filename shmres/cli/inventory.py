@@ -62,11 +62,22 @@ def survey(container: str | None = None) -> list[Listing]:
     return sorted(chosen, key=lambda listing: (listing.container or "", listing.name or ""))
 
 
+def without_helpers(listings: list[Listing]) -> list[Listing]:
+    """The queues of a loader or a pool count as part of it, for as long as it lives."""
+    kept = {listing.path: listing for listing in listings}
+    for owner in listings:
+        if owner.state == "live" and (helpers := tuple(owner.attributes.get("helpers", ()))):
+            for one in listings:
+                if (one.name or "").startswith(helpers) and one.path in kept:
+                    owner.bytes += kept.pop(one.path).bytes
+    return list(kept.values())
+
+
 def all_with_data(container: str) -> list[Identity]:
     """The live resources that a checkpoint can hold. There must be some."""
     found = [
         Identity(container, listing.name)
-        for listing in survey(container)
+        for listing in without_helpers(survey(container))
         if listing.state == "live"
         and listing.name
         and find_kind(listing.kind or "", f"resource {listing.name!r}").holds_data

@@ -1,5 +1,7 @@
 """Listings as `ls` and `inspect` show them."""
 
+from collections.abc import Iterable
+
 from rich.console import RenderableType
 from rich.filesize import decimal
 from rich.table import Table
@@ -7,6 +9,7 @@ from rich.text import Text
 
 from shmres.cli.inventory import Listing
 from shmres.cli.output import figures, fitted_table, pairs, plain, words
+from shmres.store.line import Line
 
 _COLOURS = {"live": "green", "stale": "yellow", "creating": "cyan"}
 
@@ -30,6 +33,11 @@ def listings_table(listings: list[Listing]) -> Table:
         for listing in listings
     ]
     return fitted_table(columns, rows, ["Kind", "Fill", "Procs", "Bytes"])
+
+
+def details(lines: Iterable[tuple[Listing, Line]]) -> list[Text]:
+    """For below a table."""
+    return [plain(f"{one.name}: {line.detail}", "dim") for one, line in lines if line.detail]
 
 
 def details_table(listing: Listing) -> Table:

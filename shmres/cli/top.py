@@ -10,8 +10,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column
 from rich.text import Text
 
-from shmres.cli.inventory import Listing, survey
-from shmres.cli.listing_views import processes
+from shmres.cli.inventory import Listing, survey, without_helpers
+from shmres.cli.listing_views import details, processes
 from shmres.cli.output import figures, fitted_table, plain, words
 from shmres.store.line import NO_BOTTLENECK, Line
 from shmres.wording import counted
@@ -32,7 +32,7 @@ def watch(container: str | None, interval: float) -> Iterator[list[Activity]]:
     before, then = survey(container), time.monotonic()
     while True:
         time.sleep(interval)
-        after, now = survey(container), time.monotonic()
+        after, now = without_helpers(survey(container)), time.monotonic()
         earlier = {listing.inode: listing for listing in before}
         yield [
             Activity(listing, listing.line(earlier.get(listing.inode), now - then))
@@ -54,12 +54,7 @@ def frame(activities: list[Activity]) -> Group:
     size = decimal(sum(listing.bytes for listing, _ in activities))
     heading = f"{time.strftime('%X')}  {counted(len(activities), 'live resource')}, {size}\n"
     table = fitted_table(columns, rows, ["Procs", "", "Fill", "Container", "In/s"])
-    details = [
-        plain(f"{listing.name}: {line.detail}", "dim")
-        for listing, line in activities
-        if line.detail
-    ]
-    return Group(Text(heading, "bold"), table, *details)
+    return Group(Text(heading, "bold"), table, *details(activities))
 
 
 def _row(activity: Activity) -> list[RenderableType]:

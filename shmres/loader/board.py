@@ -2,14 +2,18 @@
 
 from typing import Any
 
+from shmres.loader.in_hand import first_key_of
 from shmres.loader.meter import Meter, between
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading, counted
-from shmres.workers.board import Board
+from shmres.workers import stacks
+from shmres.workers.board import IN_HAND, Board
 
 
 class _LoaderKind(Kind["LoaderBoard"]):
+    version = 2
     required = ("workers", "source", "pid")
+    defaults = {"helpers": ()}  # noqa: RUF012
 
     def line(self, reading: Reading) -> Line:
         workers = counted(reading.attributes["workers"], "worker")
@@ -26,6 +30,7 @@ class _LoaderKind(Kind["LoaderBoard"]):
             f"trainer waits {min(1, lately['wait_seconds'] / seconds):.0%} of its time; workers "
             f"busy {shares}; slowest samples {', '.join(slow[:3]) or 'not known yet'}"
         )
+        detail += "".join(f"; {_in_words(**one)}" for one in reading.stats["working_on"])
         return Line(
             fill=workers,
             out_per_second=lately["batches"] / seconds,
@@ -38,7 +43,26 @@ class LoaderBoard(Board):
     """The numbers of one set of a loader's workers. It lasts as long as they do."""
 
     def stats(self) -> dict[str, Any]:
-        return super().stats() | Meter(self.cells.obj).totals()
+        return super().stats() | Meter(self.cells.obj).totals() | {"working_on": working_on(self)}
+
+
+def working_on(board: Board) -> list[dict[str, Any]]:
+    """For each worker that is busy."""
+    return [
+        {
+            "worker": slot,
+            "sample": first_key_of(row[IN_HAND]),
+            "seconds": seconds,
+            "line": stacks.line_of(stacks.read(board, slot)),
+        }
+        for slot, row in enumerate(board.rows)
+        if (seconds := board.seconds_in_hand(slot))
+    ]
+
+
+def _in_words(worker: int, sample: int | None, seconds: float, line: str | None) -> str:
+    text = f"worker {worker} is " + ("busy" if sample is None else f"on sample {sample}")
+    return text + f" for {seconds:,.0f} s" * (seconds >= 1) + (f" ({line})" if line else "")
 
 
 _LoaderKind.define(LoaderBoard, "Loader")

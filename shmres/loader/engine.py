@@ -8,7 +8,7 @@ from typing import Any
 
 from shmres.errors import FailedPreconditionError
 from shmres.loader import generators, saved, team
-from shmres.loader.board import LoaderBoard
+from shmres.loader.board import LoaderBoard, working_on
 from shmres.loader.collate.columns import Assembler
 from shmres.loader.epoch import Epoch, Run
 from shmres.loader.generators import Seeds, mixed_seed
@@ -24,6 +24,7 @@ from shmres.loader.routes.pooled import PooledRoute
 from shmres.loader.routes.route import Route
 from shmres.loader.saved import fitting
 from shmres.loader.shuffle_pool import ShufflePool
+from shmres.loader.skipping import Skips
 from shmres.loader.sources.source import tell_epoch
 from shmres.loader.worker import Worker
 from shmres.workers import lifetimes
@@ -36,9 +37,9 @@ Pin = Callable[[bool], Callable[[Any], Any]]
 class Engine:
     """It is given a plan at each call, since a loader's attributes may change between them."""
 
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None, skips: Skips | None = None) -> None:
         """There is no seed if the framework draws all."""
-        self.seed = seed
+        self.seed, self._skips = seed, skips or Skips()
         self.is_loaded = False
         """Whether the position came from elsewhere, so that the workers are yet to be put at it."""
         self._position = Position(0)
@@ -69,7 +70,7 @@ class Engine:
         if self._is_under_way:
             position = Position(self.next_epoch, told=position.told)
         own = {"seed": self.seed, "is_loaded": self.is_loaded, "_assembler": self._assembler}
-        return own | {"_position": position}
+        return own | {"_position": position, "_skips": self._skips}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Engine.__init__(self, None)
@@ -151,6 +152,7 @@ class Engine:
             raise FailedPreconditionError("Loader: it was closed; make a new one")
         asked_at = time.monotonic_ns()
         self.agree(plan)
+        self._skips.begin_epoch(plan)
         self._leave_the_last_epoch(plan)
         order = order_for(plan, self.position, self.seed or 0)
         order.before_workers()
@@ -188,6 +190,13 @@ class Engine:
             self._has_agreed = True
             if self._pool:
                 lifetimes.end_with(self, self._pool)
+
+    def disband(self) -> None:
+        """Before it agrees with other ranks than it has."""
+        self.stop_workers()
+        if self._pool:
+            self._pool.close()
+        self._pool, self._has_agreed = None, False
 
     def _leave_the_last_epoch(self, plan: Plan) -> None:
         """Stand at the position to begin from, and keep only workers that stand there too."""
@@ -229,7 +238,8 @@ class Engine:
         return position if self._told_epoch is None else position.telling(self._told_epoch)
 
     def _new_workers(self, plan: Plan) -> Supervisor:
-        make_board = functools.partial(LoaderBoard, plan.slots, source=plan.source.title)
+        helpers = [self._pool.plan.name] if self._pool else []
+        make_board = functools.partial(LoaderBoard, plan.slots, helpers, source=plan.source.title)
         workers = Supervisor(make_board, min(plan.prefetch, MOST_PREFETCHED) + 2, "batches")
         Meter(workers.board.cells.obj).start()
         self._started.add(workers)
@@ -253,12 +263,12 @@ class Engine:
             # A dataset gets to its place only with a batch, and a resumed epoch may have none.
             was_empty = self._last_end and self._last_end.steps == self._resumed_at
             is_there = not (self.is_loaded or (was_empty and order.plan.source.takes_keys))
-            return InlineRoute(order, is_there=is_there)
+            return InlineRoute(order, self._skips, is_there=is_there)
         if self._pool is None:
-            return OrderedRoute(order, workers, self._replaced)
+            return OrderedRoute(order, workers, self._replaced, self._skips)
         self._pool_runs += 1
-        types = self._assembler.types or {}
-        return PooledRoute(order, workers, self._replaced, self._pool, self._pool_runs, types)
+        pool = self._pool, self._pool_runs, self._assembler.types or {}
+        return PooledRoute(order, workers, self._replaced, self._skips, *pool)
 
     def _batch_finisher(self, plan: Plan, pinning: Pin | None) -> Callable[[Any], Any] | None:
         assembler, pin = self._assembler, pinning(False) if pinning else None
@@ -273,16 +283,24 @@ class Engine:
 
     # States.
 
-    def state_dict(self, plan: Plan, position: Position | None = None) -> dict[str, Any]:
-        """A caller that reads ahead gives an earlier position. A pool knows of the last few."""
-        if len(plan.ranks) > 1 and not self._is_closed:
+    def state_dict(
+        self, plan: Plan, position: Position | None = None, *, is_alone: bool = False
+    ) -> dict[str, Any]:
+        """A caller that reads ahead gives an earlier position. A pool knows of the last few.
+
+        `is_alone` if the other ranks cannot be asked, and are taken to be at the same step.
+        """
+        if len(plan.ranks) > 1 and not (self._is_closed or is_alone):
             self.agree(plan)  # on the seed
         position = self._with_its_sampler_as_it_is(plan, position or self.position)
         end, route = self._latest_end, None if self.is_loaded else self._route
-        return saved.to_state(plan, position, end, route, self.seed, self._assembler.types)
+        part = saved.Part(position, self._assembler.types, self._skips.all())
+        if is_alone and len(plan.ranks) > 1:
+            return saved.to_state_alone(plan, part, self.seed)
+        return saved.to_state(plan, part, end, route, self.seed)
 
     def load_state_dict(self, plan: Plan, state: Any) -> None:
-        position, seed, types = saved.from_state(plan, state)
+        position, seed, types, skips = saved.from_state(plan, state)
         tell_epoch(plan.source.given, position.told)
         if plan.sampling and position.is_begun:
             epoch = position.sampler.epoch if position.sampler else None
@@ -294,6 +312,7 @@ class Engine:
         self.seed = self.seed if seed is None else seed
         self.is_loaded, self._last_end = True, None
         self._assembler.resume(types)
+        self._skips.learn(plan, skips)
 
     def _with_its_sampler_as_it_is(self, plan: Plan, position: Position) -> Position:
         sampling = plan.sampling
@@ -315,6 +334,10 @@ class Engine:
             "delivered": position.delivered,
             "worker_pids": self._workers.pids if self._workers else [],
             "workers_replaced": len(self._replaced),
+            "skipped": [{"sample": one.sample, "reason": one.reason} for one in self._skips.all()],
+            "working_on": working_on(self._workers.board)
+            if self._workers and self._has_workers
+            else [],
             "pool_size": 0 if queue is None else queue.size(),
         } | (self._record.stats() if self._record else between({}, Meter().totals()))
 

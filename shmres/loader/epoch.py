@@ -11,6 +11,7 @@ from shmres.loader.fetchers import END
 from shmres.loader.meter import BATCHES, WAITED, WAITING_SINCE
 from shmres.loader.position import Position
 from shmres.loader.routes.route import Route
+from shmres.loader.stepping import stepper_for
 from shmres.workers.lifetimes import leave_if_exiting
 
 _ENDED = (
@@ -42,10 +43,7 @@ class Epoch:
         self._route: Route | None = route
         self._run, self._plan, self._cells = run, route.plan, route.meter.cells
         self._finish_batch, self._on_end = finish_batch, on_end
-        # Nobody knows a stream's share ahead, so it is cut short, or its last batch is repeated.
-        is_evened_out = route.plan.knows_its_share and not route.plan.source.takes_keys
-        self._steps = route.plan.batch_count() if is_evened_out else None
-        self._last = END
+        self._step = stepper_for(route.plan)
         self._lock = threading.RLock()
         self._is_busy = self._is_spoilt = False
 
@@ -72,7 +70,7 @@ class Epoch:
 
     def abandon(self) -> None:
         """Its workers are gone, or have been given another epoch."""
-        self._route, self._last = None, END
+        self._route = self._step = None
 
     def close(self) -> None:
         """Stop its workers, even if they were to be kept."""
@@ -91,7 +89,7 @@ class Epoch:
         cells[WAITING_SINCE] = asked_at = time.monotonic_ns()
         try:
             self._is_busy = self._is_spoilt = route.is_sound = True
-            batch = route.next() if self._steps is None else self._next_in_step(route, self._steps)
+            batch = self._step(route) if self._step else route.next()
             batch = self._end(route) if batch is END else self._finished(route, batch)
             cells[WAITED] += time.monotonic_ns() - asked_at
         except BaseException as error:
@@ -131,18 +129,3 @@ class Epoch:
         self.abandon()
         self._on_end(left is not None)
         return END
-
-    def _next_in_step(self, route: Route, steps: int) -> Any:
-        if route.position.steps >= steps:
-            return END
-        if (batch := route.next()) is not END:
-            self._last = batch
-        elif self._last is END:
-            raise FailedPreconditionError(
-                "Loader: this rank has no batch to give, so it cannot keep step with the others; "
-                'use fewer ranks, or remainder="uneven"'
-            )
-        else:
-            route.is_sound = False
-            route.position = route.position._replace(steps=route.position.steps + 1)
-        return self._last

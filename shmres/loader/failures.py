@@ -1,8 +1,12 @@
 """The errors of a loader."""
 
+import contextlib
 import inspect
 import signal
 import traceback
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
 
 from shmres.errors import DeadlineExceededError, InvalidArgumentError, WorkerError
 from shmres.workers.failures import Failure, WorkerLost
@@ -26,13 +30,21 @@ class TimedOut(DeadlineExceededError, RuntimeError):
 
 def is_from_a_signal_handler(error: BaseException) -> bool:
     """If so, it may have struck anywhere in the call that seems to have raised it."""
+    return _has_a_signal_handler(traceback.walk_tb(error.__traceback__))
+
+
+def is_in_a_signal_handler() -> bool:
+    return _has_a_signal_handler(traceback.walk_stack(inspect.currentframe()))
+
+
+def _has_a_signal_handler(calls: Iterable[tuple[FrameType, int]]) -> bool:
     handlers = map(signal.getsignal, signal.valid_signals())
     functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     codes = [
         getattr(one if inspect.isroutine(one) else type(one).__call__, "__code__", None)
         for one in functions
     ]
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_code in codes for frame, _ in calls)
 
 
 def error_for(failure: Failure, *, may_stop_iteration: bool) -> Exception:
@@ -41,5 +53,20 @@ def error_for(failure: Failure, *, may_stop_iteration: bool) -> Exception:
     if kinds[0] in (Refusal, Unrepeatable):
         return kinds[0](failure.text)
     if StopIteration in kinds and not may_stop_iteration:
-        return WorkerError(failure.report)
-    return failure.error(_RefusalInAWorker if Refusal in kinds else WorkerError)
+        return about(failure.subject, WorkerError(failure.report))
+    other = _RefusalInAWorker if Refusal in kinds else WorkerError
+    return about(failure.subject, failure.error(other))
+
+
+def about(key: Any, error: Exception) -> Exception:
+    """The error, with its `sample`, unless it has one of its own."""
+    if getattr(error, "sample", None) is None:
+        with contextlib.suppress(AttributeError):
+            error.sample = key  # type: ignore[attr-defined]
+    return error
+
+
+def reason_of(error: Failure | Exception) -> str:
+    if isinstance(error, Failure):
+        return f"{error.name}: {error.text}"
+    return f"{type(error).__name__}: {error}"

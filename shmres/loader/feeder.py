@@ -11,7 +11,9 @@ import numpy as np
 from shmres.errors import DeadlineExceededError, NotFoundError
 from shmres.loader.collate.structure import Column, select
 from shmres.loader.fetchers import END
+from shmres.loader.fetchers.sieve import NothingSound
 from shmres.loader.fetchers.stream import CHUNK
+from shmres.loader.runs import Runs
 from shmres.loader.shuffle_pool import FED_RUN, FIRST, PROGRESS, PoolPlan, ShufflePool
 from shmres.values.convert import Array
 
@@ -29,6 +31,9 @@ class Feed(NamedTuple):
     epoch: int
     types: dict[str, str]
     """Of the run that is being resumed."""
+    share: range
+    """The node's part of this epoch, for a reader."""
+    left: Runs | None
 
 
 class _CalledOff(BaseException):
@@ -50,17 +55,38 @@ class Feeder:
 
     def _feed_records(self, row: Array) -> None:
         pool, source, order = self._pool, self._fetcher.source, self._order
-        cuts = source.cuts(source.pieces((order.seed, order.epoch)), pool.plan.share)
+        cuts = source.cuts(source.pieces((order.seed, order.epoch), order.left), order.share)
         first = order.worker + pool.plan.workers * int(row[PROGRESS])
         for number, index, size in itertools.islice(cuts, first, None, pool.plan.workers):
-            start = number - pool.plan.share.start
+            start = number - order.share.start
             due = pool.marks[start : start + size] == 0
             if count := np.count_nonzero(due):
+                columns = self._records(index, size)
                 tags = np.arange(start, start + size)
-                columns = [tags, *self._conformed(self._fetcher.columns, index, size)]
+                if self._fetcher.sieve.shunned:
+                    tags, due = self._with_the_bad_last(index, tags, due)
+                columns = [tags, *columns]
                 self._put(columns if count == size else [select(one, due) for one in columns])
             # Commit. Killed before: the replacement repeats this cut. After: it does the next.
             row[PROGRESS] += 1
+
+    def _records(self, index: int, size: int) -> list[Column]:
+        """The trainer must admit a bad record before its mark is set. It then asks again."""
+        sieve = self._fetcher.sieve
+        try:
+            columns = self._conformed(self._fetcher.columns, index, size)
+        except NothingSound:
+            if not sieve.raised:
+                raise
+        if sieve.raised:
+            raise _CalledOff
+        return columns
+
+    def _with_the_bad_last(self, index: int, tags: Array, due: Array) -> tuple[Array, Array]:
+        """As their stand-ins are. Their tags are negative."""
+        are_bad = np.isin(index + np.arange(len(tags)), list(self._fetcher.sieve.shunned))
+        order = np.argsort(are_bad, kind="stable")
+        return np.where(are_bad, ~tags, tags)[order], due[order]
 
     def _feed_stream(self, row: Array) -> None:
         pool, fetcher, worker = self._pool, self._fetcher, self._order.worker
@@ -70,6 +96,7 @@ class Feeder:
             tags = unentered = pool.new_tags(worker, first * CHUNK + np.arange(len(part[0])))
             while len(unentered := unentered[pool.enter(unentered) :]):
                 self._check_wanted()  # It is full of what other workers have yet to put back.
+                fetcher.stopwatch.end_work()
                 time.sleep(_RECHECK)
             row[FIRST] = fetcher.first
             # Commit. Killed before: the replacement strikes out these tags, and makes the chunk

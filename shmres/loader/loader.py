@@ -47,6 +47,8 @@ class Loader:
       `return_lengths` makes each item `(batch, {field: lengths})`.
     - `in_order=False` gives whichever batch is ready first.
     - `timeout`: the seconds to wait for a batch before `DeadlineExceededError`.
+    - `sample_timeout`: the seconds on one sample after which a worker is killed and replaced.
+    - `max_skipped`: how many samples to leave out that raise, or kill or hang three workers.
     """
 
     # Its private names say "shmres", so that those of a subclass of DataLoader cannot meet them.
@@ -76,6 +78,8 @@ class Loader:
         in_order: bool = True,
         timeout: float | None = None,
         multiprocessing_context: Any = None,
+        sample_timeout: float | None = None,
+        max_skipped: int = 0,
     ) -> None:
         refuse_a_table("Loader", source)
         self._settings = plan = Plan(
@@ -98,6 +102,8 @@ class Loader:
             timeout=checked_timeout(timeout),
             replay=replay,
             snapshot_every_n_steps=snapshot_every_n_steps,
+            sample_timeout=sample_timeout,
+            max_skipped=max_skipped,
         )
         if plan.source.takes_keys and plan.length is None:
             raise InvalidArgumentError("Loader: a map-style dataset needs __len__")
@@ -130,7 +136,7 @@ class Loader:
         self._shmres_engine.load_state_dict(self._shmres_plan(), state)
 
     def stats(self) -> dict[str, Any]:
-        """The progress and the workers, who waited in this epoch, and its slowest samples."""
+        """The progress and the workers, who waited in this epoch, and the slow and bad samples."""
         return self._shmres_engine.stats()
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ from shmres.workers.board import FIRST_FREE_CELL, cells_and_rows, size_for
 
 # The trainer's cells. Each worker's row follows: see `Row` in samples.pyx.
 BATCHES, STARTED, WAITED, WAITING_SINCE, WANTED = range(FIRST_FREE_CELL, FIRST_FREE_CELL + 5)
-_BUSY, _BUSY_SINCE, _SLOW_TIMES = range(2, 5)
+_BUSY, _BUSY_SINCE, _SLOW_TIMES = range(4, 7)
 _SLOWEST = 5
 _SLOW_SAMPLES = _SLOW_TIMES + _SLOWEST
 _NOTABLE_WAIT = 0.1  # of the trainer's time

@@ -19,6 +19,16 @@ class Apart:
         self.value = value
 
 
+def as_plain(key: Any) -> Any:
+    """A key with numpy's and torch's numbers as Python's; or None, if it is of another kind."""
+    if type(key) in (list, tuple):
+        parts = type(key)(map(as_plain, key))
+        return None if None in parts else parts
+    if hasattr(key, "tolist"):
+        return as_plain(key.tolist())
+    return key if type(key) in (int, str, bytes, float, bool) else None
+
+
 def pack(value: Any, simplify: Callable[[Any], Any] = lambda one: one) -> tuple[Any, ...]:
     """The text, and then the values apart. `simplify` gets any that is not of a built-in type."""
     apart: list[Any] = []

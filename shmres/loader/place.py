@@ -58,6 +58,10 @@ class Note(TypedDict, total=False):
     traits: int
     draws: bool
     has_ended: bool
+    raised: list[tuple[Any, Any]]
+    """The keys that were left out for raising, each with its error."""
+    is_empty: bool
+    """Whether no sample was left, so that there is no batch."""
 
 
 _MOST_LEADS = 32

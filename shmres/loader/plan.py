@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmres._core.base.waiting import deadline_after
 from shmres.errors import InvalidArgumentError
 from shmres.loader.framework import Framework
 from shmres.loader.ranks import Ranks
+from shmres.loader.runs import Runs
 from shmres.loader.sources import Source
 from shmres.store import arguments
 from shmres.workers.cpus import available_cpus
@@ -16,6 +17,16 @@ from shmres.workers.launching import starts_processes
 
 MOST_PREFETCHED = 4096
 """Batches for each worker. An endless source would be asked for any number of them at once."""
+
+
+class Dealing(NamedTuple):
+    """A sampler that deals one order out to the ranks in turn, which any of them can work out."""
+
+    order: str
+    """In words. It is the same on any number of ranks."""
+    length: int
+    sampler_of: Callable[[Runs], Iterable[Any]]
+    """One that deals out only those positions."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Sampling:
     """The name of the generator for seeds, if the sampler does not draw from it."""
     shuffle_seed: int | None = None
     """What the generator that it shuffles with was seeded with, if that tells ranks apart."""
+    dealing: Dealing | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,6 +90,8 @@ class Plan:
     """Those that share the epoch."""
     job_rank: tuple[int, int] = (0, 1)
     """This process's rank and how many there are, even if the loader is private to it."""
+    left: Runs | None = None
+    """What they divide of the epoch, if others began it."""
     asked_remainder: str | None = None
 
     # The workers.
@@ -96,6 +110,8 @@ class Plan:
     snapshot_every_n_steps: int | None = 1
     snapshot_share: float = 1.0
     """The most of a worker's time that its source's `state_dict()` may take."""
+    sample_timeout: float | None = None
+    max_skipped: int = 0
 
     def __post_init__(self) -> None:
         if self.records_transform and not self.source.has_records:
@@ -104,7 +120,23 @@ class Plan:
             raise InvalidArgumentError(
                 "Loader: pad_fields does nothing beside collate_fn or batch_size=None"
             )
+        check_limits("Loader", self.sample_timeout, self.max_skipped)
+        if self.max_skipped and not self.source.takes_keys:
+            raise InvalidArgumentError(
+                "Loader: max_skipped is for a map-style dataset or a reader, since an iterable "
+                "cannot go on after it raises; catch the error inside the iterable"
+            )
         _ = self.snapshot_every, self.shuffle_size, self.remainder
+
+    def narrowed_to(self, left: bytes | None) -> "Plan":
+        """For an epoch of which only those runs are left."""
+        if left is None or self.left is not None:
+            return self
+        if not (self.sampling and (dealing := self.sampling.dealing)):
+            return dataclasses.replace(self, left=Runs.unpacked(left, self.length or 0))
+        runs = Runs.unpacked(left, dealing.length)
+        sampling = dataclasses.replace(self.sampling, sampler=dealing.sampler_of(runs))
+        return dataclasses.replace(self, left=runs, sampling=sampling)
 
     def for_workers(self) -> "Plan":
         """Without what only the trainer needs, which may not pickle."""
@@ -154,22 +186,30 @@ class Plan:
     def length(self) -> int | None:
         return self.source.length
 
+    @property
+    def divided(self) -> int:
+        """How many samples the ranks have between them, before they are evened out."""
+        return (self.length or 0) if self.left is None else len(self.left)
+
     @functools.cached_property
     def share(self) -> range:
         """This rank's part of an epoch."""
-        return self.ranks.share(self.length or 0, self.remainder)
+        return self.share_of(self.ranks.rank)
+
+    def share_of(self, rank: int, count: int = 1) -> range:
+        return self.ranks.share(self.divided, self.remainder, range(rank, rank + count))
 
     @property
     def node_share(self) -> range:
         """This node's, if there is a mark for each of its samples."""
         if not (self.shuffle_size and self.source.takes_keys):
             return range(0)
-        return self.ranks.share(self.length or 0, self.remainder, self.ranks.local)
+        return self.share_of(self.ranks.local.start, len(self.ranks.local))
 
     @property
     def knows_its_share(self) -> bool:
         """If not, the epoch goes on until the source ends."""
-        return self.source.takes_keys or self.remainder != "uneven"
+        return self.source.takes_keys or (self.remainder != "uneven" and self.length is not None)
 
     def batch_count(self) -> int:
         if self.length is None:
@@ -227,11 +267,9 @@ class Plan:
             return "uneven"  # without asking a stream for its length, which torch would not do
         has_length = self.length is not None
         remainder = self.asked_remainder or ("repeat" if self.shuffle and has_length else "uneven")
-        choices = ["repeat", "drop", "uneven"] if has_length else ["uneven"]
-        if remainder not in choices:
-            reason = "" if has_length else ", since the source has no length"
+        if remainder not in (choices := ["repeat", "drop", "uneven"]):
             raise InvalidArgumentError(
-                f"Loader: remainder must be one of {choices}{reason}, not {remainder!r}"
+                f"Loader: remainder must be one of {choices}, not {remainder!r}"
             )
         return remainder if len(self.ranks) > 1 else "uneven"
 
@@ -254,6 +292,11 @@ def checked_context(context: Any) -> Any:
 def checked_timeout(timeout: float | None) -> float | None:
     deadline_after(timeout, "Loader")
     return timeout
+
+
+def check_limits(label: str, sample_timeout: Any, max_skipped: Any) -> None:
+    arguments.time_limit(label, "sample_timeout", sample_timeout)
+    arguments.integer(label, "max_skipped", max_skipped)
 
 
 def checked_seed(seed: int) -> int:

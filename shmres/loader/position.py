@@ -4,7 +4,7 @@ Starting, healing and resuming all put a worker at its place in a position, and 
 position written down. None is ever changed, so a signal handler may save one at any time.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from shmres.loader.generators import Saved
 from shmres.loader.log import Log
@@ -77,6 +77,10 @@ class Position(NamedTuple):
     places: tuple[Place, ...] = ()
     sampler: SamplerPlace | None = None
     """None in an order of our own."""
+    spare: Any = None
+    """The keys of the last batch, to make again if the next has only bad samples."""
+    left: bytes | None = None
+    """The packed runs that these ranks divide, if others began the epoch. Counts are of them."""
     marks: Marks = Marks()
     base_seed: int | None = None
     """Worker k has this plus k. None until it is drawn."""

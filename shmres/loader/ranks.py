@@ -2,7 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
+
+
+class Mailbox(Protocol):
+    """Where a loader's ranks leave values for each other, without waiting."""
+
+    def post(self, value: Any) -> None: ...
+
+    def posted(self) -> list[Any]:
+        """All that any rank has."""
+
+    def lend(self, value: Any) -> None:
+        """In place of the last."""
+
+    def borrow(self) -> Any: ...
+
+    def take_back(self) -> None: ...
 
 
 def _alone(value: Any) -> list[Any]:
@@ -18,6 +34,7 @@ class Ranks:
     """The node of each rank, in rising order."""
     gather: Callable[[Any], list[Any]] = _alone
     """Every rank's value, by rank. All must call it."""
+    mailbox: Mailbox | None = None
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -28,9 +45,8 @@ class Ranks:
         first = self.nodes.index(self.nodes[self.rank])
         return range(first, first + self.nodes.count(self.nodes[self.rank]))
 
-    def share(self, length: int, remainder: str, ranks: range | None = None) -> range:
-        """Some ranks' positions in an epoch, or this one's. From `length` on, they repeat."""
-        ranks = ranks or range(self.rank, self.rank + 1)
+    def share(self, length: int, remainder: str, ranks: range) -> range:
+        """Some ranks' positions in an epoch. From `length` on, they repeat."""
         each, extra = divmod(length, len(self))
         if remainder != "uneven":
             each, extra = each + (remainder == "repeat" and extra > 0), 0

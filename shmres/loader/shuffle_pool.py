@@ -34,8 +34,8 @@ class PoolPlan(NamedTuple):
     ranks: int
     workers: int
     """Of all those ranks."""
-    share: range
-    """The node's part of an epoch, for a reader."""
+    marks: int
+    """For a reader: the node's part of a whole epoch."""
     register_size: int
     """For a stream."""
 
@@ -51,7 +51,7 @@ class ShufflePool:
 
         self.structures = HashTable(int, object, **self._named("structure"))
         self.ledger = variable("ledger", (plan.ranks + plan.workers, 3), "int64")
-        self._marks = variable("marks", plan.register_size or len(plan.share), self._marks_type)
+        self._marks = variable("marks", plan.register_size or plan.marks, self._marks_type)
         ledger = self.ledger.unlocked_view()
         self.ranks, self.workers = ledger[: plan.ranks], ledger[plan.ranks :]
         self.marks = self._marks.unlocked_view()

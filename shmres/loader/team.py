@@ -37,7 +37,7 @@ def agree(plan: Plan, seed: int | None) -> tuple[int | None, ShufflePool | None]
     if not plan.pool_size:
         return seeds[0], None
     count, (container, shared_name) = len(ranks.local), names[ranks.local.start]
-    shape = count, count * plan.slots, plan.node_share, register_size(plan)
+    shape = count, count * plan.slots, len(plan.node_share), register_size(plan)
     with lifetimes.holding_off_exit():
         pool = ShufflePool(PoolPlan(container, shared_name, *shape))
         lifetimes.enrol(pool)

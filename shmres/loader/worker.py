@@ -1,12 +1,10 @@
 """What a loader's worker does with each message."""
 
-import contextlib
 import pickle
 import sys
 from typing import Any
 
-from shmres._core.loader.samples import UNNUMBERED
-from shmres.loader import generators
+from shmres.loader import generators, in_hand
 from shmres.loader.collate import stacking, tree
 from shmres.loader.feeder import Feed, Feeder
 from shmres.loader.fetchers import END, Start, fetcher_for
@@ -15,12 +13,13 @@ from shmres.loader.meter import WANTED, Meter
 from shmres.loader.place import Note
 from shmres.loader.plan import Plan
 from shmres.workers import frames
-from shmres.workers.board import IDLE, IN_HAND, IS_STOPPED, STARTING
+from shmres.workers.board import IDLE, IN_HAND, IS_STOPPED, SINCE, STARTING
 from shmres.workers.child import Child
 from shmres.workers.failures import Failure
 
-BEGIN, FETCH, FEED = range(3)
-"""The kinds of message: begin an epoch, make a batch, or fill the pool."""
+BEGIN, FETCH, FILL, FEED, SHUN = range(5)
+"""The kinds of message: begin an epoch, make a batch, make one in place of a bad one, feed the
+pool, or leave some samples out."""
 
 
 class Worker:
@@ -28,7 +27,7 @@ class Worker:
         self._plan, self._child, self._row = plan, child, child.board.rows[child.slot]
         self._meter = Meter(child.board.cells.obj)
         self._stopwatch = self._meter.stopwatch(child.slot)
-        self._fetcher = fetcher_for(plan, child.slot, self._stopwatch)
+        self._fetcher: Any = fetcher_for(plan, child.slot, self._stopwatch)
         self._feeder: Feeder | None = None
         self._message: tuple[Any, ...] = (BEGIN, None)
         self._is_started = False
@@ -37,7 +36,7 @@ class Worker:
             stacking.allocate_with(child.allocate)
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)
-        self._row[IN_HAND] = IDLE
+        self._row[IN_HAND], self._row[SINCE] = IDLE, 0
 
     def answer(self, message: tuple[Any, ...]) -> frames.Pickled:
         self._message = kind, *body = message
@@ -48,20 +47,33 @@ class Worker:
             return frames.dumps(self._start_failure)
         elif kind == FEED:
             self._feed(*body)
+        elif kind == SHUN:
+            self._fetcher.sieve.shunned.update(*body)
+        elif kind == FILL:
+            return _pickled(self._fetcher.fill(*body))
         elif (batch := self._fetcher.fetch(*body)) is not END and not self._plan.pool_size:
             return _pickled(batch)
         return frames.dumps(None)
 
     def failure(self, error: Exception) -> Failure:
-        on = sample_in_hand(self._plan, self._row[IN_HAND], self._message)
-        return Failure.of(error, f"DataLoader worker process {self._fetcher.worker[0]}{on}")
+        number, keys = self._row[IN_HAND], keys_in(self._message)
+        on = in_hand.in_words(self._plan, number, keys)
+        return self._failure_of(error, on, in_hand.key_of(number, keys))
 
     def note(self) -> Note | None:
         """That of an epoch's beginning goes with its first batch, where there are batches."""
+        kind, note = self._message[0], None
+        if not (
+            self._start_failure or kind == SHUN or (kind == BEGIN and not self._plan.pool_size)
+        ):
+            note = self._fetcher.take_bad_news() if kind == FILL else self._fetcher.take_note()
+        if note and "raised" in note:
+            note["raised"] = [
+                (key, self._failure_of(error, f" on {self._plan.source.name(key)}", key))
+                for key, error in note["raised"]
+            ]
         self._stopwatch.end_work()
-        if self._start_failure or (self._message[0] == BEGIN and not self._plan.pool_size):
-            return None
-        return self._fetcher.take_note()
+        return note
 
     def close(self) -> None:
         if self._feeder:
@@ -69,9 +81,13 @@ class Worker:
         if self._child.is_process:
             self._plan.framework.stop_worker()
 
+    def _failure_of(self, error: Exception, on: str, key: Any) -> Failure:
+        return Failure.of(error, f"DataLoader worker process {self._fetcher.worker[0]}{on}", key)
+
     def _begin(self, start: Start) -> None:
         """A failure is raised in place of each batch, as in torch."""
         is_there, self._start_failure = self._is_started, None
+        self._stopwatch.set_starting(True)
         if is_there:  # A replacement keeps those of its epoch.
             self._meter.forget_slowest(self._child.slot)
         try:
@@ -88,7 +104,7 @@ class Worker:
         if plan.reseeds or not self._is_started:
             seeds.apply()
             self._fetcher.tracker.take_as_known(generators.the_globals())
-        info = WorkerInfo(*self._fetcher.worker, seeds.seed)
+        info = WorkerInfo(*plan.worker_number(self._child.slot), seeds.seed)
         if self._is_started:
             plan.framework.start_epoch(info, start.shared_seed)
         else:
@@ -102,15 +118,8 @@ class Worker:
         self._feeder.feed(order, lambda: cells[WANTED] == order.run and not cells[IS_STOPPED])
 
 
-def sample_in_hand(plan: Plan, in_hand: int, message: tuple[Any, ...] | None) -> str:
-    """For the end of a sentence about a worker."""
-    if in_hand == STARTING:
-        return " while starting"
-    on = " on the batch that starts with" if plan.gathers or plan.getitems() else " on"
-    if in_hand <= UNNUMBERED and message and message[0] == FETCH:
-        with contextlib.suppress(TypeError, IndexError):
-            return f"{on} {plan.source.name(list(message[1])[UNNUMBERED - in_hand])}"
-    return "" if in_hand < 0 else f"{on} {plan.source.name(in_hand)}"
+def keys_in(message: tuple[Any, ...] | None) -> Any:
+    return message[1] if message and message[0] in (FETCH, FILL) else None
 
 
 def _pickled(batch: Any) -> frames.Pickled:

@@ -1,6 +1,7 @@
 """Checks of arguments that several resources take."""
 
 import inspect
+import numbers
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,6 +24,16 @@ def integer(label: str, name: str, value: Any, least: int = 0, most: int = 2**63
         bound = f"at least {least:,}" if number < least else f"at most {most:,}"
         raise InvalidArgumentError(f"{name} must be {bound}, not {number:,} [{label}]")
     return number
+
+
+def time_limit(label: str, name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not (isinstance(value, numbers.Real) and float(value) > 0) or value is True:
+        raise InvalidArgumentError(
+            f"{name} must be None or a number of seconds above 0, not {value!r} [{label}]"
+        )
+    return float(value)
 
 
 def boolean(label: str, name: str, value: Any) -> bool:

@@ -68,6 +68,7 @@ def _as_columns(samples: list[Any]) -> Any:
 
 def stack_into_the_arena() -> None:
     """In a worker. Entries that the program has put in the map itself are left alone."""
+    internals.allocate_batches_with(_storage)
     functions = internals.collate_map()
     for cls, kind, ours in [
         (torch.Tensor, "tensor", _stack_tensors),
@@ -77,6 +78,12 @@ def stack_into_the_arena() -> None:
     ]:
         if functions.get(cls) is internals.own_collate_function(kind):
             functions[cls] = ours
+
+
+def _storage(size: int) -> Any:
+    if (buffer := stacking.block(size)) is None:
+        return torch.UntypedStorage(size, device="cpu")  # type: ignore[no-untyped-call]
+    return tensor_in(buffer, 0, "torch.uint8", (size,), None).untyped_storage()
 
 
 def _stack_numbers(batch: Any, *, collate_fn_map: Any = None) -> Any:

@@ -21,8 +21,9 @@ from shmres.torch import internals
 from shmres.torch.collate import collate_leniently
 from shmres.torch.frameworks import hosting
 from shmres.torch.frameworks.samplers import given_back, show_sampler
+from shmres.torch.groups import first_ranks_seed, has_group
 from shmres.torch.iterator import stock_settings
-from shmres.torch.ranks import JobRanks, has_group, local_ranks
+from shmres.torch.ranks import GuessedCount, JobRanks, guessed_workers
 from shmres.torch.samplers import draw_seed, with_counters
 
 T_co = TypeVar("T_co", covariant=True)
@@ -62,6 +63,7 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
 
     - `distributed`: True splits the source over the job's ranks. False says that it is this rank's
       own, so that no framework splits it.
+    - `group`: the process group to split it over. Ranks of the other groups get the same batches.
     - `remainder`: what to do when the source does not divide evenly. `"repeat"` or `"drop"`
       samples, for equal steps on every rank, or leave it `"uneven"`, for every sample exactly
       once. The default is `"repeat"` when shuffling, else `"uneven"`.
@@ -99,6 +101,9 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
         pad_fields: Sequence[Any] = (),
         pad_value: Any = 0,
         return_lengths: bool = False,
+        sample_timeout: float | None = None,
+        max_skipped: int = 0,
+        group: Any = None,
     ) -> None:
         if unknown := internals.what_is_unknown():
             message = f"shmres may differ from torch {torch.__version__}, as {unknown}"
@@ -113,6 +118,8 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
             "return_lengths": return_lengths,
             "replay": replay,
             "snapshot_every_n_steps": snapshot_every_n_steps,
+            "sample_timeout": sample_timeout,
+            "max_skipped": max_skipped,
         }
         keywords = {name: one for name, one in keywords.items() if one is not _DEFAULTS[name]}
         is_iterable = isinstance(dataset, data.IterableDataset)
@@ -120,7 +127,7 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
         is_map = is_indexed and not is_iterable
         if given_back(batch_sampler):
             if is_map:
-                distributed = False
+                distributed, group = False, None
             else:
                 batch_size, batch_sampler = batch_sampler.batch_size, None  # type: ignore[union-attr]
         has_sampler = sampler is not None or batch_sampler is not None
@@ -128,8 +135,9 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
         if has_sampler and distributed:
             _refuse("a sampler sets the order, so it excludes distributed=True")
         is_pipe = isinstance(dataset, data.IterDataPipe) and shuffle_buffer is None
-        ranks = JobRanks(bool(distributed))
-        workers = worker_count(num_workers, local_ranks())
+        ranks = JobRanks(bool(distributed), group)
+        is_guessed = num_workers is None or type(num_workers) is GuessedCount
+        workers = guessed_workers() if is_guessed else worker_count(num_workers, 1)
         if prefetch_factor is not None:
             arguments.integer("DataLoader", "prefetch_factor", prefetch_factor, 1)
         if batch_size is not None:
@@ -175,11 +183,13 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
             torchs_sampler=internals.index_sampler(self) if has_own_order else None,
         )
         # Frameworks rebuild a loader from those of its attributes that are named as its arguments.
-        given = {"seed": seed, "distributed": distributed, "remainder": remainder}
+        given = {"seed": seed, "distributed": distributed, "remainder": remainder, "group": group}
         vars(self).update({name: one for name, one in given.items() if one is not None}, **keywords)
         self._shmres_plan()  # refuses what does not go together
         if seed is not None or has_own_order or deterministic:
             seed = draw_seed(generator) if seed is None else checked_seed(seed)
+            if ranks.has_twins and not self._shmres_extras.has_own_seed:
+                seed = first_ranks_seed(seed)
         self._shmres_engine = Engine(seed)
         show_sampler(self)
         if distributed and has_group():
@@ -217,17 +227,28 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
         cls = hosting.iterator_class(self)
         return cls(self, self._shmres_engine, DataLoader._shmres_agreed_plan)
 
-    def _shmres_state_at(self, position: Position | None) -> dict[str, Any]:
-        return self._shmres_engine.state_dict(self._shmres_agreed_plan(), position)
+    def _shmres_state_at(
+        self, position: Position | None, *, is_alone: bool = False
+    ) -> dict[str, Any]:
+        plan = self._shmres_agreed_plan()
+        return self._shmres_engine.state_dict(plan, position, is_alone=is_alone)
 
     def _shmres_agreed_plan(self) -> Plan:
         """Every rank must ask for the first."""
-        self._shmres_extras.ranks.find()
+        ranks = self._shmres_extras.ranks
+        ranks.find()
+        if type(self.num_workers) is GuessedCount and has_group():
+            self.num_workers = ranks.agreed_workers()
         plan = self._shmres_plan()
         is_iterable = isinstance(self.dataset, data.IterableDataset)
         splits_itself = plan.workers or isinstance(self.dataset, data.IterDataPipe)
         if len(plan.ranks) > 1 and is_iterable and not splits_itself:
             _refuse("an IterableDataset is split by get_worker_info(), so give it num_workers")
+        if ranks.has_twins and (plan.pool_size or not plan.in_order):
+            _refuse(
+                "the order of a shuffle pool or of in_order=False depends on timing, so the ranks "
+                "outside its group would get other batches; use deterministic=True, in order"
+            )
         return plan
 
     def _shmres_plan(self) -> Plan:
@@ -235,8 +256,13 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
         stock = stock_settings(self, extras.torchs_sampler)
         source, ranks = extras.source or stock["source"], extras.ranks.guess()
         framework = dataclasses.replace(stock["framework"], source=source)
-        if len(ranks) > 1 and self.num_workers:  # Its workers are numbered through the whole job.
-            framework = dataclasses.replace(framework, rank=0, ranks=1)
+        if extras.ranks.is_distributed:
+            stock["job_rank"] = rank, count = ranks.rank, len(ranks)
+            if self.num_workers:  # They are numbered through the whole job.
+                rank, count = 0, 1
+            framework = dataclasses.replace(framework, rank=rank, ranks=count)
+        if not source.takes_keys:
+            stock.pop("max_skipped", None)
         sampling = dataclasses.replace(
             with_counters(stock["sampling"], extras.counters),
             is_given=extras.has_sampler,

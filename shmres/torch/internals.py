@@ -90,6 +90,22 @@ def pin_function() -> Callable[..., Any]:
     return function
 
 
+def allocate_batches_with(allocate: Callable[[int], Any]) -> None:
+    """What torch's, PyG's and MONAI's collation call in a worker for a storage in /dev/shm."""
+    torchs_own = torch.UntypedStorage._new_shared
+
+    def new_storage(size: int, *, device: Any = "cpu") -> Any:
+        is_ours = torch.device(device).type == "cpu"
+        return allocate(size) if is_ours else torchs_own(size, device=device)  # type: ignore[no-untyped-call]
+
+    torch.UntypedStorage._new_shared = staticmethod(new_storage)  # type: ignore[method-assign]
+
+
+def store_of(group: Any, prefix: str) -> Any:
+    c10d: Any = torch.distributed.distributed_c10d
+    return c10d.PrefixStore(prefix, c10d._get_process_group_store(group))
+
+
 def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 

@@ -10,12 +10,16 @@ from shmres.loader.engine import Engine
 from shmres.loader.plan import Plan
 from shmres.loader.sources import Dataset, Source, Stream
 from shmres.torch import internals
+from shmres.torch.dealing import rank_in_sampler
+from shmres.torch.groups import rank_in_group
 from shmres.torch.pinning import pinning_for
-from shmres.torch.ranks import rank_in_group
 from shmres.torch.samplers import sampling_of
 from shmres.torch.workers import Torch
 
 _PROFILED_AS = "enumerate(DataLoader)#_MultiProcessingDataLoaderIter.__next__"
+
+installed_limits: dict[str, Any] = {}
+"""The keywords of `install()`, for each loader that has none of its own."""
 
 
 def stock_settings(loader: Any, index_sampler: Any = None) -> dict[str, Any]:
@@ -24,17 +28,19 @@ def stock_settings(loader: Any, index_sampler: Any = None) -> dict[str, Any]:
     index_sampler = internals.index_sampler(loader) if index_sampler is None else index_sampler
     is_iterable = isinstance(dataset, data.IterableDataset)
     source: Source = Stream(dataset, is_function=False) if is_iterable else Dataset(dataset)
-    return {
+    sampling = sampling_of(loader, index_sampler)
+    limits = installed_limits | {"max_skipped": 0} if is_iterable else installed_limits
+    return limits | {
         "source": source,
         "batch_size": loader.batch_size or 1,
-        "drop_last": loader.drop_last,
+        "drop_last": loader.drop_last or getattr(loader.batch_sampler, "drop_last", None) is True,
         "is_batched": loader.batch_sampler is not None,
         "collate": loader.collate_fn,
         "framework": Torch(source, loader.worker_init_fn, *job_rank),
-        "sampling": sampling_of(loader, index_sampler),
+        "sampling": sampling,
         "has_own_order": False,
         "has_own_seeds": False,
-        "job_rank": job_rank,
+        "job_rank": rank_in_sampler(sampling.parts) or job_rank,
         "workers": loader.num_workers,
         "context": loader.multiprocessing_context,
         "prefetch": loader.prefetch_factor or 2,

@@ -1,45 +1,64 @@
-"""The ranks of a torchrun job."""
+"""The ranks that share a DataLoader's epochs."""
 
 import os
-import warnings
-from typing import Any
+import uuid
+from typing import Any, Self
 
-import torch
 import torch.distributed as dist
 
-from shmres.errors import FailedPreconditionError
+from shmres.errors import FailedPreconditionError, InvalidArgumentError
+from shmres.loader.plan import worker_count
 from shmres.loader.ranks import Ranks
-from shmres.workers.failures import WorkerLost
+from shmres.torch import groups
+from shmres.torch.groups import has_group, rank_in_group
 
 
-def has_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+class GuessedCount(int):
+    """Of workers, for `num_workers=None`, until the ranks can tell how many share this host.
+
+    It keeps that meaning in a loader that a framework rebuilds from another's attributes.
+    """
 
 
-def rank_in_group() -> tuple[int, int]:
-    """This process's rank, and how many there are."""
-    return (dist.get_rank(), dist.get_world_size()) if has_group() else (0, 1)
-
-
-def local_ranks() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+def guessed_workers() -> GuessedCount:
+    return GuessedCount(worker_count(None, int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
 
 
 class JobRanks:
     """Found at their first use, since a loader may be built before the process group."""
 
-    def __init__(self, is_distributed: bool) -> None:
-        self._is_distributed = is_distributed
-        self._found: Ranks | None = None
+    def __init__(self, is_distributed: bool, group: Any = None) -> None:
+        self.is_distributed = is_distributed
+        self.regroup(group)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return JobRanks, (self._is_distributed,)
+        return JobRanks, (self.is_distributed, self.group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(self.is_distributed, self.group)
+
+    def regroup(self, group: Any) -> None:
+        """A process group, a DeviceMesh of one dimension, or None for the whole job."""
+        if getattr(group, "ndim", None) == 1:
+            group = group.get_group()
+        if group is not None and not (self.is_distributed and isinstance(group, dist.ProcessGroup)):
+            raise InvalidArgumentError(
+                f"DataLoader: group= needs distributed=True, and a process group that has this "
+                f"rank in it, not {group!r}"
+            )
+        self.group = group
+        self._found: Ranks | None = None
+
+    @property
+    def has_twins(self) -> bool:
+        """Whether ranks of other groups are to get the same batches."""
+        return self.group is not None and rank_in_group(self.group)[1] < rank_in_group()[1]
 
     def guess(self) -> Ranks:
         """Enough for lengths, without a word to the other ranks."""
-        if self._found or not self._is_distributed:
+        if self._found or not self.is_distributed:
             return self._found or Ranks()
-        rank, count = rank_in_group()
+        rank, count = rank_in_group(self.group)
         if not has_group():
             rank, count = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
         return Ranks(rank, (0,) * count)
@@ -53,39 +72,20 @@ class JobRanks:
                 "DataLoader: distributed=True needs torch.distributed.init_process_group() before "
                 "the loader is used"
             )
-        _warn_of_an_unset_device()
-        homes = _gather((os.uname().nodename, os.environ.get("GROUP_RANK")))
+        group, home = self.group, (os.uname().nodename, os.environ.get("GROUP_RANK"))
+        homes, names = zip(*groups.gather((home, uuid.uuid4().hex), group), strict=True)
         nodes = [list(dict.fromkeys(homes)).index(home) for home in homes]
         order = sorted(range(len(homes)), key=nodes.__getitem__)
 
         def gather(value: Any) -> list[Any]:
-            values = _gather(value)
+            values = groups.gather(value, group)
             return [values[rank] for rank in order]
 
-        self._found = Ranks(order.index(dist.get_rank()), tuple(sorted(nodes)), gather)
+        rank, mailbox = order.index(dist.get_rank(group)), groups.Mailbox(group, names[0])
+        self._found = Ranks(rank, tuple(sorted(nodes)), gather, mailbox)
         return self._found
 
-
-def _warn_of_an_unset_device() -> None:
-    local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-    has_own_gpu = dist.get_backend() == "nccl" and 0 < local_rank < torch.cuda.device_count()
-    if has_own_gpu and torch.cuda.current_device() == 0:
-        warnings.warn(
-            f"DataLoader: the ranks agree through NCCL, which uses the current device, and "
-            f"local rank {local_rank} is on device 0; call torch.cuda.set_device({local_rank}) "
-            f"first, or this and state_dict() may hang",
-            RuntimeWarning,
-            stacklevel=5,
-        )
-
-
-def _gather(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    try:
-        dist.all_gather_object(values, value)
-    except RuntimeError as error:
-        raise WorkerLost(
-            f"DataLoader: another rank did not answer, so it has died or has not made the same "
-            f"call: {error}"
-        ) from error
-    return values
+    def agreed_workers(self) -> int:
+        """For `num_workers=None`. Ranks that share an epoch all have as many."""
+        count = worker_count(None, groups.ranks_on_this_host())
+        return int(min(self.find().gather(count)))

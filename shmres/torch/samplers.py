@@ -14,8 +14,9 @@ from torch.utils import data
 from shmres.loader.generators import Counters, is_generator
 from shmres.loader.own_states import is_stateful
 from shmres.loader.plan import Sampling
+from shmres.torch.dealing import dealing_of
 from shmres.torch.frameworks.samplers import Unsplit, traits_of
-from shmres.torch.ranks import has_group
+from shmres.torch.groups import has_group
 from shmres.torch.workers import seed_data_pipe
 
 _LONG = 1 << 20  # samples, from which torch's own shuffle takes much memory and time
@@ -48,6 +49,7 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
         repeats=repeats,
         seeds_only="0" if loader.generator and all(x is not loader.generator for x in held) else "",
         shuffle_seed=shuffles[0].initial_seed() if shuffles and not is_one_shuffle else None,
+        dealing=dealing_of(sampler),
     )
 
 

@@ -1,6 +1,9 @@
 """The numbers that workers share with their parent, and with `shmres top`."""
 
 import os
+import time
+import uuid
+from collections.abc import Sequence
 from typing import Any
 
 from shmres._core.base.segment import Segment
@@ -10,8 +13,12 @@ from shmres.store.resource import Resource
 
 ROW_CELLS = 16
 IS_STOPPED, PARENT, FIRST_FREE_CELL = range(3)  # in the parent's row
-IN_HAND = 0  # in a worker's: the number of what it is working on, or one of these
+# In a worker's row.
+IN_HAND = 0  # the number of what it is working on, or one of these
 IDLE, STARTING = -1, -2
+SINCE = 1  # when it took that up, in nanoseconds on the monotonic clock; or 0
+IS_STARTING = 2  # whether that is still part of its start, which may take longer
+STACK_OF = 3  # the SINCE of the step whose stack has been written down
 
 
 class Board(Resource):
@@ -19,15 +26,24 @@ class Board(Resource):
 
     cells: memoryview
     rows: list[memoryview]
+    end_of_rows: int
+    """In its file."""
 
-    def __init__(self, workers: int, **attributes: Any) -> None:
-        attributes |= {"workers": workers, "pid": os.getpid()}
+    def __init__(self, workers: int, helpers: Sequence[str] = (), **attributes: Any) -> None:
+        """Resources whose names start with one of `helpers` are listed as part of this one."""
+        self.helper = f"workers {uuid.uuid4().hex}"
+        attributes |= {"workers": workers, "pid": os.getpid(), "helpers": [self.helper, *helpers]}
         self._open(self._identify("", ""), attributes, False, "error", None)
         self.cells[PARENT] = member_of(self)
+
+    def seconds_in_hand(self, slot: int) -> float:
+        since = self.rows[slot][SINCE]
+        return max(0, time.monotonic_ns() - since) / 1e9 if since else 0.0
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         self._core = board.BoardCore(segment, size_for(self._spec.attributes["workers"]), create)
         self.cells, self.rows = cells_and_rows(self._core)
+        self.end_of_rows = self._core.end
 
     def _audit(self) -> None:
         """Any numbers are safe to read."""

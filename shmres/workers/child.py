@@ -25,11 +25,10 @@ from shmres.store.attachment import release_all
 from shmres.store.handle import ResourceHandle
 from shmres.store.segment_file import sweep
 from shmres.values import pickling
-from shmres.workers import frames
+from shmres.workers import frames, signals, stacks
 from shmres.workers.board import IS_STOPPED, PARENT, Board
 from shmres.workers.failures import Failure
 
-_LEFT_TO_THE_PARENT = (signal.SIGINT, signal.SIGTERM)
 _PARENT_HAS_CLOSED = (OutOfRangeError, CancelledError, NotFoundError, FailedPreconditionError)
 _IDLE_AFTER = 1.0  # seconds without a message, after which spare memory is given back
 
@@ -39,6 +38,8 @@ class Assignment(NamedTuple):
 
     slot: int
     spare_frames: int
+    signals: tuple[int, ...]
+    """Those that the parent handles."""
     board: ResourceHandle
     messages: ResourceHandle
     replies: ResourceHandle
@@ -75,12 +76,12 @@ Service = Callable[[Child], Server]
 
 
 def run_process(get_service: Callable[[], Service], assignment: Assignment) -> None:
-    _settle_in()
+    _settle_in(assignment.signals)
     try:
         _serve(get_service, assignment, is_process=True)
     finally:
         # The program's own children end now, or multiprocessing would wait for them.
-        signal.signal(signal.SIGTERM, _ignore)
+        signal.signal(signal.SIGTERM, signals.ignore)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(os.getpid(), signal.SIGTERM)
 
@@ -90,7 +91,7 @@ def run_thread(get_service: Callable[[], Service], assignment: Assignment) -> No
 
 
 def _serve(get_service: Callable[[], Service], assignment: Assignment, *, is_process: bool) -> None:
-    slot, spare_frames, *handles, (inward, outward) = assignment
+    slot, spare_frames, _, *handles, (inward, outward) = assignment
     borrower = Borrower(frames.open_arena(inward), spare_frames)
     lender = Lender(frames.open_arena(outward), spare_frames)
     try:
@@ -99,6 +100,7 @@ def _serve(get_service: Callable[[], Service], assignment: Assignment, *, is_pro
         return
     if is_process:
         threading.Thread(target=_leave_with_the_parent, args=(board,), daemon=True).start()
+        stacks.keep_writing(board, slot)
     server = get_service()(Child(slot, board, is_process, lender.allocate))
     try:
         while True:
@@ -126,30 +128,17 @@ def _serve(get_service: Callable[[], Service], assignment: Assignment, *, is_pro
             detach_quietly(queue)
 
 
-def _settle_in() -> None:
+def _settle_in(handled: tuple[int, ...]) -> None:
     # In a group of its own, its children can be found and ended even after it has been killed.
     os.setpgid(0, 0)
     for number in (signal.SIGTTIN, signal.SIGTTOU):  # or touching the terminal would stop them
         signal.signal(number, signal.SIG_IGN)
-    # A scheduler sends these to every process. The parent decides, and may want to save first.
-    for number in _LEFT_TO_THE_PARENT:
-        signal.signal(number, _ignore)
-    os.register_at_fork(after_in_child=_heed_signals)
+    signals.leave_to_the_parent(handled)
     multiprocessing.current_process().daemon = False  # so that it may start processes
     warnings.filterwarnings("ignore", ".*nothing ever dequeued")
     with contextlib.suppress(OSError):  # A worker that is sent a message waits for a free core,
         if os.sched_getscheduler(0) == os.SCHED_OTHER:  # instead of taking the parent's.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _ignore(*_: object) -> None:
-    """Not SIG_IGN, which programs that the worker runs would inherit."""
-
-
-def _heed_signals() -> None:
-    for number in _LEFT_TO_THE_PARENT:
-        if signal.getsignal(number) is _ignore:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _leave_with_the_parent(board: Board) -> None:

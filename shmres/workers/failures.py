@@ -19,19 +19,23 @@ class WorkerLost(WorkerError, RuntimeError):
 class Failure(NamedTuple):
     """An exception, in a form that always pickles."""
 
+    name: str
     text: str
     report: str
     """With its traceback, and where it was raised."""
     classes: list[bytes]
     """Its type and then its bases, each pickled, since the parent may not know them all."""
     original: bytes | None
+    subject: Any = None
+    """What the worker was on, in its service's terms."""
 
     @classmethod
-    def of(cls, error: Exception, where: str) -> Self:
+    def of(cls, error: Exception, where: str, subject: Any = None) -> Self:
         trace = "".join(traceback.format_exception(error))
         report = f"Caught {type(error).__name__} in {where}.\nOriginal {trace}"
         classes = [_pickled(base) for base in type(error).__mro__ if issubclass(base, Exception)]
-        return cls(str(error), report, list(filter(None, classes)), _pickled(error))
+        known = list(filter(None, classes))
+        return cls(type(error).__name__, str(error), report, known, _pickled(error), subject)
 
     def kinds(self) -> list[type[Exception]]:
         """Those of its type and its bases that this process knows."""

@@ -21,9 +21,9 @@ _NOTICE = 4  # bytes, fewer than any frame has
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         # Unbounded, so that a sender never waits; the parent limits what it asks for.
-        self.queue = FIFOQueue(None, bytes)
+        self.queue = FIFOQueue(None, bytes, shared_name=name)
         self.borrowers: dict[int, Borrower] = {}
         self._thread: threading.Thread | None = None
         self._prepared: queue.SimpleQueue[Arrival | Exception] = queue.SimpleQueue()

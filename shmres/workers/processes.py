@@ -40,6 +40,9 @@ class Process:
             return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
         return None
 
+    def abandon(self) -> None:
+        """In place of `reap`, if it is killed but cannot die yet, as on a mount that stalls."""
+
 
 class Multiprocess(Process):
     def __init__(self, process: Any) -> None:
@@ -49,12 +52,15 @@ class Multiprocess(Process):
 
     def reap(self) -> int | None:
         self._process.join()
-        if (code := self._process.exitcode) is None:
-            # SIGCHLD is ignored. It would stay among the active children, with two descriptors.
+        code: int | None = self._process.exitcode  # None if SIGCHLD is ignored
+        self.abandon()
+        return code
+
+    def abandon(self) -> None:
+        if self._process.exitcode is None:  # It would stay among the children that exit awaits.
             self._process._popen.returncode = 0
             self._process.join()
         self._process = None
-        return code  # type: ignore[no-any-return]
 
 
 class Thread(Process):

@@ -3,7 +3,9 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -15,8 +17,8 @@ from shmres.errors import FailedPreconditionError, ShmresError
 from shmres.queue import FIFOQueue
 from shmres.store.access import detach_quietly
 from shmres.values import pickling
-from shmres.workers import frames, lifetimes, processes
-from shmres.workers.board import IN_HAND, IS_STOPPED, STARTING, Board
+from shmres.workers import frames, lifetimes, processes, signals, stacks
+from shmres.workers.board import IN_HAND, IS_STARTING, IS_STOPPED, SINCE, STARTING, Board
 from shmres.workers.child import Assignment, Service
 from shmres.workers.failures import Failure
 from shmres.workers.inbox import Inbox, Prepare
@@ -24,7 +26,8 @@ from shmres.workers.launching import THREADS, Launcher, launcher_for
 
 WATCH_INTERVAL = 0.02
 _TIME_TO_LEAVE = 5.0  # seconds for workers to finish the work in hand and exit
-_TIME_AFTER_TROUBLE = 0.5
+_TIME_AFTER_TROUBLE = _TIME_TO_DIE = 0.5
+_TIMES_TO_START, _LEAST_TIME_TO_START = 10, 60.0  # a start's allowance: in time limits, in seconds
 
 
 class Task:
@@ -59,6 +62,8 @@ class Death(NamedTuple):
     """The first that it had not answered."""
     streak: tuple[int, ...]
     """What was in hand at each death in that slot since it last got on, with this one."""
+    stack: str | None
+    """Where it was, for the end of a message, if it was killed for overrunning."""
 
 
 @dataclasses.dataclass
@@ -72,6 +77,7 @@ class _Worker:
     """Once it has been reaped."""
     is_lost: bool = False
     """Whether the inbox has been told."""
+    stack: str | None = None
 
 
 class Supervisor:
@@ -89,8 +95,12 @@ class Supervisor:
         self.deaths: collections.deque[Death] = collections.deque()
         """Of workers whose last reply has come."""
         self.is_open, self.is_troubled = True, False
+        self.time_limit: float | None = None
+        """The seconds that a worker may spend on one step, before `watch` kills it."""
+        self._starts = itertools.count()
         with lifetimes.holding_off_exit():
-            self.board, self._inbox = make_board(), Inbox()
+            self.board = make_board()
+            self._inbox = Inbox(f"{self.board.helper} replies")
             self.size = len(self.board.rows)
             lifetimes.enrol(self)
 
@@ -155,10 +165,24 @@ class Supervisor:
             return False
         self._next_watch = time.monotonic() + WATCH_INTERVAL
         for slot, worker in enumerate(self._workers):
-            if not worker.is_lost and not worker.process.is_alive() and self.is_open:
+            if self.time_limit and not (worker.fate or self._has_threads):
+                self._kill_if_overdue(slot, self.time_limit)
+            if (
+                not worker.is_lost
+                and (worker.fate or not worker.process.is_alive())
+                and self.is_open
+            ):
                 self._inbox.post_death(slot)
                 worker.is_lost = True
         return any(worker.is_lost for worker in self._workers)
+
+    def stack_of(self, slot: int) -> str:
+        """Where a worker is, for the end of a message."""
+        pid = self._workers[slot].process.pid
+        return stacks.as_text(stacks.demand(self.board, slot, pid, is_doomed=False) if pid else [])
+
+    def has_died_lately(self, slot: int) -> bool:
+        return slot in self._streaks
 
     def note_progress(self, slot: int) -> None:
         """The deaths in that slot so far no longer count."""
@@ -178,12 +202,25 @@ class Supervisor:
             self._inbox.borrowers[slot].close()
             self._workers[slot] = self._start(slot)
 
+    def _kill_if_overdue(self, slot: int, limit: float) -> None:
+        worker, row = self._workers[slot], self.board.rows[slot]
+        since, in_hand = row[SINCE], row[IN_HAND]
+        if row[IS_STARTING]:
+            limit = max(_TIMES_TO_START * limit, _LEAST_TIME_TO_START)
+        is_overdue = self.board.seconds_in_hand(slot) > limit and row[SINCE] == since
+        if is_overdue and worker.process.is_alive():
+            calls = stacks.demand(self.board, slot, worker.process.pid, is_doomed=True)
+            self.kill(slot)
+            worker.fate = f"(pid {worker.process.pid}) was killed after hanging for {limit:g} s"
+            worker.stack, row[IN_HAND] = stacks.as_text(calls), in_hand
+
     def _death(self, slot: int) -> Death:
         self.kill(slot)
         in_hand, task = self.board.rows[slot][IN_HAND], self.owed(slot)
         if task or in_hand == STARTING:  # One that was idle has failed at nothing.
             self._streaks[slot] = (*self._streaks.get(slot, ()), in_hand)
-        return Death(slot, self._workers[slot].fate, in_hand, task, self._streaks.get(slot, ()))
+        worker, streak = self._workers[slot], self._streaks.get(slot, ())
+        return Death(slot, worker.fate, in_hand, task, streak, worker.stack)
 
     # The end.
 
@@ -226,9 +263,15 @@ class Supervisor:
             worker.process.wait(deadline)
 
     def _end(self, worker: _Worker) -> None:
-        if not worker.fate:
-            worker.process.kill()
-            worker.fate = processes.fate(worker.process.pid, worker.process.reap())
+        if worker.fate:
+            return
+        (process := worker.process).kill()
+        process.wait(time.monotonic() + (0 if self._has_threads else _TIME_TO_DIE))
+        if process.is_alive():  # It will run none of its code again.
+            process.abandon()
+            worker.fate = processes.fate(process.pid, -signal.SIGKILL)
+        else:
+            worker.fate = processes.fate(process.pid, process.reap())
 
     def _check_open(self) -> None:
         if not self.is_open:
@@ -236,14 +279,17 @@ class Supervisor:
 
     def _start(self, slot: int) -> _Worker:
         assert self._launcher
-        self.board.rows[slot][IN_HAND] = STARTING
+        row, name = self.board.rows[slot], f"{self.board.helper} messages {next(self._starts)}"
+        row[IN_HAND], row[IS_STARTING], row[SINCE] = STARTING, True, time.monotonic_ns()
         outward, inward = frames.new_arena("messages"), frames.new_arena(self._goods)
-        lender, messages = Lender(outward, self._spare_frames), FIFOQueue(None, bytes)
+        lender = Lender(outward, self._spare_frames)
+        messages = FIFOQueue(None, bytes, shared_name=name)
         self._inbox.borrowers[slot] = Borrower(inward, self._spare_frames)
         arenas = tuple(frames.Descriptor(os.dup(arena.fd)) for arena in (outward, inward))
         handles = self.board.handle, messages.handle, self._inbox.queue.handle
+        assignment = Assignment(slot, self._spare_frames, signals.handled_here(), *handles, arenas)
         try:
-            process = self._launcher.start(Assignment(slot, self._spare_frames, *handles, arenas))
+            process = self._launcher.start(assignment)
         except BaseException:
             messages.destroy()
             raise

@@ -99,6 +99,9 @@ class _Grandchild(Process):
             kind, number = _read(self._reports)
             return number if kind == _EXIT_CODE else None
 
+    def abandon(self) -> None:
+        self._reports.close()
+
 
 def _read(reports: Any) -> tuple[int, ...]:
     data = os.read(reports.fileno(), _REPORT.size)

@@ -18,13 +18,17 @@ cdef enum:
 # A worker's row of its loader's board.
 cdef struct Row:
     int64_t in_hand             # a sample's index; IDLE; or UNNUMBERED less its place in the batch
-    int64_t unused
+    int64_t since               # when that sample was begun, or the last one ended; or 0
+    int64_t is_starting         # until the first sample has come
+    int64_t stack_of
     int64_t busy                # nanoseconds, up to the start of the work in hand
     int64_t busy_since          # or 0
     int64_t[SLOWEST] slow_nanoseconds   # in falling order
     int64_t[SLOWEST] slow_samples
 
-UNNUMBERED, STREAMED_BYTES = -3, STREAMED_BATCH
+cdef int64_t AND_OTHERS = 1LL << 62    # `in_hand` in a call for several, plus 1 and the first
+
+UNNUMBERED, SEVERAL, STREAMED_BYTES = -3, AND_OTHERS, STREAMED_BATCH
 
 
 cdef class Stopwatch:
@@ -32,38 +36,62 @@ cdef class Stopwatch:
 
     cdef int64_t[::1] cells
     cdef Row* row
-    cdef int64_t started
 
     def __init__(self, int64_t[::1] cells):
         self.cells, self.row = cells, <Row*>&cells[0]
 
     def start_work(self):
-        self.row.busy_since, self.row.in_hand = now(), -1
+        self.row.busy_since = self.row.since = now()
+        self.row.in_hand = -1
 
     def end_work(self):
         cdef int64_t since = self.row.busy_since
-        self.row.busy_since, self.row.in_hand = 0, -1
+        self.row.busy_since, self.row.since, self.row.in_hand = 0, 0, -1
         self.row.busy += now() - since if since else 0
 
+    def set_starting(self, bint is_starting):
+        self.row.since, self.row.is_starting = now(), is_starting
+
+    def in_hand(self):
+        return self.row.in_hand
+
     def timed(self, key, function, *arguments):
-        """`function(*arguments)`, whose time counts for the sample `key`."""
-        self.row.in_hand, self.started = number_of(key, 0), now()
+        """`function(*arguments)`, which makes the sample `key`."""
+        self.row.since, self.row.in_hand = now(), number_of(key, 0)
         result = function(*arguments)
         self.lap()
         return result
 
-    def fetch_each(self, dataset, keys):
+    def timed_together(self, first, function, *arguments):
+        """The same for several samples, whose time counts for the first."""
+        cdef int64_t number = number_of(first, 0)
+        self.row.since, self.row.in_hand = now(), max(number, -1) + 1 + AND_OTHERS
+        result = function(*arguments)
+        self.row.in_hand = number
+        self.lap()
+        return result
+
+    def fetch_each(self, dataset, keys, dict bad=None):
+        """Keys at the places in `bad` are left out, and so are any that raise, which go there."""
         cdef list samples = []
-        self.started = now()
+        cdef Py_ssize_t place = -1
+        self.row.since = now()
         for key in keys:
-            self.row.in_hand = number_of(key, len(samples))
-            samples.append(dataset[key])
+            place += 1
+            self.row.in_hand = number_of(key, place)
+            if bad is None:
+                samples.append(dataset[key])
+            elif not (bad and place in bad):
+                try:
+                    samples.append(dataset[key])
+                except Exception as error:
+                    bad[place] = error
             self.lap()
         return samples
 
     def take(self, iterator, list samples, Py_ssize_t most, int64_t first):
         """Add up to `most` samples, numbered from `first`. Returns whether there were as many."""
-        self.started = now()
+        self.row.since = now()
         for number in range(first, first + most):
             self.row.in_hand = number
             sample = next(iterator, self)
@@ -76,9 +104,9 @@ cdef class Stopwatch:
 
     cdef inline void lap(self) noexcept:
         cdef Row* row = self.row
-        cdef int64_t end = now(), took = end - self.started, sample = row.in_hand
+        cdef int64_t end = now(), took = end - row.since, sample = row.in_hand
         cdef int place = 0
-        self.started, row.in_hand = end, -1
+        row.since, row.in_hand, row.is_starting = end, -1, False
         if took <= row.slow_nanoseconds[SLOWEST - 1] or sample < 0:
             return
         while place < SLOWEST - 1 and row.slow_samples[place] != sample:
@@ -97,7 +125,7 @@ cdef inline int64_t number_of(key, Py_ssize_t place) except? -1:
     if type(key) is int or (cnp.PyArray_IsAnyScalar(key) and PyIndex_Check(key)
                             and not isinstance(key, bool)):
         number = PyLong_AsLongLongAndOverflow(key, &overflow)
-    return number if number >= 0 else -3 - place
+    return number if 0 <= number < AND_OTHERS - 1 else -3 - place
 
 
 def are_alike(arrays):

@@ -1,6 +1,7 @@
 from shmres._core.base.segment import Segment
 
 class BoardCore:
+    end: int
     def __init__(self, segment: Segment, size: int, create: bool) -> None: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 

@@ -14,11 +14,13 @@ cdef class BoardCore:
 
     cdef Segment segment
     cdef Mapping mapping
+    cdef readonly uint64_t end      # in the file, from where the workers write their stacks
 
     def __init__(self, Segment segment, uint64_t size, bint create):
         if create:
             segment.allocate(segment.body, size)
         self.segment, self.mapping = segment, segment.map(segment.body, size)
+        self.end = segment.body + size
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.mapping.address, self.mapping.size, False, flags)

@@ -10,6 +10,8 @@ import os
 import sys
 from typing import Any
 
+_LIMITS = os.environ.get("SHMRES_RUN_LIMITS", "{}")
+
 
 class _AfterTorch:
     is_looking = False
@@ -28,7 +30,8 @@ class _AfterTorch:
             def execute_and_install(module: Any) -> None:
                 execute(module)
                 if importlib.util.find_spec("shmres"):
-                    importlib.import_module("shmres.torch.installing").install()
+                    limits = importlib.import_module("json").loads(_LIMITS)
+                    importlib.import_module("shmres.torch.installing").install(**limits)
 
             spec.loader.exec_module = execute_and_install
         return spec

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shmres.loader import generators
+from shmres.loader.failures import is_from_a_signal_handler
 from shmres.loader.fetchers.fetcher import Fetcher, Start
+from shmres.loader.fetchers.sieve import Bad, NothingSound, Sieve
 from shmres.loader.fetchers.tracker import Attributes
 from shmres.loader.fingerprint import number_of
 from shmres.loader.generators import Saved, Seeds
@@ -18,10 +20,13 @@ from shmres.values.transforming import transformed
 
 class KeyedFetcher(Fetcher):
     _unrehearsed: tuple[Place, Saved, Attributes] | None = None
+    _is_wary = _is_empty = False
 
     def begin(self, start: Start, *, is_there: bool) -> None:
         self._entropy, place = (start.seed, start.epoch), start.place
         self._has_state, self._unsaved = is_stateful(self.source.given), None
+        self.sieve = Sieve(self._is_skippable)
+        self.sieve.shunned.update(start.shunned)
         self.tracker.walk()
         if self._unrehearsed:  # It has had no batch since it was put at its place.
             self._unrehearsed, is_there = None, False
@@ -32,6 +37,8 @@ class KeyedFetcher(Fetcher):
         elif not is_there:
             self._tell(place.told)
         self._tell_what_is_new(place, is_there=is_there)
+        self._is_wary = start.is_wary
+        self.stopwatch.set_starting(False)
 
     def fetch(self, keys: Any, numbers: list[int] | None) -> Any:
         try:
@@ -41,6 +48,9 @@ class KeyedFetcher(Fetcher):
                 with generators.kept(generators.the_globals() | self.tracker.held()):
                     return self._make(keys, numbers)
             return self._make(keys, numbers)
+        except NothingSound:
+            self._is_empty = True
+            return None
         finally:
             if self._has_state and self._is_snapshot_due():
                 self._note["states"] = self._snapshot(self.source.given)
@@ -48,7 +58,24 @@ class KeyedFetcher(Fetcher):
             elif self._has_state:
                 self._note["keeps_keys"] = True
 
+    def fill(self, keys: Any, seed: int) -> Any:
+        """A batch in place of one that had only bad samples. It leaves the place as it was."""
+        with self._leaving_no_trace(), contextlib.suppress(NothingSound):
+            self._seed_all(Seeds.mixed(seed))
+            return self._make(keys, [seed + place for place in range(len(keys))])
+        self._is_empty = True
+        return None
+
+    def take_bad_news(self) -> Note:
+        news: Note = {"is_empty": True} if self._is_empty else {}
+        if self.sieve.raised:
+            news["raised"], self.sieve.raised = self.sieve.raised, []
+        self._is_empty = False
+        return news
+
     def take_note(self) -> Note | None:
+        if self._is_empty or self.sieve.raised:
+            self._note |= self.take_bad_news()
         if not (self.plan.deterministic or self.plan.gathers):
             return super().take_note()
         note, self._note = self._note, {}  # No later batch depends on the generators as they are.
@@ -85,6 +112,7 @@ class KeyedFetcher(Fetcher):
             batch = self._make(keys, numbers)
             if not tracker.has_set_any(before) and place.generators.keys() <= tracker.all().keys():
                 return batch
+        self.sieve.raised.clear()
         generators.restore(saved, trainers)
         load_part(pristine.opened() if pristine else {}, "whole", self.source.given)
         tracker.unmake(attributes, but_for=seeded | place.generators)
@@ -97,21 +125,65 @@ class KeyedFetcher(Fetcher):
         keeping = contextlib.nullcontext() if self.plan.workers else generators.kept()
         with keeping, contextlib.suppress(Exception):  # It is, or was, raised in its own turn.
             self._make(keys, numbers)
+        self.sieve.raised.clear()
 
-    def _fetch_each(self, dataset: Any, keys: Iterable[Any], numbers: Any) -> list[Any]:
+    @contextlib.contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        states = states_of(self.source.given, may_fail=True)
+        with generators.kept(generators.the_globals() | self.tracker.held()):
+            try:
+                yield
+            finally:
+                load_part(states.opened() if states else {}, "whole", self.source.given)
+
+    def _is_skippable(self, error: Exception) -> bool:
+        return self.plan.workers > 0 or not is_from_a_signal_handler(error)
+
+    @contextlib.contextmanager
+    def _unless_skippable(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._is_skippable(error):
+                raise
+
+    def _rehearse(self, dataset: Any, keys: Any) -> None:
+        """After a death in a call for several samples, making each alone shows which it was."""
+        if self._is_wary:
+            self._is_wary = False
+            with self._leaving_no_trace(), contextlib.suppress(NothingSound):
+                self._sound_samples(dataset, keys, None)
+            self.sieve.raised.clear()
+
+    def _sound_samples(self, dataset: Any, keys: Any, numbers: Any) -> tuple[Any, list[Any]]:
+        """With their keys."""
+        if not self.plan.max_skipped:
+            return keys, self._fetch_each(dataset, keys, numbers)
+        fetch_each = functools.partial(self._fetch_each, dataset)
+        keys = keys if type(keys) is list else list(keys)
+        is_full = self.plan.drop_last or self.plan.pool_size > 0
+        return self.sieve.sift(fetch_each, keys, numbers, is_full=is_full)
+
+    def _fetch_each(
+        self, dataset: Any, keys: Iterable[Any], numbers: Any, bad: Bad | None = None
+    ) -> list[Any]:
         if self.plan.transform:
             dataset = _Indexed(functools.partial(_transformed, dataset, self.plan.transform))
         if self.plan.deterministic:
-            dataset = _Indexed(functools.partial(self._seeded, dataset, iter(numbers)))
-        return self.stopwatch.fetch_each(dataset, keys)
+            tried = [one for at, one in enumerate(numbers) if at not in bad] if bad else numbers
+            dataset = _Indexed(functools.partial(self._seeded, dataset, iter(tried)))
+        return self.stopwatch.fetch_each(dataset, keys, bad)
+
+    def _seed_all(self, seeds: Seeds) -> None:
+        seeds.apply()
+        for name, generator in self.tracker.held().items():
+            generators.reseed(generator, seeds.seed + zlib.crc32(name.encode()))
 
     def _seeded(self, dataset: Any, numbers: Iterator[int], key: Any) -> Any:
         seeds = Seeds.mixed(*self._entropy, next(numbers), number_of(key) % 2**64)
 
         def make() -> Any:
-            seeds.apply()
-            for name, generator in self.tracker.held().items():
-                generators.reseed(generator, seeds.seed + zlib.crc32(name.encode()))
+            self._seed_all(seeds)
             return dataset[key]
 
         sample = make()
@@ -120,23 +192,43 @@ class KeyedFetcher(Fetcher):
 
 class DatasetFetcher(KeyedFetcher):
     def _make(self, keys: Any, numbers: Any) -> Any:
-        samples = self._samples(keys, numbers)
+        keys, samples = self._samples(keys, numbers)
         return self._collate(samples, lambda place: self.source.name(list(keys)[place]))
 
-    def _samples(self, keys: Any, numbers: Any) -> Any:
+    def _samples(self, keys: Any, numbers: Any) -> tuple[Any, Any]:
         plan = self.plan
         if fetch_all := plan.getitems():
-            first = keys[0] if type(keys) is list and keys else None
-            samples = self.stopwatch.timed(first, fetch_all, keys)
-            if plan.collate and not plan.transform:
-                return samples
-            if isinstance(samples, list):  # Anything else is for a collate_fn that knows it.
-                return (
-                    [transformed(plan.transform, one) for one in samples]
-                    if plan.transform
-                    else samples
-                )
-        return self._fetch_each(self.source.given, keys, numbers)
+            fetch = self._fetch_sound if plan.max_skipped else self._fetch_together
+            keys, samples = fetch(fetch_all, keys)
+            if isinstance(samples, list) or (plan.collate and not plan.transform):
+                return keys, samples  # Anything but a list is for a collate_fn that knows it.
+        return self._sound_samples(self.source.given, keys, numbers)
+
+    def _fetch_together(self, fetch_all: Callable[[Any], Any], keys: Any) -> tuple[Any, Any]:
+        first = keys[0] if type(keys) is list and keys else None
+        samples = self.stopwatch.timed_together(first, fetch_all, keys)
+        if (transform := self.plan.transform) and isinstance(samples, list):
+            samples = self.stopwatch.timed_together(first, _each_transformed, transform, samples)
+        return keys, samples
+
+    def _fetch_sound(self, fetch_all: Callable[[Any], Any], keys: Any) -> tuple[Any, Any]:
+        """The call cannot tell which sample raised, so each is then asked for alone."""
+        alone = _Indexed(lambda key: _only_sample(fetch_all([key])))
+        self._rehearse(alone, keys)
+        if not self.sieve.shuns_any(keys):
+            with self._unless_skippable():
+                return self._fetch_together(fetch_all, keys)
+        with self._leaving_no_trace():
+            sound, _ = self._sound_samples(alone, keys, None)
+        return self._fetch_together(fetch_all, sound)
+
+
+def _only_sample(samples: Any) -> Any:
+    return samples[0] if isinstance(samples, list) else samples
+
+
+def _each_transformed(transform: Callable[[Any], Any], samples: list[Any]) -> list[Any]:
+    return [transformed(transform, one) for one in samples]
 
 
 class _Indexed:

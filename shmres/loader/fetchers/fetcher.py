@@ -27,6 +27,10 @@ class Start(NamedTuple):
     epoch: int
     shared_seed: int | None
     place: Place
+    shunned: list[int]
+    """The numbers of the samples that kill or hang."""
+    is_wary: bool
+    """Whether it follows one that died, perhaps in a call that made several samples."""
 
 
 class Fetcher:

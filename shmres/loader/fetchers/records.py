@@ -1,16 +1,20 @@
 """Batches of a reader's records."""
 
+import contextlib
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
 
+from shmres.errors import ShmresError
 from shmres.loader.collate.columns import Columns
 from shmres.loader.collate.stacking import empty
 from shmres.loader.collate.structure import Column, first_row, row_counts, rows_of
 from shmres.loader.failures import Refusal
 from shmres.loader.fetchers.dataset import KeyedFetcher
 from shmres.loader.fetchers.fetcher import Part
+from shmres.loader.fetchers.sieve import NothingSound
 from shmres.loader.sources import RecordFiles
 from shmres.reader import Gatherer, files_of
 from shmres.values.convert import Array
@@ -25,8 +29,9 @@ class RecordFetcher(KeyedFetcher):
     source: RecordFiles
 
     def columns(self, index: int, size: int) -> list[Column]:
-        """For a pool."""
-        return self.collator.columns(*self._part(index, size))
+        """For a pool. The sound records come first, and then others in place of the rest."""
+        (part,) = self._parts([(index, size)])
+        return self.collator.columns(*part)
 
     def __getitem__(self, index: int) -> Any:
         return first_row(self._records(index, 1))
@@ -35,12 +40,38 @@ class RecordFetcher(KeyedFetcher):
         if self.plan.gathers:
             return self._gathered(np.frombuffer(keys, np.uint32))
         if self.plan.deterministic:
-            samples = self._fetch_each(self, keys, numbers)
-            return self._collate(samples, lambda place: self.source.name(keys[place]))
-        parts = [self._part(index, size) for index, size in keys]
+            return self._collate(*self._one_by_one(keys, numbers))
+        parts = self._parts(keys)
         if self.plan.collate is None:
             return self.collator.batch(parts)
         return self._collate([row for part, _ in parts for row in rows_of(part)], str)
+
+    def _is_skippable(self, error: Exception) -> bool:
+        """A file that is missing or has changed is no record's fault."""
+        return not isinstance(error, ShmresError) and super()._is_skippable(error)
+
+    def _parts(self, runs: list[tuple[int, int]]) -> list[Part]:
+        if not self.plan.max_skipped:
+            return [self._part(*run) for run in runs]
+        ranges = [range(index, index + size) for index, size in runs]
+        self._rehearse(self, itertools.chain(*ranges))
+        if not self.sieve.shuns_any(itertools.chain(*ranges)):
+            with self._unless_skippable():
+                return [self._part(*run) for run in runs]
+        return [self._one_by_one(list(itertools.chain(*ranges)), None)]
+
+    def _one_by_one(self, indices: list[int], numbers: Any) -> Part:
+        """If none is sound, the next record that is stands in for them."""
+        tried = indices
+        for step in range(1, self.plan.max_skipped + 3):
+            with contextlib.suppress(NothingSound):
+                sound, samples = self._sound_samples(self, tried, numbers)
+                return samples, lambda place, sound=sound: self.source.name(sound[place])
+            count = len(indices) if self.plan.drop_last or self.plan.pool_size else 1
+            tried = [(indices[-1] + step) % self.source.length] * count
+            if step >= self.source.length:
+                break
+        raise NothingSound
 
     @functools.cached_property
     def _gatherer(self) -> Gatherer:
@@ -49,7 +80,7 @@ class RecordFetcher(KeyedFetcher):
     def _gathered(self, indices: Array) -> Columns:
         gatherer, collator = self._gatherer, self.collator
         rows = empty((len(indices), gatherer.record_bytes), _BYTE)
-        self.stopwatch.timed(indices.item(0), gatherer.gather, indices, rows)
+        self.stopwatch.timed_together(indices.item(0), gatherer.gather, indices, rows)
         if collator.structure is None or self.plan.pad_fields:
             return collator.batch([(rows, lambda place: self.source.name(indices[place]))])
         # They cannot differ from the first batch's, and checking takes a tenth of the time.
@@ -57,7 +88,7 @@ class RecordFetcher(KeyedFetcher):
 
     def _part(self, index: int, size: int) -> Part:
         timed = self.stopwatch.timed
-        batch = timed(index, self._records, index, size)
+        batch = self.stopwatch.timed_together(index, self._records, index, size)
         if transform := self.plan.transform:
             batch = [
                 timed(number, transform, row) for number, row in enumerate(rows_of(batch), index)

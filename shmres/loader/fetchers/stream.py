@@ -98,6 +98,7 @@ class StreamFetcher(Fetcher):
     def _open(self, states: States | None, epoch: int | None) -> Saved:
         """Returns the generators that its own states have set, which have the last word."""
         given, opened = self.source.given, states.opened() if states else {}
+        self.stopwatch.set_starting(True)  # Its first sample may wait for a buffer to fill.
         is_called_late = self.source.is_function and is_stateful(given)
         whole = given(*self.worker) if self.source.is_function and not is_called_late else given
         with self._noting_moves(owned := Saved()):

@@ -56,7 +56,7 @@ class GatheredOrder(Order):
         """The indices of the records in each batch, or in as much of it as a window has."""
         plan, source, rank = self.plan, self.plan.source, self.plan.ranks.rank
         assert isinstance(source, RecordFiles)
-        pieces = source.pieces((self.seed, self.position.epoch))
+        pieces = source.pieces((self.seed, self.position.epoch), plan.left)
         first, drawn = self.position.delivered, self._counts[rank]
         for window, shuffler in self._windows(rank):
             if drawn + len(window) > first:
@@ -75,8 +75,7 @@ class GatheredOrder(Order):
         """A rank's samples, counted from the node's first, with what shuffles them."""
         plan, ranks, size = self.plan, self.plan.ranks, self._marks.window
         *before, own = (
-            len(ranks.share(plan.length or 0, plan.remainder, range(one, one + 1)))
-            - self._counts[one]
+            len(plan.share_of(one)) - self._counts[one]
             for one in range(ranks.local.start, rank + 1)
         )
         unmarked = None

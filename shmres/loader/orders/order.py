@@ -33,7 +33,7 @@ class Order:
     """Whether `next` can be called again after it has raised."""
 
     def __init__(self, plan: Plan, position: Position, seed: int) -> None:
-        self.plan, self.position, self.seed = plan, position, seed
+        self.plan, self.position, self.seed = plan.narrowed_to(position.left), position, seed
         self._gaps = Gaps(position.reached, position.early)
 
     def before_workers(self) -> None:

@@ -23,8 +23,8 @@ class SampledOrder(Order):
 
     def __init__(self, plan: Plan, position: Position, seed: int) -> None:
         super().__init__(plan, position, seed)
-        assert plan.sampling
-        self._sampling = sampling = plan.sampling
+        assert self.plan.sampling
+        self._sampling = sampling = self.plan.sampling
         self._generators = generators.the_globals() | sampling.generators
         self._place = position.sampler or SamplerPlace()
         self._cursor, self._asked = self._place.cursor, self._place.asked

@@ -5,14 +5,17 @@ import time
 from typing import Any
 
 from shmres.errors import DataLossError
-from shmres.loader import generators
+from shmres.loader import generators, in_hand
+from shmres.loader.failures import about
 from shmres.loader.fetchers import END, fetcher_for
 from shmres.loader.fetchers.tracker import Tracker
 from shmres.loader.meter import Meter
 from shmres.loader.orders import Order
+from shmres.loader.place import Note
 from shmres.loader.plan import Plan
 from shmres.loader.position import Position
-from shmres.loader.routes.route import Route
+from shmres.loader.routes.route import Route, Unmade
+from shmres.loader.skipping import Skips
 
 
 def restore_held_generators(plan: Plan, position: Position) -> None:
@@ -30,12 +33,12 @@ def _tracker(plan: Plan) -> Tracker:
 
 
 class InlineRoute(Route):
-    def __init__(self, order: Order, *, is_there: bool) -> None:
+    def __init__(self, order: Order, skips: Skips, *, is_there: bool) -> None:
         """`is_there` if the source has lived through all that the position tells of."""
-        super().__init__(order, Meter())
+        super().__init__(order, Meter(), skips)
         self.meter.start()
         self._stopwatch = self.meter.stopwatch(0)
-        self._fetcher = fetcher_for(self.plan, 0, self._stopwatch)
+        self._fetcher: Any = fetcher_for(self.plan, 0, self._stopwatch)
         self._is_there, self._is_ready = is_there, False
 
     def start(self) -> None:
@@ -59,13 +62,23 @@ class InlineRoute(Route):
             self.position = self.position._replace(sampler=sampler)
             return END
         self._stopwatch.start_work()
+        note = None
         try:
             batch = self._fetcher.fetch(ticket.keys, ticket.numbers)
-        except Exception:  # Not Ctrl-C, which leaves half a batch, or a generator that is dead.
-            self._pass(ticket, 0, self._fetcher.take_note())
+            note = self._fetcher.take_note()
+            if note and self.plan.max_skipped:
+                batch = self._sifted(batch, note, 0, ())
+                if type(batch) is Unmade:
+                    raise batch.error
+        except Exception as error:  # Not Ctrl-C, which leaves half a batch, or a dead generator.
+            about(in_hand.key_of(self._stopwatch.in_hand(), ticket.keys), error)
+            self._pass(ticket, 0, note or self._fetcher.take_note())
             self.is_sound = not self.plan.shuffle_size
             raise
         finally:
             self._stopwatch.end_work()
-        self._pass(ticket, 0, self._fetcher.take_note())
+        self._pass(ticket, 0, note)
         return batch
+
+    def _fill(self, slot: int, keys: Any, seed: int) -> tuple[Any, Note]:
+        return self._fetcher.fill(keys, seed), self._fetcher.take_bad_news()

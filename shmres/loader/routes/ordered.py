@@ -7,23 +7,30 @@ from typing import Any
 from shmres.loader.failures import Unrepeatable, error_for
 from shmres.loader.fetchers import END
 from shmres.loader.orders import Order, Ticket
-from shmres.loader.place import Place
+from shmres.loader.place import Note, Place
 from shmres.loader.plan import MOST_PREFETCHED
 from shmres.loader.position import Position
 from shmres.loader.routes.healing import PATIENCE, HealingRoute
-from shmres.loader.worker import FETCH
+from shmres.loader.routes.route import Unmade
+from shmres.loader.skipping import Skips
+from shmres.loader.worker import FETCH, FILL
 from shmres.workers.failures import Failure
 from shmres.workers.supervisor import WATCH_INTERVAL, Supervisor, Task
+
+_ARRIVING = "the trainer, as a batch arrived from a DataLoader worker"
 
 
 class OrderedRoute(HealingRoute):
     """Each worker has `prefetch` tickets, and gets another as one of its batches is taken."""
 
-    def __init__(self, order: Order, workers: Supervisor, replaced: list[int]) -> None:
-        super().__init__(order, workers, replaced)
+    def __init__(
+        self, order: Order, workers: Supervisor, replaced: list[int], skips: Skips
+    ) -> None:
+        super().__init__(order, workers, replaced, skips)
         self._due: dict[Task, Ticket] = {}  # oldest first
         self._followed: Task | None = None
         """The last whose worker has been given another ticket."""
+        self._filling: Task | None = None
         self._has_ordered = False
         self._in_order = self.plan.in_order or self.plan.gathers  # whose marks follow from a count
 
@@ -42,7 +49,10 @@ class OrderedRoute(HealingRoute):
             self._take_in()
         while self._due:
             task = self._wait_for_one()
-            batch = task.reply("the trainer, as a batch arrived from a DataLoader worker")
+            batch = task.reply(_ARRIVING)
+            if task.note and self.plan.max_skipped and ("raised" in task.note or batch is None):
+                later = [ticket for one, ticket in self._due.items() if one is not task]
+                batch = self._sifted(batch, task.note, task.slot, later)
             has_ended = task.note is not None and "has_ended" in task.note
             self.is_sound = False
             if not has_ended and task is not self._followed:
@@ -55,6 +65,9 @@ class OrderedRoute(HealingRoute):
                 self.is_sound = True
             elif type(batch) is Failure:
                 raise self._error_for(batch)
+            elif type(batch) is Unmade:
+                self.is_sound = True
+                raise batch.error
             else:
                 return batch
         return END
@@ -75,6 +88,13 @@ class OrderedRoute(HealingRoute):
         error = error_for(failure, may_stop_iteration=self.plan.framework.may_stop_iteration)
         self.is_sound = not (self.plan.shuffle_size or type(error) is Unrepeatable)
         return error
+
+    def _fill(self, slot: int, keys: Any, seed: int) -> tuple[Any, Note]:
+        self._filling = task = self.workers.send(slot, (FILL, keys, seed))
+        while task.frame is None:
+            self._take_in(slot)
+        self._filling = None
+        return task.reply(_ARRIVING), task.note or Note()
 
     def _order_ahead(self) -> bool:
         if not self._has_ordered and self._order.get_ready():
@@ -122,6 +142,6 @@ class OrderedRoute(HealingRoute):
 
     def _put(self, slot: int, place: Place) -> None:
         self._begin(slot, place)
-        for task in self._due:
-            if task.slot == slot and task.frame is None:
+        for task in (*self._due, self._filling):
+            if task and task.slot == slot and task.frame is None:
                 self.workers.send_again(task)

@@ -22,11 +22,13 @@ from shmres.loader.position import Marks, Position
 from shmres.loader.routes import meeting
 from shmres.loader.routes.healing import PATIENCE, HealingRoute
 from shmres.loader.shuffle_pool import FED_RUN, FIRST, PROGRESS, TAKEN, ShufflePool
-from shmres.loader.worker import BEGIN, FEED
+from shmres.loader.skipping import Skips, number_for
+from shmres.loader.worker import BEGIN, FEED, SHUN
 from shmres.queue import RandomShuffleQueue
 from shmres.queue.access import set_floor
 from shmres.values.convert import Array
 from shmres.workers import lifetimes
+from shmres.workers.failures import Failure
 from shmres.workers.supervisor import WATCH_INTERVAL, Supervisor, Task
 
 _STALL = 5.0  # seconds
@@ -41,11 +43,12 @@ class PooledRoute(HealingRoute):
         order: Order,
         workers: Supervisor,
         replaced: list[int],
+        skips: Skips,
         pool: ShufflePool,
         run: int,
         types: dict[str, str],
     ) -> None:
-        super().__init__(order, workers, replaced)
+        super().__init__(order, workers, replaced, skips)
         plan, self._pool, self._run, self._types = self.plan, pool, run, types
         self._rank = plan.ranks.rank - plan.ranks.local.start
         self._meeting = meeting.Meeting(pool, self._rank, plan.ranks.local.start)
@@ -57,7 +60,7 @@ class PooledRoute(HealingRoute):
         self._progress_seen = [0] * workers.size
         self._drawn: collections.deque[list[Any]] = collections.deque()
         """The step and the tags of each of the last draws."""
-        self._next_look = 0.0
+        self._next_look, self._mark_count = 0.0, len(plan.node_share)
 
     def start(self) -> None:
         pool, position = self._pool, self.position
@@ -91,14 +94,14 @@ class PooledRoute(HealingRoute):
         parts: list[list[Column]] = []
         count = 0
         while count < size and (part := self._draw(size - count)):
-            parts.append(part[1:])
+            parts.append(part)
             count += len(part[0])
         if count == 0 or (count < size and self.plan.drop_last):
             return END
         # Its `_replace` is slow enough to show in the loader's rate.
         delivered, steps = position.delivered + count, position.steps + 1
         self.position = Position(position.epoch, True, delivered, steps, *position[4:])
-        return self._collator.finish(concatenate(parts))
+        return self._collator.finish(self._without_stand_ins(concatenate(parts)))
 
     def finish(self) -> None:
         """Keep our workers going for as long as the other ranks need them."""
@@ -129,7 +132,7 @@ class PooledRoute(HealingRoute):
             return position._replace(places=places, marks=Marks(window=self.plan.pool_size))
         if self._rank:  # The node's first rank has the marks.
             return position._replace(marks=Marks())
-        marks = self._pool.marks.copy()
+        marks = self._pool.marks[: self._mark_count].copy()
         for tags in unreturned:
             marks[tags] = 0
         return position._replace(marks=Marks(bits.as_text(marks)))
@@ -156,9 +159,16 @@ class PooledRoute(HealingRoute):
 
     def _feed(self, slot: int, place: Place) -> None:
         self._begin(slot, place)
-        seed, epoch = self._order.seed, self.position.epoch
-        feed = Feed(self._pool.plan, self._worker(slot), self._run, seed, epoch, self._types)
+        epoch = self._order.seed, self.position.epoch, self._types
+        samples = self.plan.node_share, self.plan.left
+        feed = Feed(self._pool.plan, self._worker(slot), self._run, *epoch, *samples)
         self._feeds[slot] = self.workers.send(slot, (FEED, feed))
+
+    def _feed_past_the_bad(self, task: Task) -> None:
+        if isinstance(failure := self._one_too_many(task.note), Failure):
+            raise error_for(failure, may_stop_iteration=False)
+        self.workers.send(task.slot, (SHUN, [number_for(key) for key, _ in task.note["raised"]]))
+        self._feeds[task.slot] = self.workers.send(task.slot, task.message)
 
     def _worker(self, slot: int) -> int:
         return self._rank * len(self._places) + slot
@@ -207,6 +217,8 @@ class PooledRoute(HealingRoute):
                 self._places[slot] = self._places[slot].after(task.note)
             if is_its_feed and (failure := task.reply("the trainer")):
                 raise error_for(failure, may_stop_iteration=False)
+            if is_its_feed and task.note and "raised" in task.note:
+                self._feed_past_the_bad(task)
         self._meeting.check_for_deaths()
 
     # The samples.
@@ -226,7 +238,8 @@ class PooledRoute(HealingRoute):
             set_floor(queue, 0)
             while size := queue.size():
                 queue.dequeue_many(min(size, self.plan.batch_size), pad=False)
-        pool.marks[:] = bits.from_text(self.position.marks.bits, len(pool.marks))
+        pool.marks[:] = 0
+        pool.marks[: self._mark_count] = bits.from_text(self.position.marks.bits, self._mark_count)
         pool.workers[:] = 0
 
     def _draw(self, size: int) -> list[Column]:
@@ -259,7 +272,7 @@ class PooledRoute(HealingRoute):
         pool, floor = self._pool, self.plan.pool_size * 3 // 4
         if self._has_register:
             return floor
-        return max(0, min(floor, len(pool.marks) - sum(pool.ranks[:, TAKEN].tolist()) - size))
+        return max(0, min(floor, self._mark_count - sum(pool.ranks[:, TAKEN].tolist()) - size))
 
     def _fresh(self, batch: tuple[Any, ...]) -> list[Column]:
         structure = self._collator.structure
@@ -269,10 +282,19 @@ class PooledRoute(HealingRoute):
             for leaf, column in zip(structure.leaves, batch[1:], strict=True)
         ]
         # They are noted before they are counted off, as a signal handler may save at any time.
-        self._drawn.append(drawn := [self.position.steps, columns[0]])
-        if repeats := self._pool.count_off(columns[0]):
-            fresh = np.isin(range(len(columns[0])), repeats, invert=True)
-            columns = [select(column, fresh) for column in columns]
-            drawn[1] = columns[0]
+        tags = np.maximum(batch[0], ~batch[0]) if self.plan.max_skipped else batch[0]
+        self._drawn.append(drawn := [self.position.steps, tags])
+        if repeats := self._pool.count_off(tags):
+            fresh = np.isin(range(len(tags)), repeats, invert=True)
+            columns, drawn[1] = [select(column, fresh) for column in columns], tags[fresh]
         self._pool.ranks[self._rank, TAKEN] += len(columns[0])
         return columns
+
+    def _without_stand_ins(self, tagged: list[Column]) -> list[Column]:
+        """For bad records, unless the batch needs them."""
+        tags, *columns = tagged
+        if self.plan.drop_last or not self.plan.max_skipped:
+            return columns
+        are_kept = np.asarray(tags) >= 0
+        are_kept[0] |= not are_kept.any()
+        return columns if are_kept.all() else [select(column, are_kept) for column in columns]

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from shmres.loader.orders import GatheredOrder
 from shmres.loader.place import Opening, Place
 from shmres.loader.plan import Plan
 from shmres.loader.position import Marks, Position, SamplerPlace
+from shmres.loader.saved.parts import Saver
 
 
 def refusal(epoch: int, fault: str, remedy: str) -> InvalidArgumentError:
@@ -22,15 +24,19 @@ def refusal(epoch: int, fault: str, remedy: str) -> InvalidArgumentError:
     )
 
 
-def fitted(plan: Plan, position: Position, state: Any) -> Position:
+def fitted(plan: Plan, position: Position, state: Any, saver: Saver) -> Position:
     """It raises ValueError for what no loader could have saved."""
-    _check_counts(plan, position, state)
     if position.is_begun:
-        _check_order(plan, position)
+        check_order(plan, position)
+    plan = plan.narrowed_to(position.left)
+    check_counts(plan, position, state)
     if plan.node_share and position.is_begun:
         position = position._replace(marks=_marks(plan, position, state))
     position = for_these_workers(plan, position)
     if len(plan.ranks) == 1 and state["saved by"] != plan.job_rank[0]:
+        if position.steps and not saver.is_in_order:
+            fault = f"is rank {state['saved by']}'s, which took its batches in an order of its own"
+            raise refusal(position.epoch, fault, "save and load each rank's own")
         position = _for_another_rank(plan, position, state)
     if plan.pool_size and (held := sum(len(place.in_the_pool) for place in position.places)):
         if position.marks.window > plan.pool_size:
@@ -43,7 +49,7 @@ def fitted(plan: Plan, position: Position, state: Any) -> Position:
     return position._replace(turn=position.turn % plan.slots)
 
 
-def _check_counts(plan: Plan, position: Position, state: Any) -> None:
+def check_counts(plan: Plan, position: Position, state: Any) -> None:
     edges = [position.reached, *itertools.chain(*position.early)]
     if edges != sorted(edges) or (position.delivered and not position.is_begun):
         raise ValueError("its counts contradict each other")
@@ -57,7 +63,7 @@ def _check_counts(plan: Plan, position: Position, state: Any) -> None:
             raise ValueError("a worker's place in its stream is not whole")
 
 
-def _check_order(plan: Plan, position: Position) -> None:
+def check_order(plan: Plan, position: Position) -> None:
     def name(gives_batches: bool | None) -> str:
         if gives_batches is None:
             return "shmres's own order"
@@ -65,6 +71,9 @@ def _check_order(plan: Plan, position: Position) -> None:
 
     sampling, theirs = plan.sampling, position.sampler and position.sampler.gives_batches
     ours = None if sampling is None else not sampling.group
+    if position.sampler and position.left is not None and not (sampling and sampling.dealing):
+        fault = "is of what other ranks left of a DistributedSampler's epoch"
+        raise refusal(position.epoch, fault, "give this loader such a sampler")
     if theirs is None and not (sampling and sampling.is_given):
         return
     if (theirs is None) != (ours is None) or (theirs != ours and plan.source.takes_keys):
@@ -73,19 +82,25 @@ def _check_order(plan: Plan, position: Position) -> None:
 
 
 def _marks(plan: Plan, position: Position, state: Any) -> Marks:
-    """A gathered order goes on as it was. A pool needs the marks of all that it has delivered."""
+    """A gathered order goes on as it was."""
+    return (_counted_marks if plan.gathers else marks_of_a_pool)(plan, position, state)
+
+
+def marks_of_a_pool(plan: Plan, position: Position, state: Any) -> Marks:
+    """One for each sample that the node has delivered."""
+    if not _counted_marks(plan, position, state).window:
+        return position.marks
+    order = GatheredOrder(plan, position, state["seed"])
+    return Marks(bits.as_text(order.marks_after(state["delivered"])))
+
+
+def _counted_marks(plan: Plan, position: Position, state: Any) -> Marks:
     marks, delivered, local = position.marks, state["delivered"], plan.ranks.local
     counts = (marks.counts or (0,) * len(delivered)) if marks.window else tuple(delivered)
     marked = np.count_nonzero(bits.from_text(marks.bits, len(plan.node_share)))
     if marked != sum(counts[r] for r in local) or any(counts[r] > delivered[r] for r in local):
         raise ValueError("its marks do not match its counts")
-    if plan.gathers:
-        return marks._replace(counts=counts)
-    if marks.window:
-        return Marks(
-            bits.as_text(GatheredOrder(plan, position, state["seed"]).marks_after(delivered))
-        )
-    return marks
+    return marks._replace(counts=counts)
 
 
 def for_these_workers(plan: Plan, position: Position) -> Position:
@@ -94,10 +109,14 @@ def for_these_workers(plan: Plan, position: Position) -> Position:
     if position.is_begun and not plan.source.takes_keys:
         fault = f"holds the places of {count} workers, but this loader has {plan.slots}"
         raise refusal(position.epoch, fault, "give it as many")
-    if any(place.snapshots for place in position.places):
-        text = f"Loader: the dataset's own states are left out, as {count} workers saved them"
-        warnings.warn(text, RuntimeWarning, stacklevel=6)
+    warn_of_lost_states(position.places)
     return _with_other_numbers(plan, position)
+
+
+def warn_of_lost_states(places: Sequence[Place]) -> None:
+    if any(place.snapshots for place in places):
+        text = f"Loader: the dataset's own states are left out, as {len(places)} workers saved them"
+        warnings.warn(text, RuntimeWarning, stacklevel=7)
 
 
 def _for_another_rank(plan: Plan, position: Position, state: Any) -> Position:

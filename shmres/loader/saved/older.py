@@ -11,25 +11,21 @@ from shmres.loader.own_states import States
 from shmres.loader.place import Opening, Place, Snapshot
 from shmres.loader.plan import Plan
 from shmres.loader.position import Cursor, Marks, Position, SamplerPlace, Span
+from shmres.loader.ranks import Ranks
 from shmres.loader.saved import parts
 
 _ALL = 2**62  # draws, which a sampler that had ended its epoch will not reach
 
 
 def converted(plan: Plan, state: Any) -> dict[str, Any]:
-    """In today's format, with the parts of this rank and of its node's first."""
+    """In today's format."""
     is_sampled = state["order"] == "sampled"
     order = {"permuted": "shuffled", "sampled": "shuffled" if state.get("shuffle") else "fixed"}
-    packed: list[Any] = [None] * len(state["delivered"])
-    for rank in {plan.ranks.rank, plan.ranks.local.start} & {*range(len(packed))}:
-        old = state["parts"][rank] if state["format"] > 1 else {}
-        position = (_sampled if is_sampled else _seeded)(plan, state, old, rank)
-        packed[rank] = parts.pack(parts.Part(position, state.get("types")))
-    delivered = list(state["delivered"])
-    if plan.pool_size and not plan.source.takes_keys:  # It did not say which, so it starts over.
-        delivered = [0] * len(delivered)
-    elif plan.ranks.rank < len(packed):
-        delivered[plan.ranks.rank] = parts.unpack(packed[plan.ranks.rank]).position.delivered
+    olds = state["parts"] if state["format"] > 1 else [{}] * len(state["delivered"])
+    convert = _sampled if is_sampled else _seeded
+    positions = [convert(plan, state, old, rank) for rank, old in enumerate(olds)]
+    packed = [parts.pack(parts.Part(position, state.get("types"))) for position in positions]
+    delivered = [position.delivered for position in positions]
     return {"batch_size": 0, "saved by": 0, "shuffle seed": None, "contents": "", **state} | {
         "order": order.get(state["order"], state["order"]),
         "delivered": delivered,
@@ -51,9 +47,11 @@ def saved_generators(old: dict[str, str]) -> Saved:
 
 def _seeded(plan: Plan, state: Any, old: dict[str, Any], rank: int) -> Position:
     seed, epoch, delivered = state["seed"], state["epoch"], state["delivered"][rank]
-    if plan.pool_size and not plan.source.takes_keys:
+    if plan.pool_size and not plan.source.takes_keys:  # It did not say which, so it starts over.
         return Position(0, told=old.get("told_epoch"))
-    position = _counted(plan, old, delivered, plan.batch_size, len(plan.share))
+    ranks = Ranks(rank, tuple(state["nodes of ranks"]))
+    share = ranks.share(plan.length or 0, state["remainder"], range(rank, rank + 1))
+    position = _counted(plan, old, delivered, plan.batch_size, len(share))
     places = position.places
     if not plan.source.takes_keys and plan.workers:  # It is rerun, so it needs its old seeds.
         places = tuple(

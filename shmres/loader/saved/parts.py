@@ -16,15 +16,27 @@ from shmres.loader.orders import keys
 from shmres.loader.own_states import States
 from shmres.loader.place import Lead, Opening, Place, Snapshot
 from shmres.loader.position import Cursor, Keys, Marks, Position, SamplerPlace, Span
+from shmres.loader.skipping import Skip
+
+
+class Saver(NamedTuple):
+    """Of a loader that is private to its rank."""
+
+    ranks: int = 0
+    """Of its job, or of its DistributedSampler. 0 if the state does not say."""
+    dealt_order: str = ""
+    is_in_order: bool = True
 
 
 class Part(NamedTuple):
     position: Position
     types: dict[str, str] | None = None
     """Of the first batch's columns. None if the state does not say."""
+    skips: tuple[Skip, ...] = ()
+    saver: Saver = Saver()
 
 
-_RECORDS = {Part, Position, Span, Marks, SamplerPlace, Cursor}
+_RECORDS = {Part, Saver, Skip, Position, Span, Marks, SamplerPlace, Cursor}
 _RECORDS |= {Place, Opening, Lead, Snapshot, Seeds}
 
 
@@ -42,6 +54,8 @@ def _simplified(value: Any) -> Any:
     cls = type(value)
     if cls is Marks and value.bits:  # They are text already, which would be encoded again.
         value = value._replace(bits=packing.Apart(value.bits))
+    if cls is Position and value.spare is not None:
+        value = value._replace(spare=packing.as_plain(value.spare))
     if cls in _RECORDS:
         defaults, pairs = cls._field_defaults, zip(cls._fields, value, strict=True)
         return {name: one for name, one in pairs if one is not defaults.get(name, cls)}
@@ -74,6 +88,8 @@ def _rebuilt(kind: Any, plain: Any) -> Any:
         return (origin or kind)(texts)
     if kind in _RECORDS:
         return kind(**{name: _rebuilt(_fields_of(kind)[name], one) for name, one in plain.items()})
+    if kind is Any:
+        return packing.as_plain(plain)
     if kind is States:
         return States.of(plain)
     if kind is Keys:

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 from shmres.errors import DataLossError, InvalidArgumentError
 from shmres.loader import generators
+from shmres.loader.generators import mixed_seed
 from shmres.loader.plan import Plan
 from shmres.loader.position import Position
 from shmres.loader.routes.route import Route
-from shmres.loader.saved import fitting, older, parts
+from shmres.loader.saved import fitting, older, parts, regrouping
+from shmres.loader.saved.parts import Part, Saver
+from shmres.loader.skipping import Skip
 from shmres.store.arguments import check_counts
 from shmres.store.spec import MALFORMED
 from shmres.values import dtypes
@@ -22,18 +25,14 @@ class Loaded(NamedTuple):
     position: Position
     seed: int | None
     types: dict[str, str] | None
+    skips: list[Skip]
 
 
 def to_state(
-    plan: Plan,
-    position: Position,
-    last_end: Position | None,
-    route: Route | None,
-    seed: int | None,
-    types: dict[str, str] | None,
+    plan: Plan, part: Part, last_end: Position | None, route: Route | None, seed: int | None
 ) -> dict[str, Any]:
     """`route` is the latest, if it has a pool that knows more than the position does."""
-    ranks = plan.ranks
+    ranks, position = plan.ranks, part.position
 
     def report() -> list[Any]:
         unreturned = route.unreturned(position) if route and position.is_begun else []
@@ -47,14 +46,48 @@ def to_state(
         epochs, delivered, unreturned = report()
     if route and position.is_begun:
         position = route.completed(position, [one for r in ranks.local for one in unreturned[r]])
-    part = parts.pack(parts.Part(position._replace(epoch=0, delivered=0), types))
+    packed = ranks.gather(_packed(plan, part._replace(position=position)))
+    return _state(plan, seed, position.epoch, list(delivered), packed)
+
+
+def to_state_alone(plan: Plan, part: Part, seed: int | None) -> dict[str, Any]:
+    """The other ranks have had as many batches, which tells their samples if a count can."""
+    position, delivered, packed = part.position, [], []
+    plan = plan.narrowed_to(position.left)
+    is_told_by_count = plan.source.takes_keys and not plan.pool_size
+    is_told_by_count &= plan.in_order or plan.gathers
+    for rank in range(len(plan.ranks)):
+        count = position.delivered
+        if is_told_by_count:
+            count = min(count, len(plan.share_of(rank)))
+        theirs = position._replace(reached=count, places=(), spare=None)
+        if position.base_seed is not None:
+            theirs = theirs._replace(base_seed=mixed_seed(position.base_seed, rank, count))
+        own = part if rank == plan.ranks.rank else Part(theirs, part.types)
+        delivered.append(count)
+        packed.append(_packed(plan, own) if is_told_by_count or not position.steps else None)
+    return _state(plan, seed, position.epoch, delivered, packed)
+
+
+def _packed(plan: Plan, part: Part) -> tuple[Any, ...]:
+    dealing = plan.sampling and plan.sampling.dealing
+    saver = Saver(plan.job_rank[1], dealing.order if dealing else "", bool(plan.in_order))
+    position = part.position._replace(epoch=0, delivered=0)
+    return parts.pack(part._replace(position=position, saver=saver))
+
+
+def _state(
+    plan: Plan, seed: int | None, epoch: int, delivered: list[int], packed: list[Any]
+) -> dict[str, Any]:
     return _identity(plan) | {
         "format": _FORMAT,
         "seed": seed,
-        "epoch": position.epoch,
-        "delivered": list(delivered),
-        "parts": ranks.gather(part),
-        "saved by": plan.job_rank[0] if len(ranks) == 1 else 0,
+        "epoch": epoch,
+        "delivered": delivered,
+        "parts": packed,
+        "remainder": plan.remainder,
+        "nodes of ranks": list(plan.ranks.nodes),
+        "saved by": plan.job_rank[0] if len(plan.ranks) == 1 else 0,
         "shuffle seed": plan.sampling and plan.sampling.shuffle_seed,
         "contents": plan.source.contents(),
     }
@@ -64,16 +97,16 @@ def from_state(plan: Plan, state: Any) -> Loaded:
     try:
         state = _in_todays_format(plan, state)
         _check_identity(plan, state)
-        seed, epoch, delivered = state["seed"], state["epoch"], state["delivered"]
-        check_counts(seed or 0, epoch, state["saved by"], *delivered)
-        position, types = parts.unpack(state["parts"][plan.ranks.rank])
-        position = position._replace(epoch=epoch, delivered=delivered[plan.ranks.rank])
-        if plan.node_share:
-            first = parts.unpack(state["parts"][plan.ranks.local.start]).position
-            position = position._replace(marks=first.marks)
-        for name in (types or {}).values():
+        check_counts(state["seed"] or 0, state["epoch"], state["saved by"], *state["delivered"])
+        everyone = _unpacked(state)
+        if regrouping.is_needed(plan, state, everyone):
+            position, own = regrouping.regrouped(plan, state, everyone), everyone[0]
+        else:
+            position, own = _own_position(plan, state, everyone), everyone[plan.ranks.rank]
+        for name in (own.types or {}).values():
             dtypes.numpy_dtype(name)
-        return Loaded(fitting.fitted(plan, position, state), seed, types)
+        skips = [skip for part in everyone for skip in part.skips]
+        return Loaded(position, state["seed"], own.types, skips)
     except InvalidArgumentError:
         raise
     except (*MALFORMED, RecursionError, SyntaxError, zlib.error) as error:
@@ -87,6 +120,28 @@ def restore_generators(plan: Plan, state: Any, saved: dict[str, str]) -> None:
     saved = saved if state["format"] == _FORMAT else older.saved_generators(saved)
     of_the_sampler = plan.sampling.generators if plan.sampling else {}
     generators.restore(saved, generators.the_globals() | of_the_sampler)
+
+
+def _unpacked(state: Any) -> list[Part]:
+    if None in state["parts"]:
+        fault = "was saved while other ranks were busy, and only they knew their samples"
+        raise fitting.refusal(state["epoch"], fault, "load an earlier one")
+    everyone = []
+    for packed, delivered, _ in zip(
+        state["parts"], state["delivered"], state["nodes of ranks"], strict=True
+    ):
+        part = parts.unpack(packed)
+        position = part.position._replace(epoch=state["epoch"], delivered=delivered)
+        everyone.append(part._replace(position=position))
+    return everyone
+
+
+def _own_position(plan: Plan, state: Any, everyone: list[Part]) -> Position:
+    _check_same(state, "remainder", plan.remainder)
+    position, _, _, saver = everyone[plan.ranks.rank]
+    if plan.node_share:
+        position = position._replace(marks=everyone[plan.ranks.local.start].position.marks)
+    return fitting.fitted(plan, position, state, saver)
 
 
 def _in_todays_format(plan: Plan, state: Any) -> Any:
@@ -109,15 +164,17 @@ def _identity(plan: Plan) -> dict[str, Any]:
     return {
         "source": plan.source.identity(),
         "order": "pooled" if plan.shuffle_size else "shuffled" if plan.shuffle else "fixed",
-        "remainder": plan.remainder,
-        "nodes of ranks": list(plan.ranks.nodes),
         "batch_size": plan.batch_size if counts_batches else 0,
     }
 
 
 def _check_identity(plan: Plan, state: Any) -> None:
     for key, ours in _identity(plan).items():
-        if state[key] != ours:
-            fault = f"was saved with {key} {state[key]!r}, but this loader has {ours!r}"
-            raise fitting.refusal(state["epoch"], fault, "make it the same")
+        _check_same(state, key, ours)
     plan.source.check_contents(state["contents"])
+
+
+def _check_same(state: Any, key: str, ours: Any) -> None:
+    if state[key] != ours:
+        fault = f"was saved with {key} {state[key]!r}, but this loader has {ours!r}"
+        raise fitting.refusal(state["epoch"], fault, "make it the same")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmres.kinds import attach
+from shmres.loader.runs import Runs
 from shmres.loader.sources.permutation import permutation
 from shmres.loader.sources.source import Source
 from shmres.reader import FixedLengthRecordReader, Records, files_of
@@ -18,6 +19,9 @@ from shmres.values.convert import Array
 _MOST_GATHERED_FILES = 128
 _MOST_GATHERED_BYTES = 16 << 30
 _SHORTEST_GATHERED = 512
+
+Pieces = tuple[Array, Array]
+"""In the order to read them: the index and the position where each ends."""
 
 
 class Cut(NamedTuple):
@@ -83,8 +87,17 @@ class RecordFiles(Source):
     def read(self, index: int, count: int) -> Records:
         return self.given.read_at(*self._locate(index), count)
 
-    def pieces(self, shuffle_with: tuple[int, int] | None) -> tuple[Array, Array]:
-        """An epoch's pieces, in the order to read them: the index and position where each ends."""
+    def pieces(self, shuffle_with: tuple[int, int] | None, left: Runs | None) -> Pieces:
+        """Of an epoch, or of what is left of it."""
+        index_ends, position_ends = self._all_pieces(shuffle_with)
+        if left is None:
+            return index_ends, position_ends
+        parts = left.split_at(position_ends)
+        piece = np.searchsorted(position_ends, parts.stops)
+        ends = index_ends[piece] - (position_ends[piece] - parts.stops)
+        return ends, np.cumsum(parts.stops - parts.starts)
+
+    def _all_pieces(self, shuffle_with: tuple[int, int] | None) -> Pieces:
         numbers: Sequence[int] = range(len(self._counts))
         if shuffle_with is None:
             return self._starts[1:], self._starts[1:]
@@ -101,11 +114,11 @@ class RecordFiles(Source):
             pieces = pieces[:, permutation(pieces.shape[1], *shuffle_with)]
         return pieces[0] + pieces[1], np.cumsum(pieces[1])
 
-    def cuts(self, pieces: tuple[Array, Array], positions: range) -> Iterator[Cut]:
+    def cuts(self, pieces: Pieces, positions: range) -> Iterator[Cut]:
         index_ends, position_ends = (ends.data for ends in pieces)  # which give plain ints
         position = positions.start
         while position < positions.stop:
-            wrapped = position % self._length
+            wrapped = position % position_ends[-1]
             piece = bisect.bisect(position_ends, wrapped)
             left = position_ends[piece] - wrapped
             size = min(left, positions.stop - position)

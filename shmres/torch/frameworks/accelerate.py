@@ -11,11 +11,13 @@ import functools
 import importlib
 import inspect
 import itertools
+import math
 import types
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import torch.distributed as dist
 from torch.utils import data
 
 from shmres.errors import FailedPreconditionError, InvalidArgumentError
@@ -26,11 +28,13 @@ from shmres.torch.frameworks import callers, internals
 from shmres.torch.frameworks.every_rank import first_ranks, this_ranks, with_every_ranks
 from shmres.torch.frameworks.reading_ahead import ReadingAhead
 from shmres.torch.frameworks.samplers import SeededSampler
-from shmres.torch.ranks import rank_in_group
+from shmres.torch.groups import rank_in_group
+from shmres.torch.iterator import installed_limits
 
 _PREPARING = "accelerate.accelerator.Accelerator.prepare_data_loader"
 _SKIPPING = "accelerate.data_loader.skip_first_batches"
 _REBUILDING = "accelerate.data_loader.prepare_data_loader"
+_SIZING = "accelerate.accelerator.Accelerator._prepare_deepspeed"
 _SPLIT = "dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "generator"
 _IS_LAST, _READ_AHEAD = "ends its epoch", "read ahead"
 
@@ -83,6 +87,7 @@ def _unknown_to_torch(loader: Any) -> str:
     if isinstance(loader.dataset, data.IterableDataset) and len(extras.ranks.guess()) > 1:
         return "distributed="
     names = extras.keywords.keys() - {"pad_value", "replay", "snapshot_every_n_steps"}
+    names -= {name for name in names if extras.keywords[name] == installed_limits.get(name)}
     return ", ".join(f"{name}=" for name in sorted(names) if extras.keywords[name])
 
 
@@ -93,6 +98,9 @@ def _prepare(loader: Any, accelerator: Any, to_device: Any, slice_fn: Any) -> No
     if loader._shmres_engine.is_loaded:
         _refuse("its state was loaded before accelerator.prepare(); load it afterwards")
     epoch = loader._shmres_engine.next_epoch if extras.has_own_order else 0
+    batch_size = loader.batch_size
+    if extras.ranks.is_distributed and extras.ranks.group is None:
+        _split_over_the_mesh(loader, internals.mesh_of(accelerator))
     if extras.is_unsplit:
         wrapper = _wrapper_of_unsplit(loader, accelerator, to_device)
     else:
@@ -104,9 +112,25 @@ def _prepare(loader: Any, accelerator: Any, to_device: Any, slice_fn: Any) -> No
     loader.__class__ = _prepared_class(cls)
     vars(loader).update(
         _wrapper=wrapper,
+        _given_batch_size=batch_size,
         _reading=ReadingAhead(),
         use_stateful_dataloader=accelerator.use_stateful_dataloader,
     )
+
+
+def _split_over_the_mesh(loader: Any, mesh: Any) -> None:
+    """Neighbours that are parallel in tensors or in context get the same batches."""
+    names = {"tp", "cp"} & set(mesh.mesh_dim_names) if mesh else ()
+    if (twins := math.prod(mesh[name].size() for name in names)) > 1:
+        loader._shmres_engine.agree(loader._shmres_agreed_plan())  # on one seed, for all groups
+        loader._shmres_engine.disband()
+        loader._shmres_extras.ranks.regroup(_group_across(dist.group.WORLD, twins))
+
+
+@functools.lru_cache(1)
+def _group_across(world: object, twins: int) -> Any:
+    ranks = [list(range(first, dist.get_world_size(), twins)) for first in range(twins)]
+    return dist.new_subgroups_by_enumeration(ranks)[0]  # type: ignore[no-untyped-call]
 
 
 def _wrapper_of_unsplit(loader: Any, accelerator: Any, to_device: Any) -> Any:
@@ -179,10 +203,24 @@ class _Feed:
         return getattr(self.stand_in, name)
 
 
+class _BatchSize:
+    """It is None once the batches are split, but DeepSpeed's "auto" wants the given one."""
+
+    def __set__(self, loader: Any, value: Any) -> None:
+        vars(loader)["batch_size"] = value
+
+    def __get__(self, loader: Any, cls: type) -> Any:
+        if loader is None:
+            return self
+        is_sizing = callers.reader_of_attribute()[0] == _SIZING
+        return vars(loader)["_given_batch_size" if is_sizing else "batch_size"]
+
+
 class Prepared:
     """Goes ahead of a loader's own class, once Accelerate has prepared it."""
 
     _is_accelerate_prepared = True
+    batch_size = _BatchSize()
     _wrapper: Any
     _reading: ReadingAhead
     """It has the batches that the wrapper has read ahead, while there are any."""
@@ -225,7 +263,10 @@ class Prepared:
     def total_batch_size(self: Any) -> int:
         if not self._shmres_extras.is_unsplit:
             return int(self._wrapper.total_batch_size)
-        return int(getattr(self.batch_sampler, "batch_size", 1)) * rank_in_group()[1]
+        return (
+            int(getattr(self.batch_sampler, "batch_size", 1))
+            * rank_in_group(self._shmres_extras.ranks.group)[1]
+        )
 
     def set_epoch(self: Any, epoch: int) -> None:
         """As Accelerate's does, it leaves the order to the sampler."""
@@ -255,7 +296,10 @@ class Prepared:
         else:
             super().load_state_dict(state)  # type: ignore[misc]
         self._reading.forget()
-        is_ours = len(state["nodes of ranks"]) > 1 or state.get("saved by") == rank_in_group()[0]
+        plan, savers = self._shmres_plan(), len(state["nodes of ranks"])
+        is_ours = savers == len(plan.ranks) and (
+            savers > 1 or state.get("saved by") == plan.job_rank[0]
+        )
         self._reading.to_make_again = list(state.get(_READ_AHEAD, ())) if is_ours else []
         self._wrapper.iteration = state["epoch"] - is_last
         self._epoch_with_nothing_left = self._wrapper.iteration if is_last else None
@@ -287,12 +331,12 @@ class Prepared:
 
     def _samples_in_last_step(self: Any) -> int:
         """Over all ranks, if `gather_for_metrics` must drop repeated ones after them. Else -1."""
-        plan = self._shmres_plan()
+        plan = self._reading.plan_of_the_epoch(self._shmres_plan())
         is_mixed = plan.shuffle_size or not plan.source.takes_keys
         if plan.remainder != "repeat" or is_mixed or plan.drop_last:
             return -1
         ranks, share = len(plan.ranks), len(plan.share)
-        last, repeated = (share - 1) % plan.batch_size + 1, share * ranks - plan.length
+        last, repeated = (share - 1) % plan.batch_size + 1, share * ranks - plan.divided
         if repeated > last:
             warnings.warn(
                 f"DataLoader: gather_for_metrics() cannot drop the {repeated} samples that were "

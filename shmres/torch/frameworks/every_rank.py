@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import torch.distributed as dist
-
-from shmres.torch.ranks import rank_in_group
+from shmres.torch.groups import gather, rank_in_group
 
 _KEY = "of every rank"
 
@@ -14,12 +12,12 @@ def with_every_ranks(state: dict[str, Any], own_keys: tuple[str, ...] = ()) -> d
     if rank_in_group()[1] == 1:
         return state
     is_shared = len(state["nodes of ranks"]) > 1
-    return state | {_KEY: _gather({key: state[key] for key in own_keys} if is_shared else state)}
+    return state | {_KEY: gather({key: state[key] for key in own_keys} if is_shared else state)}
 
 
 def first_ranks(state: dict[str, Any]) -> dict[str, Any]:
     """Every rank must call it. Their results pickle to the same bytes."""
-    first: dict[str, Any] = _gather(state if rank_in_group()[0] == 0 else None)[0]
+    first: dict[str, Any] = gather(state if rank_in_group()[0] == 0 else None)[0]
     return first
 
 
@@ -29,10 +27,3 @@ def this_ranks(state: Any) -> Any:
     if isinstance(state, dict) and len(state.get(_KEY, ())) == ranks:
         return state | state[_KEY][rank]
     return state
-
-
-def _gather(value: Any) -> list[Any]:
-    everyone = [value] * rank_in_group()[1]
-    if len(everyone) > 1:
-        dist.all_gather_object(everyone, value)
-    return everyone

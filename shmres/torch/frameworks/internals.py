@@ -27,6 +27,11 @@ def forget_loaders(accelerator: Any) -> None:
     accelerator._dataloaders = []
 
 
+def mesh_of(accelerator: Any) -> Any:
+    """The one by which it splits torch's loaders, if any."""
+    return getattr(accelerator, "_prepare_device_mesh", lambda: None)()
+
+
 def load_states_and_start_again(fit: Any) -> None:
     """As `setup_data` does, when it is first called after a checkpoint has been read."""
     fit._load_combined_loader_states()

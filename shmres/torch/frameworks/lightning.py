@@ -11,14 +11,15 @@ from typing import Any
 
 from shmres.errors import InvalidArgumentError
 from shmres.loader import generators
+from shmres.loader.failures import is_in_a_signal_handler
 from shmres.loader.own_states import is_stateful
 from shmres.loader.saved import restore_generators
 from shmres.loader.sources.source import tell_epoch
 from shmres.torch.frameworks import callers, internals
 from shmres.torch.frameworks.every_rank import this_ranks, with_every_ranks
 from shmres.torch.frameworks.reading_ahead import ReadingAhead
+from shmres.torch.groups import do_all_come, rank_in_group
 from shmres.torch.iterator import LoaderIterator
-from shmres.torch.ranks import rank_in_group
 
 _KEY = "lightning"
 
@@ -68,7 +69,10 @@ def state_in_fit(loader: Any, fit: Any) -> dict[str, Any]:
         position = loader._shmres_engine.position_after_its_epoch(loader._shmres_agreed_plan())
     elif ahead := min(len(reading), is_within_a_step + internals.fit_reads_ahead(fit)):
         position, to_make_again = reading.before(ahead)
-    state: dict[str, Any] = loader._shmres_state_at(position)
+    # After a signal or an exception, other ranks may be busy, or at another step.
+    is_sudden = rank_in_group()[1] > 1 and (sys.exception() or is_in_a_signal_handler())
+    is_alone = bool(is_sudden) and not do_all_come(f"checkpoint {batches.total.processed}")
+    state: dict[str, Any] = loader._shmres_state_at(position, is_alone=is_alone)
     state[_KEY] = {
         "batches": batches.total.processed,
         "next epoch": epochs.started if is_over else None,
@@ -76,8 +80,7 @@ def state_in_fit(loader: Any, fit: Any) -> dict[str, Any]:
         "read ahead": to_make_again,
         "rank": rank_in_group()[0],
     }
-    # The other ranks may not have had the exception, and then would never answer.
-    return state if sys.exception() else with_every_ranks(state, (_KEY,))
+    return state if is_alone else with_every_ranks(state, (_KEY,))
 
 
 def before_iter(loader: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from shmres.loader import generators
 from shmres.loader.engine import Engine
+from shmres.loader.plan import Plan
 from shmres.loader.position import Position
 
 PlainGenerators = tuple[tuple[str, str], ...]
@@ -45,6 +46,9 @@ class ReadingAhead:
         with generators.kept():
             generators.restore(dict(self.to_make_again.pop(0)), generators.the_globals())
             return self._take(engine, next_batch)
+
+    def plan_of_the_epoch(self, plan: Plan) -> Plan:
+        return plan.narrowed_to(self._moments[-1].position.left if self._moments else None)
 
     def before(self, count: int) -> tuple[Position, Sequence[PlainGenerators]]:
         """The position before that many batches, and what `to_make_again` must then be."""
