@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import random
+import resource
 import signal
 import time
 from pathlib import Path
@@ -102,6 +104,31 @@ def fail_at_77(sample):
 def hold_the_gil(_):
     print(os.getpid(), flush=True)
     ctypes.PyDLL(None).sleep(1000)
+
+
+class Flawed:
+    """A sample's function that raises, crashes or hangs for some, and logs each try of those."""
+
+    def __init__(self, folder, raises=(), crashes=(), hangs=(), times=10**9, make=int):
+        self.log, self.times, self.make = folder / "tries", times, make
+        self.raises, self.crashes, self.hangs = raises, crashes, hangs
+        self.log.touch()
+
+    def tries(self, key):
+        return self.log.read_text().splitlines().count(str(key))
+
+    def __call__(self, key):
+        if key in (*self.raises, *self.crashes, *self.hangs) and self.tries(key) < self.times:
+            with self.log.open("a") as log:
+                print(key, file=log)
+            if key in self.crashes:
+                faulthandler.disable()
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                ctypes.string_at(0)
+            if key in self.hangs:
+                ctypes.PyDLL(None).sleep(1000)  # with the GIL held
+            raise ValueError(f"{key} is corrupt")
+        return self.make(key)
 
 
 def pictures(index):

@@ -275,10 +275,11 @@ def test_a_foreign_or_damaged_state_is_refused(tmp_path):
     loader = numbers_loader("pool", tmp_path, 1000, 16, num_workers=1)
     next(iter(loader))
     state = loader.state_dict()
-    for change in ({"format": 4}, {"nodes of ranks": [0, 0]}, {"source": "other"}):
+    for change in ({"format": 4}, {"remainder": "drop"}, {"source": "other"}):
         with pytest.raises(InvalidArgumentError):
             loader.load_state_dict(state | change)
-    for damaged in (None, {}, state | {"parts": [["AAAA"]]}, state | {"delivered": [3]}):
+    changes = {"parts": [["AAAA"]]}, {"delivered": [3]}, {"nodes of ranks": [0, 0]}
+    for damaged in (None, {}, *(state | change for change in changes)):
         with pytest.raises(DataLossError):
             loader.load_state_dict(damaged)
 

@@ -4,7 +4,9 @@ import copy
 import functools
 import io
 import itertools
+import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +33,7 @@ from parts import (
     sample,
     weights,
 )
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils import data
 
 from shmres.errors import InvalidArgumentError
@@ -313,6 +316,31 @@ def check_skipping_first_batches():
         rest = numbers(rest)
         loader.set_epoch(3)
         same(rest, numbers(loader)[2:], options)
+
+
+def check_ranks_that_are_parallel_in_tensors_or_context_get_the_same_batches():
+    for name, twins in [("tp", RANKS), ("cp", RANKS), ("dp_shard", 1)] * (RANKS > 1):
+        torch.manual_seed(RANK)
+        mesh = init_device_mesh("cpu", (RANKS,), mesh_dim_names=(name,))
+        with mock.patch.object(Accelerator, "torch_device_mesh", mesh):
+            theirs = accelerator().prepare(data.DataLoader(Samples(), 4))
+            loader = DataLoader(Samples(), 4, True, num_workers=1, distributed=True)
+            loader = accelerator().prepare(loader)
+        seen = of_all_ranks([batch["x"].tolist() for batch in loader])
+        same((seen[0] == seen[1], len(loader)), (twins > 1, len(theirs)), name)
+
+
+def check_deepspeeds_auto_batch_size_is_the_one_that_was_given():
+    """Accelerate's own code runs as far as the size, with no DeepSpeed behind it."""
+    plugin = mock.Mock(deepspeed_config={}, **{"fill_match.side_effect": InterruptedError})
+    with (
+        mock.patch.dict(sys.modules, deepspeed=mock.Mock()),
+        mock.patch.object(Accelerator, "deepspeed_plugin", plugin),
+        pytest.raises(InterruptedError) as raised,
+    ):
+        accelerator()._prepare_deepspeed(DataLoader(Samples(), 4))
+    (call,) = [entry for entry in raised.traceback if entry.name == "_prepare_deepspeed"]
+    same(call.locals["batch_size_per_device"], 4)
 
 
 def check_preparing_twice_and_copying_change_nothing():

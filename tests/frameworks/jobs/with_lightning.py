@@ -3,8 +3,12 @@
 import functools
 import itertools
 import logging
+import os
 import pickle
+import signal
+import time
 import warnings
+from unittest import mock
 
 import lightning
 import pytest
@@ -247,7 +251,40 @@ def check_the_step_that_failed_is_taken_again():
                 fit(make, callbacks=[failure, OnExceptionCheckpoint(folder)])
             rest, ended = fit(make, folder / "on_exception.ckpt")
             same(rest, seen[done:], done)
-            assert ended == final or RANKS > 1  # Only the first rank's generators were saved.
+            same(ended, final)
+
+
+def check_a_checkpoint_from_a_signal_handler_does_not_wait_for_a_busy_rank():
+    """As on Slurm, where the first rank writes before it meets the others."""
+
+    def save_at_the_signal(make, path, is_busy):
+        def on_train_batch_start(trainer, *_):
+            if trainer.global_step == 2:
+                signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(path))
+                deadline = time.monotonic() + 30
+                while RANK and is_busy and not path.exists():
+                    assert time.monotonic() < deadline, "the first rank is waiting for this one"
+                    time.sleep(0.01)
+                signal.raise_signal(signal.SIGUSR1)
+
+        hook = LambdaCallback(on_train_batch_start=on_train_batch_start)
+        return fit(make, callbacks=[hook], enable_checkpointing=False, max_epochs=1)[0]
+
+    shared = functools.partial(DataLoader, Samples(), 4, shuffle=True, distributed=True, seed=1)
+    private = functools.partial(DataLoader, Samples(), 4, shuffle=True)
+    stream = functools.partial(DataLoader, Stream(RANKS), 2, distributed=False)
+    with mock.patch("shmres.torch.groups._TIME_TO_COME", 1):
+        for make, is_busy in [(shared, True), (private, True), (stream, False)]:
+            seen = save_at_the_signal(make, path := next(_folders) / "hpc.ckpt", is_busy)
+            same(fit(make, path, max_epochs=1)[0], seen[2:])
+
+
+def check_the_ranks_share_the_cpus_though_lightning_does_not_say_how_many_there_are():
+    with mock.patch.dict(os.environ), mock.patch("shmres.loader.plan.available_cpus", lambda: 2):
+        os.environ.pop("LOCAL_WORLD_SIZE", None)
+        loader, running = DataLoader(Samples(), 4, num_workers=None), trainer(max_epochs=1)
+        running.fit(Model(None), loader)
+    same(running.train_dataloader.num_workers, 2 // RANKS)
 
 
 def check_resuming_two_loaders_of_which_one_cycles():
