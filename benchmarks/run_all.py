@@ -12,6 +12,7 @@ CHART = PAGE.with_suffix(".svg")
 SUITES = [
     "data_loader",
     "loader",
+    "pool",
     "datasets",
     "queue",
     "messages",

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shmres.kinds import attach
     from shmres.list import SharedList
     from shmres.loader import Loader
+    from shmres.pool import Pool, ProcessPoolExecutor
     from shmres.queue import FIFOQueue, JoinableQueue, Queue, RandomShuffleQueue
     from shmres.reader import FixedLengthRecordReader, Records
     from shmres.replay import ReplayBuffer, ReplaySample
@@ -57,6 +58,8 @@ __all__ = [
     "MutableHashTable",
     "NotFoundError",
     "OutOfRangeError",
+    "Pool",
+    "ProcessPoolExecutor",
     "Queue",
     "RandomShuffleQueue",
     "Records",
@@ -90,6 +93,7 @@ _NAMES = {
     "kinds": ("attach",),
     "list": ("SharedList",),
     "loader": ("Loader",),
+    "pool": ("Pool", "ProcessPoolExecutor"),
     "queue": ("FIFOQueue", "JoinableQueue", "Queue", "RandomShuffleQueue"),
     "reader": ("FixedLengthRecordReader", "Records"),
     "replay": ("ReplayBuffer", "ReplaySample"),

@@ -12,6 +12,7 @@ __all__ = ["attach", "find_kind"]
 register("shmres.cache", "Cache")
 register("shmres.list", "SharedList")
 register("shmres.loader.board", "Loader")
+register("shmres.pool.board", "Pool")
 register("shmres.queue", "FIFOQueue", "JoinableQueue", "Queue", "RandomShuffleQueue")
 register("shmres.reader", "FixedLengthRecordReader")
 register("shmres.replay", "ReplayBuffer")

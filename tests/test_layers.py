@@ -20,9 +20,9 @@ LAYERS = [
     {KIND},
     {"kinds"},
     {"workers"},
-    {"checkpoint", "datasets", "loader"},
+    {"checkpoint", "datasets", "loader", "pool"},
     {"__init__"},
-    {"cli", "torch"},
+    {"cli", "joblib", "torch"},
     {"__main__"},
 ]
 MAY_USE_PRIVATE_NAMES = {Path("torch/internals.py"), Path("torch/frameworks/internals.py")}

@@ -49,14 +49,8 @@ class LoaderBoard(Board):
 def working_on(board: Board) -> list[dict[str, Any]]:
     """For each worker that is busy."""
     return [
-        {
-            "worker": slot,
-            "sample": first_key_of(row[IN_HAND]),
-            "seconds": seconds,
-            "line": stacks.line_of(stacks.read(board, slot)),
-        }
-        for slot, row in enumerate(board.rows)
-        if (seconds := board.seconds_in_hand(slot))
+        one | {"sample": first_key_of(board.rows[one["worker"]][IN_HAND])}
+        for one in stacks.of_the_busy(board)
     ]
 
 

@@ -16,9 +16,13 @@ def key_of(in_hand: int, keys: Any = None) -> Any:
     return in_hand if 0 <= in_hand < SEVERAL else None
 
 
+def is_several(in_hand: int) -> bool:
+    return in_hand >= SEVERAL
+
+
 def first_key_of(in_hand: int, keys: Any = None) -> Any:
     """The same, or the first of several that one call makes."""
-    if in_hand >= SEVERAL:
+    if is_several(in_hand):
         in_hand = UNNUMBERED if in_hand == SEVERAL else in_hand - SEVERAL - 1
     return key_of(in_hand, keys)
 
@@ -29,5 +33,5 @@ def in_words(plan: Plan, in_hand: int, keys: Any = None) -> str:
         return " while starting"
     if (key := first_key_of(in_hand, keys)) is None:
         return ""
-    is_a_batch = in_hand >= SEVERAL and (plan.gathers or not plan.source.has_records)
+    is_a_batch = is_several(in_hand) and (plan.gathers or not plan.source.has_records)
     return f" on {'the batch that starts with ' * is_a_batch}{plan.source.name(key)}"

@@ -12,6 +12,7 @@ from shmres.loader.framework import WorkerInfo
 from shmres.loader.meter import WANTED, Meter
 from shmres.loader.place import Note
 from shmres.loader.plan import Plan
+from shmres.values import pickling
 from shmres.workers import frames
 from shmres.workers.board import IDLE, IN_HAND, IS_STOPPED, SINCE, STARTING
 from shmres.workers.child import Child
@@ -38,8 +39,8 @@ class Worker:
                 torch.set_num_threads(1)
         self._row[IN_HAND], self._row[SINCE] = IDLE, 0
 
-    def answer(self, message: tuple[Any, ...]) -> frames.Pickled:
-        self._message = kind, *body = message
+    def answer(self, message: Any) -> frames.Pickled:
+        self._message = kind, *body = message.open(pickling.loads)
         self._stopwatch.start_work()
         if kind == BEGIN:
             self._begin(*body)

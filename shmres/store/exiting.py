@@ -46,8 +46,13 @@ def call_at_failure(function: Callable[[], None]) -> None:
         if _has_failed():
             function()
 
-    _call_before_threads_end(call_if_failed)
-    _add_finalizer(call_if_failed, priority=100)  # Until 3.12.4, a child joins its own first.
+    call_before_exit(call_if_failed)
+
+
+def call_before_exit(function: Callable[[], None]) -> None:
+    """While threads and children still run. It may be called twice, and in a forked child."""
+    _call_before_threads_end(function)
+    _add_finalizer(function, priority=100)  # Until 3.12.4, a child joins its own first.
 
 
 def _add_finalizer(function: Callable[[], None], priority: int) -> None:

@@ -102,7 +102,7 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
         pad_value: Any = 0,
         return_lengths: bool = False,
         sample_timeout: float | None = None,
-        max_skipped: int = 0,
+        max_skipped: int | None = None,
         group: Any = None,
     ) -> None:
         if unknown := internals.what_is_unknown():
@@ -119,9 +119,10 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
             "replay": replay,
             "snapshot_every_n_steps": snapshot_every_n_steps,
             "sample_timeout": sample_timeout,
-            "max_skipped": max_skipped,
         }
         keywords = {name: one for name, one in keywords.items() if one is not _DEFAULTS[name]}
+        if max_skipped is not None:  # Even 0 overrules that of `install()`.
+            keywords["max_skipped"] = max_skipped
         is_iterable = isinstance(dataset, data.IterableDataset)
         is_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
         is_map = is_indexed and not is_iterable

@@ -75,17 +75,13 @@ def do_all_come(occasion: str) -> bool:
 
 
 def ranks_on_this_host() -> int:
-    """Those that do not ask too are known only from torchrun's word."""
-    told = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if not has_group():
-        return told
+    """Of those that ask too, since any other has no workers to make room for."""
     store, (rank, count), host = _store_of(None), rank_in_group(), os.uname().nodename
     if store.add(f"has asked {rank}", 1) == 1:
         store.add(f"ranks on {host}", 1)
         store.add("ranks on all hosts", 1)
         any(store.add("ranks on all hosts", 0) == count for _ in _for_a_while())
-    have_all_asked = store.add("ranks on all hosts", 0) == count
-    return int(max(store.add(f"ranks on {host}", 0), 0 if have_all_asked else told))
+    return int(store.add(f"ranks on {host}", 0))
 
 
 class Mailbox:

@@ -87,5 +87,6 @@ class JobRanks:
 
     def agreed_workers(self) -> int:
         """For `num_workers=None`. Ranks that share an epoch all have as many."""
-        count = worker_count(None, groups.ranks_on_this_host())
+        is_told = "LOCAL_WORLD_SIZE" in os.environ and not self.is_distributed  # It may be alone.
+        count = guessed_workers() if is_told else worker_count(None, groups.ranks_on_this_host())
         return int(min(self.find().gather(count)))

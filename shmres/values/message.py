@@ -14,7 +14,7 @@ class Element(AnyValue):
     is_read_once = True
 
 
-class _Reducer(reducers.Lasting):
+class MessageReducer(reducers.Lasting):
     """It notes the descriptors that it duplicates, to close them if the value is never sent."""
 
     shares_tensors = True
@@ -37,7 +37,7 @@ class _Reducer(reducers.Lasting):
 class Message(Element):
     """Whatever `multiprocessing` can send: connections, sockets and shared tensors too."""
 
-    reducer = _Reducer
+    reducer = MessageReducer
 
 
 def _close(descriptor: resource_sharer.DupFd) -> None:

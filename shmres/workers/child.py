@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from shmres._core.arena.borrower import Borrower
+from shmres._core.arena.borrower import Borrower, Frame
 from shmres._core.arena.lender import Lender
 from shmres._core.workers.board import outlive
 from shmres.errors import (
@@ -24,7 +24,6 @@ from shmres.store.access import detach_quietly, segment_of
 from shmres.store.attachment import release_all
 from shmres.store.handle import ResourceHandle
 from shmres.store.segment_file import sweep
-from shmres.values import pickling
 from shmres.workers import frames, signals, stacks
 from shmres.workers.board import IS_STOPPED, PARENT, Board
 from shmres.workers.failures import Failure
@@ -60,7 +59,7 @@ class Child(NamedTuple):
 class Server(Protocol):
     """What a worker does. It is made in the worker, once."""
 
-    def answer(self, message: Any) -> frames.Pickled:
+    def answer(self, message: Frame) -> frames.Pickled:
         """Nothing else should refer to the reply's arrays, or they are copied."""
 
     def failure(self, error: Exception) -> Failure:
@@ -92,7 +91,7 @@ def run_thread(get_service: Callable[[], Service], assignment: Assignment) -> No
 
 def _serve(get_service: Callable[[], Service], assignment: Assignment, *, is_process: bool) -> None:
     slot, spare_frames, _, *handles, (inward, outward) = assignment
-    borrower = Borrower(frames.open_arena(inward), spare_frames)
+    borrower = Borrower(frames.open_arena(inward), spare_frames, copies_on_write=True)
     lender = Lender(frames.open_arena(outward), spare_frames)
     try:
         board, messages, replies = map(attach, handles)
@@ -111,15 +110,16 @@ def _serve(get_service: Callable[[], Service], assignment: Assignment, *, is_pro
                 continue
             if board.cells[IS_STOPPED]:
                 return
-            note = None
+            note, message = None, borrower.receive(frame)
             try:
-                reply = server.answer(borrower.receive(frame).open(pickling.loads))
+                reply = server.answer(message)
                 frame = lender.frame(slot, frames.dumps_note(note := server.note()), *reply)
             except Exception as error:
                 reply = frames.dumps(server.failure(error))
                 frame = lender.frame(slot, frames.dumps_note(note or server.note()), *reply)
             # Commit. Killed before: the message is still owed. After: its reply is whole.
             replies.enqueue(frame)
+            del message  # Until now its blocks were kept, for another worker to be sent.
     except _PARENT_HAS_CLOSED:
         pass
     finally:

@@ -16,6 +16,10 @@ class WorkerLost(WorkerError, RuntimeError):
     """A process died, and its work cannot be redone."""
 
 
+class RemoteTraceback(Exception):
+    """The cause of an exception that was raised in a worker."""
+
+
 class Failure(NamedTuple):
     """An exception, in a form that always pickles."""
 
@@ -30,7 +34,7 @@ class Failure(NamedTuple):
     """What the worker was on, in its service's terms."""
 
     @classmethod
-    def of(cls, error: Exception, where: str, subject: Any = None) -> Self:
+    def of(cls, error: BaseException, where: str, subject: Any = None) -> Self:
         trace = "".join(traceback.format_exception(error))
         report = f"Caught {type(error).__name__} in {where}.\nOriginal {trace}"
         classes = [_pickled(base) for base in type(error).__mro__ if issubclass(base, Exception)]
@@ -40,6 +44,13 @@ class Failure(NamedTuple):
     def kinds(self) -> list[type[Exception]]:
         """Those of its type and its bases that this process knows."""
         return list(filter(None, map(_unpickled, self.classes)))
+
+    def as_raised(self) -> BaseException:
+        """The very exception, with its traceback as its cause, if this process can unpickle it."""
+        if not isinstance(error := _unpickled(self.original), BaseException):
+            return WorkerError(f"a task raised what cannot be pickled and unpickled. {self.report}")
+        error.__cause__ = RemoteTraceback(f'\n"""\n{self.report}"""')
+        return error
 
     def error(self, other: type[WorkerError] = WorkerError) -> Exception:
         """Of its own type, and of the other too."""

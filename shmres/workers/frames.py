@@ -6,6 +6,7 @@ from multiprocessing import reduction
 from typing import Any
 
 from shmres._core.arena import blocks
+from shmres._core.arena.lender import needs_blocks as needs_blocks
 from shmres._core.base.segment import Segment
 from shmres.store.sending import Anyone, Post
 from shmres.values import pickling, reducers

@@ -16,6 +16,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 from shmres.store.access import segment_of
 from shmres.workers.board import SINCE, STACK_OF, Board
@@ -63,7 +64,15 @@ def as_text(calls: list[str]) -> str:
     return "\n  ".join([*heading, *reversed(calls)])
 
 
-def line_of(calls: list[str]) -> str | None:
+def of_the_busy(board: Board) -> list[dict[str, Any]]:
+    return [
+        {"worker": slot, "seconds": seconds, "line": _line_of(read(board, slot))}
+        for slot in range(len(board.rows))
+        if (seconds := board.seconds_in_hand(slot))
+    ]
+
+
+def _line_of(calls: list[str]) -> str | None:
     """The innermost that is the program's own, if any is."""
     own = (call for call in calls if "/lib/python" not in call)
     return next(itertools.chain(own, calls), None)

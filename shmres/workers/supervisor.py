@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from shmres._core.arena.borrower import Borrower
 from shmres._core.arena.lender import Lender
-from shmres.errors import FailedPreconditionError, ShmresError
+from shmres._core.base.segment import Segment
+from shmres.errors import DeadlineExceededError, FailedPreconditionError, ShmresError
 from shmres.queue import FIFOQueue
 from shmres.store.access import detach_quietly
 from shmres.values import pickling
@@ -70,6 +71,7 @@ class Death(NamedTuple):
 class _Worker:
     process: processes.Process
     messages: FIFOQueue
+    arena: Segment
     lender: Lender
     owed: collections.deque[Task] = dataclasses.field(default_factory=collections.deque)
     """Each gets one reply, in order."""
@@ -128,9 +130,42 @@ class Supervisor:
         return task
 
     def send_again(self, task: Task) -> None:
+        self.post(task, self.frame_for(task.slot, frames.dumps(task.message)))
+
+    def frame_for(self, slot: int, pickled: frames.Pickled) -> bytes:
+        return self._workers[slot].lender.frame(0, b"", *pickled)
+
+    def post(self, task: Task, frame: bytes) -> None:
         worker = self._workers[task.slot]
-        worker.messages.enqueue(worker.lender.frame(0, b"", *frames.dumps(task.message)))
-        worker.owed.append(task)
+        worker.owed.append(task)  # First, as another thread may be receiving.
+        try:
+            worker.messages.enqueue(frame)
+        except ShmresError:
+            worker.owed.pop()
+            raise
+
+    def take_back(self, slot: int) -> list[Any]:
+        """The tasks that a worker has not begun. Their frames must need no blocks."""
+        worker = self._workers[slot]
+        with contextlib.suppress(DeadlineExceededError):  # It has just taken one, or is stopped.
+            if count := worker.messages.size():
+                worker.messages.dequeue_many(count, timeout=0)
+                return [worker.owed.pop() for _ in range(count)][::-1]
+        return []
+
+    def recover(self, slot: int, frame: bytes) -> frames.Pickled:
+        """What a dead worker was sent, as it was then."""
+        arrived = Borrower(self._workers[slot].arena, 0).receive(frame)
+        data, lent = arrived.open(lambda *parts: parts)
+        return data, [memoryview(one) for one in lent]
+
+    def free_spares(self) -> None:
+        for worker in self._workers:
+            worker.lender.free_spares()
+
+    def all_owed(self, slot: int) -> collections.deque[Any]:
+        """It follows them until the worker is replaced."""
+        return self._workers[slot].owed
 
     def owed(self, slot: int) -> Task | None:
         """The first that the worker has not answered."""
@@ -150,6 +185,12 @@ class Supervisor:
             task.arrival = self._arrivals
         self._arrivals += 1
         return task
+
+    def receive_all(self, timeout: float) -> list[Task]:
+        """The next reply, and those that had come by then."""
+        tasks = [self.receive(timeout)]
+        tasks += [self.receive(0) for _ in range(self._inbox.queue.size())]
+        return [task for task in tasks if task]
 
     def has_lost_nothing(self) -> bool:
         """After an interruption: whether it fell where no reply was in hand."""
@@ -187,6 +228,10 @@ class Supervisor:
     def note_progress(self, slot: int) -> None:
         """The deaths in that slot so far no longer count."""
         self._streaks.pop(slot, None)
+
+    def retire(self, slot: int) -> None:
+        """It leaves once it has answered all, which `watch` finds as a death."""
+        self._workers[slot].messages.close()
 
     def kill(self, slot: int) -> None:
         """With its children."""
@@ -296,4 +341,4 @@ class Supervisor:
         finally:
             for arena in () if self._has_threads else arenas:
                 os.close(arena.fd)
-        return _Worker(process, messages, lender)
+        return _Worker(process, messages, outward, lender)

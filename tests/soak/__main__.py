@@ -22,9 +22,10 @@ from support import FORK, ledger
 from shmres.store.segment_file import all_files
 
 from .loader_loads import LOADER_LOADS, LoaderLoad
+from .pool_loads import POOL_LOADS
 from .resource_loads import RESOURCE_LOADS
 
-LOADS = LOADER_LOADS | RESOURCE_LOADS  # the slowest first
+LOADS = LOADER_LOADS | POOL_LOADS | RESOURCE_LOADS  # the slowest first
 LONGEST_CALL, LONGEST_STOP = 2.0, 0.5
 
 

@@ -88,6 +88,24 @@ def test_a_gap_is_filled_only_with_what_the_sampler_gives(batch_size, tmp_path):
         assert sorted(one["sample"] for one in loader.stats()["skipped"]) == ["a", "c", "e"]
 
 
+def test_a_fatal_sample_that_two_workers_meet_is_left_out_by_both(tmp_path):
+    options = {"sampler": [0, 5, 1, 5, 2, 3], "max_skipped": 1, "num_workers": 2}
+    assert flat(DataLoader(Numbers(6, Flawed(tmp_path, crashes=[5])), 2, **options)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_bad_last_batch_is_filled_after_a_resume(ranks, tmp_path):
+    def make(count, rank):
+        sampler = data.DistributedSampler(range(12), count, rank, shuffle=False)
+        return DataLoader(
+            Numbers(12, Flawed(tmp_path, [10, 11])), 2, sampler=sampler, max_skipped=2
+        )
+
+    first, second = make(1, 0), make(ranks, ranks - 1)
+    list(itertools.islice(first, 5)), second.load_state_dict(first.state_dict())
+    assert flat(second) == [8]
+
+
 def test_install_gives_its_limits_to_every_loader_that_can_take_them(tmp_path):
     class Stream(data.IterableDataset):
         def __iter__(self):
@@ -101,6 +119,8 @@ def test_install_gives_its_limits_to_every_loader_that_can_take_them(tmp_path):
         for cls in (data.DataLoader, DataLoader):
             assert flat(cls(Numbers(2, flawed), 2)) == [0]
             assert flat(cls(Stream(), num_workers=1)) == [0, 1, 2]
+        with pytest.raises(ValueError, match="corrupt"):
+            list(DataLoader(Numbers(2, flawed), max_skipped=0))
     assert flawed.tries(2) == 3
     with pytest.raises(ValueError, match="corrupt"):
         list(DataLoader(Numbers(2, flawed)))

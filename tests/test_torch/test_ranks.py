@@ -136,6 +136,29 @@ def test_what_cannot_be_divided_afresh_is_refused_but_not_between_epochs(saved, 
     assert (second.epoch, len(list(second))) == (1, 5)
 
 
+def test_a_sampler_that_does_not_repeat_can_be_started_afresh():
+    first, second = dealt(2), dealt(2, seed=1)
+    next(iter(first)), second.load_state_dict(first.state_dict())
+    with pytest.raises(shmres.WorkerError, match=r"start afresh with set_epoch\(1\)"):
+        list(second)
+    second.set_epoch(1)
+    assert len(flat(second)) == 20
+
+
+def test_a_samplers_generator_goes_on_between_epochs_on_other_ranks(tmp_path):
+    def make():
+        sampler = data.RandomSampler(range(20), generator=torch.Generator().manual_seed(0))
+        return DataLoader(range(20), 5, sampler=sampler)
+
+    def resumed():
+        (loader := make()).load_state_dict(state)
+        return flat(loader)
+
+    list(whole := make())
+    state = whole.state_dict()
+    assert on_ranks([0, 0], tmp_path, resumed) == [flat(whole)] * 2
+
+
 def unequal(worker, workers):
     return range(100 * worker, 100 * worker + [7, 0, 2][worker])
 

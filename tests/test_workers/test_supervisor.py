@@ -12,6 +12,7 @@ import pytest
 from support import START_METHODS, is_running, segment_paths, until
 
 from shmres.loader.board import LoaderBoard
+from shmres.values import pickling
 from shmres.workers import frames
 from shmres.workers.board import IDLE, IN_HAND
 from shmres.workers.failures import Failure, WorkerLost
@@ -26,7 +27,7 @@ class Caller:
         child.board.rows[child.slot][IN_HAND] = IDLE
 
     def answer(self, message):
-        return frames.dumps(message(self.held))
+        return frames.dumps(message.open(pickling.loads)(self.held))
 
     def failure(self, error):
         return Failure.of(error, "a worker")

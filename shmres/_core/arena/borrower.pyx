@@ -2,7 +2,16 @@
 
 from cpython.bytes cimport PyBytes_AS_STRING
 from libc.stdint cimport uint64_t
-from posix.mman cimport MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap
+from posix.mman cimport (
+    MADV_DONTNEED,
+    MAP_FAILED,
+    MAP_NORESERVE,
+    MAP_PRIVATE,
+    PROT_READ,
+    PROT_WRITE,
+    madvise,
+    mmap,
+)
 
 from shmres._core.arena cimport forks
 from shmres._core.arena.blocks cimport (
@@ -59,9 +68,11 @@ cdef class Borrower(Owner):
     cdef uint64_t[RING + 1] totals  # of the bytes returned before each of the ring's entries
     cdef uint64_t frame_bytes       # that a frame lends, lately
     cdef uint64_t spare_frames      # the most whose blocks are worth keeping for the lender
+    cdef bint copies_on_write       # so that the lender can read what it sent, if this one dies
 
-    def __init__(self, Segment file, uint64_t spare_frames):
+    def __init__(self, Segment file, uint64_t spare_frames, bint copies_on_write=False):
         watch_forks()
+        self.copies_on_write = copies_on_write
         self.file, self.ring = file, file.map(0, sizeof(Returns))
         self.blocks, self.unreturned, self.spare_frames = {}, [], spare_frames
 
@@ -117,6 +128,8 @@ cdef class Borrower(Owner):
                         self.file.fd, entry.offset)
             block.private_twin = NULL if twin == MAP_FAILED else <char*>twin
             self.blocks[entry.offset] = block
+            if self.copies_on_write:
+                forks.make_private(block)
         block.filled = entry.size
         return lease(self, block, entry.size)
 
@@ -125,6 +138,8 @@ cdef class Borrower(Owner):
         if self.file is None or block.first_fork:
             forks.free_after_children(self, block)
             return
+        if self.copies_on_write:
+            madvise(block.mapping.address, block.filled, MADV_DONTNEED)
         cdef Returns* returns = <Returns*>self.ring.address
         cdef uint64_t spare_bytes = (self.totals[returns.given % (RING + 1)] + block.filled
                                      - self.totals[load64(&returns.taken) % (RING + 1)])

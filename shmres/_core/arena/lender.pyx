@@ -28,6 +28,14 @@ cdef enum:
     LONGEST_FRAME = 16 << 10    # that goes through a queue, and so counts against /dev/shm
 
 
+def needs_blocks(bytes pickle, list buffers):
+    """If not, its frame holds all of a value, and may go to any borrower."""
+    cdef uint64_t size = sizeof(Heading) + len(pickle)
+    for view in buffers:
+        size += sizeof(Entry) + PyMemoryView_GET_BUFFER(view).len
+    return size > LONGEST_FRAME
+
+
 cdef class Lender(Owner):
     cdef Segment file
     cdef Mapping ring

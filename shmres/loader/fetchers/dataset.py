@@ -25,7 +25,7 @@ class KeyedFetcher(Fetcher):
     def begin(self, start: Start, *, is_there: bool) -> None:
         self._entropy, place = (start.seed, start.epoch), start.place
         self._has_state, self._unsaved = is_stateful(self.source.given), None
-        self.sieve = Sieve(self._is_skippable)
+        self.sieve = Sieve()
         self.sieve.shunned.update(start.shunned)
         self.tracker.walk()
         if self._unrehearsed:  # It has had no batch since it was put at its place.
@@ -172,7 +172,11 @@ class KeyedFetcher(Fetcher):
         if self.plan.deterministic:
             tried = [one for at, one in enumerate(numbers) if at not in bad] if bad else numbers
             dataset = _Indexed(functools.partial(self._seeded, dataset, iter(tried)))
-        return self.stopwatch.fetch_each(dataset, keys, bad)
+        samples = self.stopwatch.fetch_each(dataset, keys, bad)
+        for error in bad.values() if bad else ():
+            if error is not None and not self._is_skippable(error):
+                raise error
+        return samples
 
     def _seed_all(self, seeds: Seeds) -> None:
         seeds.apply()

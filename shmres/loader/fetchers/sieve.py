@@ -19,8 +19,7 @@ class NothingSound(Exception):
 
 
 class Sieve:
-    def __init__(self, is_skippable: Callable[[Exception], bool]) -> None:
-        self._is_skippable = is_skippable
+    def __init__(self) -> None:
         self.shunned: set[int] = set()
         self.raised: list[tuple[Any, Exception]] = []
 
@@ -38,10 +37,7 @@ class Sieve:
         if not bad:
             return keys, samples
         keys = list(keys)
-        for place, error in bad.items():
-            if error and not self._is_skippable(error):
-                raise error
-            self.raised += [(keys[place], error)] if error else []
+        self.raised += [(keys[place], error) for place, error in bad.items() if error is not None]
         if not (places := [place for place in range(len(keys)) if place not in bad]):
             raise NothingSound
         again = list(itertools.islice(itertools.cycle(places), len(bad) if is_full else 0))

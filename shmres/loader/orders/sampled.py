@@ -1,5 +1,6 @@
 """A sampler's order. Its calls, and the draws between them, come in the very order of torch's."""
 
+import contextlib
 import itertools
 import zlib
 from collections.abc import Iterator, Sized
@@ -172,7 +173,7 @@ class SampledOrder(Order):
     def run_out(self) -> Position:
         """Leave the sampler as the whole of this epoch would have left it."""
         present = sampler_epoch(self._sampling)
-        with generators.kept():
+        with generators.kept(), contextlib.suppress(Unrepeatable):  # Its samples are not wanted.
             self._resume()
             while isinstance(self._sampling.sampler, Sized) and self.next():
                 pass

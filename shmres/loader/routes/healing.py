@@ -75,8 +75,10 @@ class HealingRoute(Route):
         key, stack = in_hand.key_of(death.in_hand, keys_in(message)), death.stack or ""
         on = in_hand.in_words(self.plan, death.in_hand, keys_in(message))
         text, place = f"Loader: worker {slot} {death.fate}{on}", self._place_now(slot)
-        news = self._leave_out(death, key)
-        if not news and (cause := self._cause_to_give_up(death, place)):
+        news = None
+        if key is not None and _is_fatal(death) and self._skips.has_room_for(self.plan, key):
+            news = self._leave_out(death, key)
+        elif cause := self._cause_to_give_up(death, place):
             raise about(key, WorkerLost(f"{text}, {cause}{stack}"))
         try:
             self.workers.replace(slot)
@@ -93,9 +95,7 @@ class HealingRoute(Route):
         return (news or f"{text}; another takes over its work") + stack
 
     def _leave_out(self, death: Death, key: Any) -> str | None:
-        """Its sample, if that is fatal and there is room. Returns what to say of it."""
-        if key is None or not _is_fatal(death) or not self._skips.has_room_for(self.plan, key):
-            return None
+        """Returns what to say of it, unless another worker has met it first."""
         self.workers.note_progress(death.slot)
         for slot in range(self.workers.size):
             self.workers.send(slot, (SHUN, [number_for(key)]))
@@ -104,7 +104,9 @@ class HealingRoute(Route):
 
     def _cause_to_give_up(self, death: Death, place: Place) -> str | None:
         if _is_fatal(death):
-            return f"as did the {_FATAL_DEATHS - 1} workers before it"
+            is_of_a_batch = death.stack is not None and in_hand.is_several(death.in_hand)
+            hint = "; one call makes the whole batch, and sample_timeout must allow for that"
+            return f"as did the {_FATAL_DEATHS - 1} workers before it{hint * is_of_a_batch}"
         if len(death.streak) >= _FATAL_DEATHS_ON_A_BATCH:
             return (
                 f"and {_FATAL_DEATHS_ON_A_BATCH} have now died on the same batch; look at "

@@ -75,13 +75,11 @@ class Route:
         epoch = self._order.seed, self.position.epoch, self.position.shared_seed
         return Start(*epoch, place, self._skips.fatal(), is_wary)
 
-    def _next_ticket(self) -> Ticket | None:
+    def _next_ticket(self, *, in_turn: bool = True) -> Ticket | None:
         """It leaves the route unsound. A sampler's error leaves the batches that are under way."""
         self.is_sound = False
-        return self._ahead.popleft() if self._ahead else self._draw_ticket()
-
-    def _draw_ticket(self) -> Ticket | None:
-        self.is_sound = False
+        if self._ahead and in_turn:
+            return self._ahead.popleft()
         try:
             return self._order.next()
         except Exception as error:
@@ -152,7 +150,7 @@ class Route:
 
     def _draw_ahead(self) -> Ticket | None:
         was_sound = self.is_sound
-        if ticket := self._draw_ticket():
+        if ticket := self._next_ticket(in_turn=False):
             self._ahead.append(ticket)
         self.is_sound = was_sound
         return ticket

@@ -71,9 +71,6 @@ def check_order(plan: Plan, position: Position) -> None:
 
     sampling, theirs = plan.sampling, position.sampler and position.sampler.gives_batches
     ours = None if sampling is None else not sampling.group
-    if position.sampler and position.left is not None and not (sampling and sampling.dealing):
-        fault = "is of what other ranks left of a DistributedSampler's epoch"
-        raise refusal(position.epoch, fault, "give this loader such a sampler")
     if theirs is None and not (sampling and sampling.is_given):
         return
     if (theirs is None) != (ours is None) or (theirs != ours and plan.source.takes_keys):

@@ -55,7 +55,7 @@ def _simplified(value: Any) -> Any:
     if cls is Marks and value.bits:  # They are text already, which would be encoded again.
         value = value._replace(bits=packing.Apart(value.bits))
     if cls is Position and value.spare is not None:
-        value = value._replace(spare=packing.as_plain(value.spare))
+        value = value._replace(spare=packing.as_plain(spare := keys.each(value.spare)) or spare)
     if cls in _RECORDS:
         defaults, pairs = cls._field_defaults, zip(cls._fields, value, strict=True)
         return {name: one for name, one in pairs if one is not defaults.get(name, cls)}
@@ -89,7 +89,7 @@ def _rebuilt(kind: Any, plain: Any) -> Any:
     if kind in _RECORDS:
         return kind(**{name: _rebuilt(_fields_of(kind)[name], one) for name, one in plain.items()})
     if kind is Any:
-        return packing.as_plain(plain)
+        return plain
     if kind is States:
         return States.of(plain)
     if kind is Keys:

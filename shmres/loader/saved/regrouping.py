@@ -25,7 +25,12 @@ def is_needed(plan: Plan, state: Any, parts: list[Part]) -> bool:
     if len(nodes) != len(plan.ranks) or (nodes != plan.ranks.nodes and plan.shuffle_size):
         return True
     is_split = not plan.source.takes_keys or (plan.sampling and plan.sampling.is_given)
-    return bool(len(nodes) == 1 and is_split and parts[0].saver.ranks not in (0, plan.job_rank[1]))
+    has_other_ranks = len(nodes) == 1 and parts[0].saver.ranks not in (0, plan.job_rank[1])
+    return bool(has_other_ranks and is_split and _is_under_way(parts))
+
+
+def _is_under_way(parts: list[Part]) -> bool:
+    return any(part.position.steps or part.position.left is not None for part in parts)
 
 
 def regrouped(plan: Plan, state: Any, parts: list[Part]) -> Position:
@@ -35,13 +40,14 @@ def regrouped(plan: Plan, state: Any, parts: list[Part]) -> Position:
         fault = f"{saved_on} that shared the epoch, and this loader is private to its rank"
         raise fitting.refusal(first.epoch, fault, "pass distributed=True")
     fresh = Position(first.epoch, told=first.told)
-    fitting.warn_of_lost_states([place for part in parts for place in part.position.places])
-    if not any(part.position.steps or part.position.left is not None for part in parts):
-        sampler = first.sampler and SamplerPlace(epoch=first.sampler.epoch)
-        return fresh._replace(sampler=sampler)
-    if not plan.source.takes_keys:
+    places = [place for part in parts for place in part.position.places]
+    is_cut_short = any(not end.has_ended for place in places for end in place.earlier[-1:])
+    if not plan.source.takes_keys and (_is_under_way(parts) or is_cut_short):
         fault = f"{saved_on}, and each worker's iterable chose its own samples, which no other can"
         raise fitting.refusal(first.epoch, f"{fault} take over", _AS_BEFORE)
+    fitting.warn_of_lost_states(places)
+    if not _is_under_way(parts):
+        return fresh
     first = next(part.position for part in parts if part.position.is_begun)
     fitting.check_order(plan, first)
     if first.sampler:
@@ -50,8 +56,13 @@ def regrouped(plan: Plan, state: Any, parts: list[Part]) -> Position:
     else:
         left = _left_in_our_order(plan, state, parts, first.left)
     base = mixed_seed(first.base_seed or 0, plan.job_rank[0], first.epoch, len(left))
+    spare = next((part.position.spare for part in parts if part.position.spare), None)
     return fresh._replace(
-        is_begun=True, left=left.packed(), base_seed=base, shared_seed=first.shared_seed
+        is_begun=True,
+        spare=spare,
+        left=left.packed(),
+        base_seed=base,
+        shared_seed=first.shared_seed,
     )
 
 
@@ -75,7 +86,7 @@ def _left_by_a_sampler(plan: Plan, part: Part, saved_on: str) -> Runs:
 def _left_in_our_order(plan: Plan, state: Any, parts: list[Part], left: bytes | None) -> Runs:
     nodes, spans = tuple(state["nodes of ranks"]), []
     whole = dataclasses.replace(plan, asked_remainder=state["remainder"]).narrowed_to(left)
-    for rank, (position, *_) in enumerate(parts):
+    for rank, position in enumerate(part.position for part in parts):
         theirs = dataclasses.replace(whole, ranks=Ranks(rank, nodes))
         fitting.check_counts(theirs, position, state)
         if not theirs.shuffle_size:

@@ -60,7 +60,7 @@ def to_state_alone(plan: Plan, part: Part, seed: int | None) -> dict[str, Any]:
         count = position.delivered
         if is_told_by_count:
             count = min(count, len(plan.share_of(rank)))
-        theirs = position._replace(reached=count, places=(), spare=None)
+        theirs = position._replace(reached=count, places=())
         if position.base_seed is not None:
             theirs = theirs._replace(base_seed=mixed_seed(position.base_seed, rank, count))
         own = part if rank == plan.ranks.rank else Part(theirs, part.types)
@@ -96,9 +96,10 @@ def _state(
 def from_state(plan: Plan, state: Any) -> Loaded:
     try:
         state = _in_todays_format(plan, state)
-        _check_identity(plan, state)
         check_counts(state["seed"] or 0, state["epoch"], state["saved by"], *state["delivered"])
         everyone = _unpacked(state)
+        _check_sampler(plan, everyone[0])
+        _check_identity(plan, state)
         if regrouping.is_needed(plan, state, everyone):
             position, own = regrouping.regrouped(plan, state, everyone), everyone[0]
         else:
@@ -138,7 +139,7 @@ def _unpacked(state: Any) -> list[Part]:
 
 def _own_position(plan: Plan, state: Any, everyone: list[Part]) -> Position:
     _check_same(state, "remainder", plan.remainder)
-    position, _, _, saver = everyone[plan.ranks.rank]
+    position, saver = everyone[plan.ranks.rank].position, everyone[plan.ranks.rank].saver
     if plan.node_share:
         position = position._replace(marks=everyone[plan.ranks.local.start].position.marks)
     return fitting.fitted(plan, position, state, saver)
@@ -166,6 +167,14 @@ def _identity(plan: Plan) -> dict[str, Any]:
         "order": "pooled" if plan.shuffle_size else "shuffled" if plan.shuffle else "fixed",
         "batch_size": plan.batch_size if counts_batches else 0,
     }
+
+
+def _check_sampler(plan: Plan, part: Part) -> None:
+    is_under_way = part.position.steps or part.position.left is not None
+    if is_under_way and part.saver.dealt_order and not (plan.sampling and plan.sampling.dealing):
+        fault = f"is of a DistributedSampler, {part.saver.dealt_order}"
+        remedy = "give this loader one, with num_replicas=1 and rank=0 if it is alone"
+        raise fitting.refusal(part.position.epoch, fault, remedy)
 
 
 def _check_identity(plan: Plan, state: Any) -> None:

@@ -268,7 +268,8 @@ def check_a_checkpoint_from_a_signal_handler_does_not_wait_for_a_busy_rank():
                 signal.raise_signal(signal.SIGUSR1)
 
         hook = LambdaCallback(on_train_batch_start=on_train_batch_start)
-        return fit(make, callbacks=[hook], enable_checkpointing=False, max_epochs=1)[0]
+        saver = ModelCheckpoint(path.parent, save_top_k=0)
+        return fit(make, callbacks=[hook, saver], max_epochs=1)[0]
 
     shared = functools.partial(DataLoader, Samples(), 4, shuffle=True, distributed=True, seed=1)
     private = functools.partial(DataLoader, Samples(), 4, shuffle=True)
@@ -280,7 +281,10 @@ def check_a_checkpoint_from_a_signal_handler_does_not_wait_for_a_busy_rank():
 
 
 def check_the_ranks_share_the_cpus_though_lightning_does_not_say_how_many_there_are():
-    with mock.patch.dict(os.environ), mock.patch("shmres.loader.plan.available_cpus", lambda: 2):
+    with (
+        mock.patch.dict(os.environ),
+        mock.patch("shmres.loader.plan.available_cpus", return_value=2),
+    ):
         os.environ.pop("LOCAL_WORLD_SIZE", None)
         loader, running = DataLoader(Samples(), 4, num_workers=None), trainer(max_epochs=1)
         running.fit(Model(None), loader)

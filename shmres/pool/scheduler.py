@@ -1,0 +1,268 @@
+"""Which task goes to which worker, and what a death does to them. Its caller holds one lock.
+
+Small tasks wait in their workers' own queues, so that nobody waits for the parent between two. They
+are taken back if that worker is slow or another is free. A large one goes only to a free worker,
+so at most one for each lies in shared memory.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, NamedTuple
+
+from shmres.errors import DeadlineExceededError, ResourceExhaustedError
+from shmres.pool import shipping
+from shmres.pool.board import ITEM, REPLACED
+from shmres.pool.jobs import BrokenWorker, Outcome, Task
+from shmres.store.sending import Post
+from shmres.wording import counted
+from shmres.workers.board import IN_HAND
+from shmres.workers.frames import needs_blocks
+from shmres.workers.supervisor import Death, Supervisor
+
+DEPTH = 64  # tasks that one worker may be owing
+_SLOW = 0.02  # seconds on one task, after which no other waits behind it
+_LEAST_FATAL_STARTS = 5  # Kills from outside may meet a worker that is starting, too.
+
+
+class Settings(NamedTuple):
+    workers: int
+    context: Any
+    initializer: Callable[[], object] | None
+    most_tasks: int | None
+    """For one worker, which then makes way for a new one."""
+    max_attempts: int
+    task_timeout: float | None
+
+
+@dataclasses.dataclass
+class _Slot:
+    number: int
+    owed: collections.deque[Any]
+    room: int = 0
+    """How many it may be owing. 0 while it starts or retires."""
+    given: int = 0
+    is_retiring: bool = False
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, workers: Supervisor) -> None:
+        self._settings, self._workers = settings, workers
+        self.backlog: collections.deque[Task | Iterator[Task]] = collections.deque()
+        self.finished: list[tuple[Task, Outcome]] = []
+        self.warnings: list[str] = []
+        """The caller passes these two on, once it has dropped the lock."""
+        self.has_large_tasks = True
+        self._slots = [self._greet(number) for number in range(workers.size)]
+        self._failed_starts = [0] * workers.size
+
+    def is_idle(self) -> bool:
+        return not (self.backlog or any(self._has_tasks(slot) for slot in self._slots))
+
+    def is_retiring(self) -> bool:
+        return any(slot.is_retiring for slot in self._slots)
+
+    def note_ready(self, number: int) -> None:
+        self._slots[number].room, self._failed_starts[number] = DEPTH, 0
+
+    def has_begun(self, task: Task) -> bool:
+        if task.deaths or task.frame is not None or task.slot < 0:
+            return bool(task.deaths) or task.frame is not None
+        slot, owed = self._slots[task.slot], list(self._slots[task.slot].owed)
+        waiting = slot.given - self._workers.board.rows[slot.number][IN_HAND]
+        return task not in owed[len(owed) - waiting :]
+
+    # Sending.
+
+    def send_to_the_free(self) -> None:
+        """Any thread may call it. If it is interrupted, that worker is killed and replaced."""
+        for slot in self._slots:
+            if slot.room and not slot.owed and self.backlog:
+                try:
+                    self._send_next(slot)
+                except BaseException:
+                    self._workers.kill(slot.number)
+                    raise
+
+    def send(self) -> None:
+        slots = [slot for slot in self._slots if slot.room]
+        if not self.backlog and any(not slot.owed for slot in slots):
+            fullest = max(slots, key=lambda slot: len(slot.owed))
+            if len(fullest.owed) > 1:
+                self.take_back(fullest.number)
+        for level in range(min((len(slot.owed) for slot in slots), default=DEPTH), DEPTH):
+            for slot in slots:
+                if len(slot.owed) <= level < slot.room and not self._send_next(slot):
+                    return
+
+    def look_around(self) -> None:
+        most = self._settings.most_tasks
+        for slot in self._slots:
+            if slot.room and slot.given == most and not slot.owed:
+                slot.room, slot.is_retiring = 0, True
+                self._workers.retire(slot.number)
+            elif slot.room:
+                is_slow = self._workers.board.seconds_in_hand(slot.number) > _SLOW
+                slot.room = 1 if is_slow else DEPTH
+                if is_slow and len(slot.owed) > 1:
+                    self.take_back(slot.number)
+
+    def take_back(self, number: int) -> None:
+        """Put first in the backlog what a worker has not begun."""
+        slot = self._slots[number]
+        owed = list(slot.owed)
+        if slot.given and owed and (owed[0].message is None or self.has_begun(owed[0])):
+            tasks = self._workers.take_back(number)
+            slot.given -= len(tasks)
+            self._put_first(tasks)
+
+    def _send_next(self, slot: _Slot) -> bool:
+        """False if there is nothing more that a worker with as much to do could be sent."""
+        if slot.given == self._settings.most_tasks:
+            return True
+        while task := self._first():
+            try:
+                if task.job.is_cancelled:
+                    raise CancelledError
+                packed = task.packed = task.packed or self._pack(task, slot)
+                if isinstance(packed, tuple):
+                    if slot.owed:
+                        return False
+                    task.packed = None
+                    packed = task.message = self._workers.frame_for(slot.number, packed)
+            except Exception as error:
+                self._give_up_sending(self.backlog.popleft(), error)  # type: ignore[arg-type]
+                continue
+            self.backlog.popleft()
+            task.slot, slot.given = slot.number, slot.given + 1
+            self._workers.post(task, packed)
+            return True
+        return False
+
+    def _first(self) -> Task | None:
+        backlog = self.backlog
+        while backlog and not isinstance(backlog[0], Task):
+            if task := next(backlog[0], None):
+                backlog.appendleft(task)
+            else:
+                backlog.popleft()
+        return backlog[0] if backlog else None  # type: ignore[return-value]
+
+    def _pack(self, task: Task, slot: _Slot) -> Any:
+        job = task.job
+        post = Post(None, undo=task.undo)  # The task holds its resources for as long as it lasts.
+        pickled = shipping.dumps(
+            (job.reference, job.form, task.items), post, by_value=job.is_by_value
+        )
+        self.has_large_tasks = needs_blocks(*pickled)
+        return pickled if self.has_large_tasks else self._workers.frame_for(slot.number, pickled)
+
+    def _give_up_sending(self, task: Task, error: Exception) -> None:
+        while task.undo:
+            task.undo.pop()()
+        task.slot = -1
+        if len(task.items) > 1 and not isinstance(error, CancelledError | ResourceExhaustedError):
+            self._put_first(task.singles())
+        else:
+            self.finished.append((task, error.with_traceback(None)))
+
+    def _put_first(self, tasks: list[Task]) -> None:
+        for task in reversed(tasks):
+            task.slot = -1
+            self.backlog.appendleft(task)
+
+    # Giving up.
+
+    def take_all_back(self) -> None:
+        for slot in self._slots:
+            self.take_back(slot.number)
+
+    def cancel_waiting(self) -> None:
+        self.take_all_back()
+        begun = []
+        while task := self._first():
+            self.backlog.popleft()
+            if task.deaths:
+                begun.append(task)
+            else:
+                task.job.is_cancelled = True
+                self._give_up_sending(task, CancelledError())
+        self._put_first(begun)
+
+    def kill_the_busy(self, is_unwanted: Callable[[Task], bool]) -> None:
+        for slot in self._slots:
+            if self._has_tasks(slot) and any(map(is_unwanted, list(slot.owed)[:1])):
+                self._workers.kill(slot.number)
+
+    def give_up_all(self, error: BaseException) -> None:
+        for slot in self._slots:
+            if slot.owed and self._workers.is_open:
+                self._workers.kill(slot.number)
+            self.finished += [(task, error) for task in slot.owed if isinstance(task, Task)]
+            slot.owed.clear()
+        while task := self._first():
+            self.backlog.popleft()
+            self.finished.append((task, error))
+
+    # Deaths.
+
+    def heal(self, death: Death) -> None:
+        slot = self._slots[death.slot]
+        tasks = [task for task in slot.owed if isinstance(task, Task)]
+        if len(tasks) < len(slot.owed):
+            self._count_a_failed_start(death)
+        for task in tasks:
+            if task.undo:  # It may have been read.
+                task.packed, task.undo = None, []
+            elif task.message:
+                task.packed = self._workers.recover(slot.number, task.message)
+            task.message = None
+        if tasks and death.in_hand > slot.given - len(tasks):
+            tasks[:1] = self._charge(tasks[0], death)
+        elif not slot.is_retiring:
+            self.warnings.append(f"a pool's worker {death.fate}; another takes its place")
+        slot.owed.clear()
+        self._put_first(tasks)
+        self._workers.note_progress(slot.number)
+        self._workers.replace(slot.number)
+        self._workers.board.cells[REPLACED] += not slot.is_retiring
+        self._slots[slot.number] = self._greet(slot.number)
+
+    def _charge(self, task: Task, death: Death) -> list[Task]:
+        """Returns what is to run again."""
+        tasks, place = [task], 0
+        if len(task.items) > 1:
+            tasks, place = task.singles(), self._workers.board.rows[death.slot][ITEM]
+        culprit = tasks[place]
+        culprit.deaths += 1
+        text = f"a pool's worker {death.fate} in {task.job.describe(culprit.items[0])}"
+        error: BaseException
+        if task.job.is_cancelled:
+            error = CancelledError()
+        elif death.stack is not None:
+            error = DeadlineExceededError(f"{text}, which is the task_timeout{death.stack}")
+        elif culprit.deaths >= self._settings.max_attempts:
+            attempts = counted(culprit.deaths, "attempt")
+            error = BrokenWorker(f"{text}, which has now failed after {attempts}")
+        else:
+            self.warnings.append(f"{text}; another takes its place, and runs the task again")
+            return tasks
+        self.finished.append((tasks.pop(place), error))
+        return tasks
+
+    def _count_a_failed_start(self, death: Death) -> None:
+        self._failed_starts[death.slot] += 1
+        count = self._failed_starts[death.slot]
+        if count >= max(self._settings.max_attempts, _LEAST_FATAL_STARTS):
+            raise BrokenWorker(
+                f"{count} of a pool's workers in a row died as they started, and the last "
+                f'{death.fate}; look at its initializer, and for `if __name__ == "__main__":`'
+            )
+
+    def _greet(self, number: int) -> _Slot:
+        self._workers.send(number, None)
+        return _Slot(number, self._workers.all_owed(number))
+
+    def _has_tasks(self, slot: _Slot) -> bool:
+        return bool(slot.owed and slot.given)
