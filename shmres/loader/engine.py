@@ -28,6 +28,7 @@ from shmres.loader.skipping import Skips
 from shmres.loader.sources.source import tell_epoch
 from shmres.loader.worker import Worker
 from shmres.workers import lifetimes
+from shmres.workers.frames import Spares
 from shmres.workers.launching import THREADS
 from shmres.workers.supervisor import Supervisor
 
@@ -240,7 +241,7 @@ class Engine:
     def _new_workers(self, plan: Plan) -> Supervisor:
         helpers = [self._pool.plan.name] if self._pool else []
         make_board = functools.partial(LoaderBoard, plan.slots, helpers, source=plan.source.title)
-        workers = Supervisor(make_board, min(plan.prefetch, MOST_PREFETCHED) + 2, "batches")
+        workers = Supervisor(make_board, Spares(min(plan.prefetch, MOST_PREFETCHED) + 2), "batches")
         Meter(workers.board.cells.obj).start()
         self._started.add(workers)
         return workers

@@ -21,10 +21,11 @@ from shmres.store import arguments
 from shmres.store.exiting import call_before_exit
 from shmres.workers.cpus import available_cpus
 from shmres.workers.failures import Failure
+from shmres.workers.frames import Spares
 from shmres.workers.launching import can_replace
 from shmres.workers.supervisor import WATCH_INTERVAL, Supervisor
 
-_SPARE_FRAMES = 8
+_SPARES = Spares(8, 32 << 20)  # Small results come and go many at a time.
 _IDLE_AFTER = 1.0  # seconds, after which spare memory is given back
 _WHILE_ONE_RETIRES = 0.001  # seconds between looks
 _awaited_at_exit: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
@@ -76,7 +77,7 @@ class Dispatcher:
                 return
             settings = self._settings
             make_board = functools.partial(PoolBoard, settings.workers)
-            workers = self._workers = Supervisor(make_board, _SPARE_FRAMES, "results")
+            workers = self._workers = Supervisor(make_board, _SPARES, "results")
             try:
                 workers.time_limit = settings.task_timeout
                 workers.start(settings.context, functools.partial(Worker, settings.initializer))
@@ -244,8 +245,10 @@ class Dispatcher:
             _surviving(warnings.warn, text, RuntimeWarning)
         for task, outcome in finished:
             count, task.items, task.packed = len(task.items), [], None
-            if not isinstance(outcome, CancelledError):
-                cells[FINISHED if type(outcome) is list else FAILED] += count
+            if type(outcome) is list:
+                cells[FINISHED] += count
+            elif not isinstance(outcome, CancelledError):
+                cells[FAILED] += count
             _surviving(task.job.finish, task.index, count, outcome)
 
     def _feed(self, tasks: Iterator[Task], on_end: Callable[[BaseException | None], None]) -> None:

@@ -15,7 +15,6 @@ from shmres.errors import DeadlineExceededError, ResourceExhaustedError
 from shmres.pool import shipping
 from shmres.pool.board import ITEM, REPLACED
 from shmres.pool.jobs import BrokenWorker, Outcome, Task
-from shmres.store.sending import Post
 from shmres.wording import counted
 from shmres.workers.board import IN_HAND
 from shmres.workers.frames import needs_blocks
@@ -151,10 +150,8 @@ class Scheduler:
 
     def _pack(self, task: Task, slot: _Slot) -> Any:
         job = task.job
-        post = Post(None, undo=task.undo)  # The task holds its resources for as long as it lasts.
-        pickled = shipping.dumps(
-            (job.reference, job.form, task.items), post, by_value=job.is_by_value
-        )
+        message = job.reference, job.form, task.items  # The task keeps its resources alive.
+        pickled = shipping.dumps(message, None, task.undo, by_value=job.is_by_value)
         self.has_large_tasks = needs_blocks(*pickled)
         return pickled if self.has_large_tasks else self._workers.frame_for(slot.number, pickled)
 

@@ -8,22 +8,28 @@ from collections.abc import Callable
 from typing import Any
 
 from shmres import importing
-from shmres.store.sending import Post
+from shmres._core.elements.plain import dumps_plain
+from shmres.store.sending import Post, Receiver
 from shmres.values import pickling
 from shmres.values.message import MessageReducer
 from shmres.workers.frames import Pickled
 
 
-def dumps(value: Any, post: Post, *, by_value: bool = False) -> Pickled:
+def dumps(
+    value: Any, receiver: Receiver | None, undo: list[Any], *, by_value: bool = False
+) -> Pickled:
     """`by_value` sends what the main module defines along, for workers that never import it."""
+    if plain := dumps_plain(value, None):  # Making a reducer would cost a small task more.
+        return plain
     try:
-        return pickling.dumps(value, (_ByValue if by_value else MessageReducer)(post))
+        reducer = _ByValue if by_value else MessageReducer
+        return pickling.dumps(value, reducer(Post(receiver, undo=undo)))
     except Exception:
-        while post.undo:
-            post.undo.pop()()
+        while undo:
+            undo.pop()()
         if by_value:
             raise
-    return dumps(value, post, by_value=True)
+    return dumps(value, receiver, undo, by_value=True)
 
 
 def reference_to(function: Callable[..., Any]) -> bytes | tuple[Any]:

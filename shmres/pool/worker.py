@@ -7,7 +7,7 @@ from typing import Any
 
 from shmres.pool import shipping
 from shmres.pool.board import ITEM
-from shmres.store.sending import Anyone, Post
+from shmres.store.sending import Anyone
 from shmres.values import pickling
 from shmres.workers import frames
 from shmres.workers.board import IN_HAND, IS_STARTING, SINCE
@@ -34,7 +34,7 @@ class Worker:
             results = self._run(message) if self._taken else self._initialize()  # type: ignore[func-returns-value]
         except BaseException as error:
             return frames.dumps(self._failure(error, None))
-        return shipping.dumps(results, Post(_ANYONE))
+        return shipping.dumps(results, _ANYONE, [])
 
     def failure(self, error: Exception) -> Failure:
         return self._failure(error, IN_SENDING)

@@ -36,7 +36,7 @@ class Assignment(NamedTuple):
     """Resources go by handle under every start method, so that a worker holds only its own."""
 
     slot: int
-    spare_frames: int
+    spares: frames.Spares
     signals: tuple[int, ...]
     """Those that the parent handles."""
     board: ResourceHandle
@@ -90,9 +90,9 @@ def run_thread(get_service: Callable[[], Service], assignment: Assignment) -> No
 
 
 def _serve(get_service: Callable[[], Service], assignment: Assignment, *, is_process: bool) -> None:
-    slot, spare_frames, _, *handles, (inward, outward) = assignment
-    borrower = Borrower(frames.open_arena(inward), spare_frames, copies_on_write=True)
-    lender = Lender(frames.open_arena(outward), spare_frames)
+    slot, spares, _, *handles, (inward, outward) = assignment
+    borrower = Borrower(frames.open_arena(inward), spares, copies_on_write=True)
+    lender = Lender(frames.open_arena(outward), spares)
     try:
         board, messages, replies = map(attach, handles)
     except NotFoundError:

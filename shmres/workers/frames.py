@@ -3,7 +3,7 @@
 import os
 import pickle
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, NamedTuple
 
 from shmres._core.arena import blocks
 from shmres._core.arena.lender import needs_blocks as needs_blocks
@@ -14,6 +14,13 @@ from shmres.values import pickling, reducers
 Pickled = tuple[bytes, list[Any]]
 
 _ANYONE = Anyone()
+
+
+class Spares(NamedTuple):
+    """An arena keeps the memory of that many frames, or that many bytes if it is more."""
+
+    frames: int
+    bytes: int = 0
 
 
 class Descriptor:

@@ -85,9 +85,9 @@ class _Worker:
 class Supervisor:
     """Each slot has one worker at a time. The caller says when to replace one."""
 
-    def __init__(self, make_board: Callable[[], Board], spare_frames: int, goods: str) -> None:
-        """Each arena keeps the memory of that many frames. `goods` names the replies in /proc."""
-        self._spare_frames, self._goods = spare_frames, goods
+    def __init__(self, make_board: Callable[[], Board], spares: frames.Spares, goods: str) -> None:
+        """`goods` names the replies in /proc."""
+        self._spares, self._goods = spares, goods
         self._workers: list[_Worker] = []
         self._launcher: Launcher | None = None
         self._has_threads = False
@@ -155,7 +155,7 @@ class Supervisor:
 
     def recover(self, slot: int, frame: bytes) -> frames.Pickled:
         """What a dead worker was sent, as it was then."""
-        arrived = Borrower(self._workers[slot].arena, 0).receive(frame)
+        arrived = Borrower(self._workers[slot].arena, (0, 0)).receive(frame)
         data, lent = arrived.open(lambda *parts: parts)
         return data, [memoryview(one) for one in lent]
 
@@ -327,12 +327,12 @@ class Supervisor:
         row, name = self.board.rows[slot], f"{self.board.helper} messages {next(self._starts)}"
         row[IN_HAND], row[IS_STARTING], row[SINCE] = STARTING, True, time.monotonic_ns()
         outward, inward = frames.new_arena("messages"), frames.new_arena(self._goods)
-        lender = Lender(outward, self._spare_frames)
+        lender = Lender(outward, self._spares)
         messages = FIFOQueue(None, bytes, shared_name=name)
-        self._inbox.borrowers[slot] = Borrower(inward, self._spare_frames)
+        self._inbox.borrowers[slot] = Borrower(inward, self._spares)
         arenas = tuple(frames.Descriptor(os.dup(arena.fd)) for arena in (outward, inward))
         handles = self.board.handle, messages.handle, self._inbox.queue.handle
-        assignment = Assignment(slot, self._spare_frames, signals.handled_here(), *handles, arenas)
+        assignment = Assignment(slot, self._spares, signals.handled_here(), *handles, arenas)
         try:
             process = self._launcher.start(assignment)
         except BaseException:

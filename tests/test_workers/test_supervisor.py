@@ -41,7 +41,9 @@ class Caller:
 
 @contextlib.contextmanager
 def started(held=None, method="fork", size=1):
-    workers = Supervisor(functools.partial(LoaderBoard, size, source=""), 2, "replies")
+    workers = Supervisor(
+        functools.partial(LoaderBoard, size, source=""), frames.Spares(2), "replies"
+    )
     with contextlib.closing(workers):
         workers.start(method, functools.partial(Caller, held))
         yield workers

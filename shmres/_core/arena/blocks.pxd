@@ -18,8 +18,11 @@ cdef class Block:
 
 
 cdef class Owner:
+    cdef uint64_t frame_bytes                   # that a frame lends, lately
+    cdef uint64_t spare_frames, spare_bytes     # whose memory is worth keeping, whichever is more
     cdef unsigned long forks_at_birth
 
+    cdef uint64_t worth_keeping(self) noexcept
     cdef bint is_inherited(self) noexcept
     cdef void take_back(self, Block block) noexcept
     cdef void free(self, Block block) noexcept

@@ -62,6 +62,9 @@ cdef class Owner:
     def __cinit__(self):
         self.forks_at_birth = fork_counter()[0]
 
+    cdef uint64_t worth_keeping(self) noexcept:
+        return max(self.spare_frames * self.frame_bytes, self.spare_bytes)
+
     cdef bint is_inherited(self) noexcept:
         return self.forks_at_birth != fork_counter()[0]
 

@@ -66,15 +66,14 @@ cdef class Borrower(Owner):
     cdef dict blocks            # by offset
     cdef list unreturned        # entries for which the ring had no room
     cdef uint64_t[RING + 1] totals  # of the bytes returned before each of the ring's entries
-    cdef uint64_t frame_bytes       # that a frame lends, lately
-    cdef uint64_t spare_frames      # the most whose blocks are worth keeping for the lender
     cdef bint copies_on_write       # so that the lender can read what it sent, if this one dies
 
-    def __init__(self, Segment file, uint64_t spare_frames, bint copies_on_write=False):
+    def __init__(self, Segment file, spares, bint copies_on_write=False):
         watch_forks()
         self.copies_on_write = copies_on_write
         self.file, self.ring = file, file.map(0, sizeof(Returns))
-        self.blocks, self.unreturned, self.spare_frames = {}, [], spare_frames
+        self.blocks, self.unreturned = {}, []
+        self.spare_frames, self.spare_bytes = spares
 
     def receive(self, bytes frame):
         self.return_the_rest()
@@ -145,7 +144,7 @@ cdef class Borrower(Owner):
                                      - self.totals[load64(&returns.taken) % (RING + 1)])
         # Kept, each arena would stay as large as it has ever been.
         cdef bint is_outsize = 2 * block.filled > 3 * self.frame_bytes
-        if (is_outsize or spare_bytes > self.spare_frames * self.frame_bytes
+        if (is_outsize or spare_bytes > self.worth_keeping()
                 or not self.put(block.offset, block.filled)):
             self.free(block)
 

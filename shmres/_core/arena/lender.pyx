@@ -40,15 +40,14 @@ cdef class Lender(Owner):
     cdef Segment file
     cdef Mapping ring
     cdef uint64_t end, frames
-    cdef uint64_t frame_bytes   # that a frame lends, lately
-    cdef uint64_t spare_frames  # the most whose memory is worth keeping
     cdef dict by_address, by_offset
     cdef list spare             # the most recently used last, as they may still be cached
     cdef dict vacant            # by size, the offsets of blocks that have no memory
 
-    def __init__(self, Segment file, uint64_t spare_frames):
+    def __init__(self, Segment file, spares):
         self.file, self.ring = file, file.map(0, sizeof(Returns))
-        self.end, self.spare_frames = sizeof(Returns), spare_frames
+        self.end = sizeof(Returns)
+        self.spare_frames, self.spare_bytes = spares
         self.by_address, self.by_offset, self.spare, self.vacant = {}, {}, [], {}
 
     def allocate(self, uint64_t size):
@@ -89,7 +88,7 @@ cdef class Lender(Owner):
             return False
         for block in self.by_offset.values():
             filled += block.filled
-            if filled > self.spare_frames * self.frame_bytes:
+            if filled > self.worth_keeping():
                 return True
         return False
 
