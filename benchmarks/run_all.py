@@ -10,6 +10,7 @@ from harness import RUNS, run
 PAGE = Path(__file__).parent.parent / "docs/benchmarks.md"
 CHART = PAGE.with_suffix(".svg")
 SUITES = [
+    "jobs",
     "data_loader",
     "loader",
     "pool",

@@ -13,7 +13,7 @@ from joblib.externals.loky.backend.process import LokyProcess
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from shmres.pool.dispatcher import Dispatcher, settings_for
-from shmres.pool.jobs import BrokenWorker, Outcome, describe_call
+from shmres.pool.jobs import BrokenWorker, Outcome, Task, describe_call
 from shmres.pool.results import Gathered
 from shmres.pool.worker import STAR
 
@@ -51,7 +51,7 @@ class _Workers:
         limits = None, options["max_attempts"], options["task_timeout"]
         context = _Context(environment)
         self.dispatcher = Dispatcher(settings_for("joblib", count, context, start, (), *limits))
-        weakref.finalize(self, self.dispatcher.terminate)
+        self.dispatcher.end_with(self)
 
     @classmethod
     def of(cls, count: int, environment: dict[str, str], options: dict[str, Any]) -> "_Workers":
@@ -64,7 +64,7 @@ class _Workers:
 
 
 class _Batch(Gathered):
-    is_by_value = True
+    is_like_loky = True
 
     def describe(self, item: Any) -> str:
         return describe_call(*item)
@@ -105,7 +105,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
         batch = _Batch(functools.partial(_call, self.get_nested_backend()), STAR, len(func), end)
         self._batches.add(batch)
-        if not self._workers.dispatcher.add(batch.tasks(func.items, len(func))):
+        if not self._workers.dispatcher.add(Task(batch, 0, func.items)):
             end(BrokenWorker(str(self._workers.dispatcher.broken)))
         return future
 

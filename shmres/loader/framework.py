@@ -23,6 +23,10 @@ class Framework(Style):
         """What fetches a whole batch's samples in one call, if anything does."""
         return getattr(dataset, "__getitems__", None)
 
+    def shortcut_for(self, dataset: Any, collate: Any) -> Callable[[Any], Any] | None:
+        """What gives the collated batch of some keys at once, or None where it cannot."""
+        return None
+
     def start_worker(self, info: WorkerInfo, shared_seed: int | None) -> None:
         """Once in each worker process, after it has been seeded."""
 

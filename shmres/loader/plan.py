@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from shmres._core.base.waiting import deadline_after
@@ -55,6 +55,10 @@ class Sampling:
     shuffle_seed: int | None = None
     """What the generator that it shuffles with was seeded with, if that tells ranks apart."""
     dealing: Dealing | None = None
+    is_unseen: bool = False
+    """Whether, after its first draw, nobody can tell when it is asked for more."""
+    in_arrays: Callable[[int], Iterator[Any]] | None = None
+    """Its very draws, in arrays of a given size. The last is shorter, or empty."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,6 +102,8 @@ class Plan:
     workers: int
     context: Any = None
     prefetch: int = 2
+    may_run_ahead: bool = False
+    """Of `prefetch`, which the user has not chosen."""
     persistent: bool = True
     in_order: bool = True
     timeout: float | None = None
@@ -158,6 +164,13 @@ class Plan:
         """The source's `__getitems__`, if it has one that is to be used."""
         may_use_one = self.is_batched and not self.deterministic
         return self.framework.getitems_of(self.source.given) if may_use_one else None
+
+    @functools.cached_property
+    def shortcut(self) -> Callable[[Any], Any] | None:
+        is_untouched = self.is_batched and not self.transform
+        return (
+            self.framework.shortcut_for(self.source.given, self.collate) if is_untouched else None
+        )
 
     # The workers.
 

@@ -10,15 +10,17 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
+from multiprocessing import util
 from typing import Any
 
 from shmres.errors import InvalidArgumentError
 from shmres.pool.board import COUNTS, FAILED, FINISHED, PoolBoard, counts_on
-from shmres.pool.jobs import BrokenWorker, Job, Outcome, Task
+from shmres.pool.jobs import BrokenWorker, Job, Outcome, Rest, Task
 from shmres.pool.scheduler import DEPTH, Scheduler, Settings
 from shmres.pool.worker import Worker
 from shmres.store import arguments
 from shmres.store.exiting import call_before_exit
+from shmres.values import pickling
 from shmres.workers.cpus import available_cpus
 from shmres.workers.failures import Failure
 from shmres.workers.frames import Spares
@@ -26,6 +28,7 @@ from shmres.workers.launching import can_replace
 from shmres.workers.supervisor import WATCH_INTERVAL, Supervisor
 
 _SPARES = Spares(8, 32 << 20)  # Small results come and go many at a time.
+_MOST_TASKS = "max_tasks_per_child or maxtasksperchild"
 _IDLE_AFTER = 1.0  # seconds, after which spare memory is given back
 _WHILE_ONE_RETIRES = 0.001  # seconds between looks
 _awaited_at_exit: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
@@ -50,7 +53,7 @@ def settings_for(
         arguments.integer(label, "the number of workers", count, 1, 1024),
         context,
         initializer and functools.partial(initializer, *initargs),
-        None if most_tasks is None else arguments.integer(label, "a child's tasks", most_tasks, 1),
+        None if most_tasks is None else arguments.integer(label, _MOST_TASKS, most_tasks, 1),
         arguments.integer(label, "max_attempts", max_attempts, 1),
         arguments.time_limit(label, "task_timeout", task_timeout),
     )
@@ -64,7 +67,7 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._has_room = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
-        self._feeders = 0
+        self._feeders, self._has_abandoned = 0, False
         self._stopping: BaseException | None = None
         self._last_counts: dict[str, Any] = dict.fromkeys(COUNTS, 0) | {"working_on": []}
         self.is_closed = False
@@ -88,29 +91,38 @@ class Dispatcher:
             self._thread = threading.Thread(target=self._run, name="shmres pool", daemon=True)
             self._thread.start()
 
+    def end_with(self, owner: object) -> None:
+        """It is terminated when that is collected, or at exit."""
+
+        def end() -> None:
+            self.terminate()
+            if util.is_exiting():
+                self.join()
+
+        util.Finalize(owner, end, exitpriority=15)  # ahead of those that only stop workers
+
     def finish_before_exit(self) -> None:
-        """Otherwise its workers are just stopped then."""
         _wait_at_exit()
         _awaited_at_exit.add(self)
 
     # Tasks.
 
-    def add(self, tasks: Task | Iterator[Task], *, is_fed: bool = False) -> bool:
-        """False if it is closed. An iterator is read under the lock, so it must not wait."""
+    def add(self, tasks: Task | Rest | None, *, is_fed: bool = False) -> bool:
+        """False if it is closed, or has broken."""
         if os.getpid() != self._pid:
             raise RuntimeError("a pool can be used only by the process that made it")
         with self._lock:
             if self.broken or (self.is_closed and not is_fed):
                 return False
             self.start()
-            self._scheduler.backlog.append(tasks)
+            self._scheduler.backlog.extend([tasks] if tasks else ())
             self._scheduler.send_to_the_free()
         return True
 
     def feed(self, tasks: Iterator[Task], on_end: Callable[[BaseException | None], None]) -> bool:
         """From a thread of its own, as quickly as they are taken, since `tasks` may wait."""
         with self._lock:
-            if not self.add(iter(())):
+            if not self.add(None):
                 return False
             self._feeders += 1
         threading.Thread(target=self._feed, args=(tasks, on_end), daemon=True).start()
@@ -129,16 +141,13 @@ class Dispatcher:
             return task.job.is_cancelled
 
     def abandon(self, jobs: list[Job], *, kills: bool) -> None:
-        """Cancel what has not begun of them, and with `kills` the rest too."""
-        if os.getpid() != self._pid:
-            return
-        with self._lock:
-            for job in jobs:
-                job.is_cancelled = True
-            if self._thread and not self.broken:
-                self._scheduler.take_all_back()
-                if kills:
-                    self._scheduler.kill_the_busy(lambda task: task.job.is_cancelled)
+        """Cancel what has not begun of them, and with `kills` the rest too.
+
+        The garbage collector may call it in the middle of anything, so it only leaves word.
+        """
+        for job in jobs:
+            job.is_cancelled, job.is_unwanted = True, kills
+        self._has_abandoned = True
 
     def stats(self) -> dict[str, Any]:
         with self._lock:
@@ -186,12 +195,16 @@ class Dispatcher:
             error = BrokenWorker(f"the pool cannot go on: {cause!r}")
             error.__cause__ = cause
         with self._lock:
+            self._count_for_the_last_time()
             self.broken = error
             self._scheduler.give_up_all(error)
             self._has_room.notify_all()
         self._deliver()
-        self._last_counts = counts_on(self._workers.board) | {"working_on": []}
+        self._count_for_the_last_time()
         self._workers.close()
+
+    def _count_for_the_last_time(self) -> None:
+        self._last_counts = counts_on(self._workers.board) | {"working_on": []}
 
     def _serve(self) -> None:
         workers, scheduler = self._workers, self._scheduler
@@ -212,6 +225,9 @@ class Dispatcher:
                     workers.watch(now=timeout < WATCH_INTERVAL or not recycles)
                     if now > last_reply + _IDLE_AFTER:
                         workers.free_spares()
+                if self._has_abandoned:
+                    self._has_abandoned = False
+                    scheduler.drop_the_cancelled()
                 scheduler.send()
                 if self._feeders:
                     self._has_room.notify_all()
@@ -224,7 +240,10 @@ class Dispatcher:
     def _receive(self, timeout: float) -> list[tuple[Task, Outcome]]:
         replies: list[tuple[Task, Outcome]] = []
         for task in self._workers.receive_all(timeout):
-            reply = task.reply("the pool's parent, as a result arrived")
+            try:
+                reply = task.frame.open(pickling.loads)
+            except BaseException as error:
+                reply = Failure.of(error, "the pool's parent, as a result arrived")
             task.frame = True  # A future may keep the task, and must not keep its memory.
             if isinstance(task, Task):
                 replies.append(
@@ -249,7 +268,8 @@ class Dispatcher:
                 cells[FINISHED] += count
             elif not isinstance(outcome, CancelledError):
                 cells[FAILED] += count
-            _surviving(task.job.finish, task.index, count, outcome)
+            if count:
+                _surviving(task.job.finish, task.index, count, outcome)
 
     def _feed(self, tasks: Iterator[Task], on_end: Callable[[BaseException | None], None]) -> None:
         scheduler, error = self._scheduler, None
@@ -260,7 +280,7 @@ class Dispatcher:
                     break
                 del task
                 with self._has_room:
-                    most = self._settings.workers * (1 if scheduler.has_large_tasks else DEPTH)
+                    most = self._settings.workers * (1 if scheduler.was_last_large else DEPTH)
                     while len(scheduler.backlog) >= most and not self.broken:
                         self._has_room.wait()
         except BaseException as raised:

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from shmres.errors import InvalidArgumentError
 from shmres.pool.dispatcher import Dispatcher, settings_for
-from shmres.pool.jobs import BrokenWorker, Job, Outcome, Task
+from shmres.pool.jobs import BrokenWorker, Job, Outcome, Rest, Task
 from shmres.pool.results import Streamed
 from shmres.pool.worker import CALL, STAR
 from shmres.store import arguments
@@ -83,7 +83,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         def give(count: int | None) -> bool:
             nonlocal given
             if some := list(itertools.islice(items, count)):
-                self._add(job.tasks(_used_up(some[::-1]), size, given))
+                self._add(Rest(job, some, size, given))
             given += len(some)
             if is_over := count is None or len(some) < count:
                 job.end(given)
@@ -130,18 +130,12 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
             self.kill_workers()
         self.shutdown()
 
-    def _add(self, tasks: Task | Iterator[Task]) -> None:
+    def _add(self, tasks: Task | Rest) -> None:
         if self._dispatcher.add(tasks):
             return
         if self._dispatcher.is_closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
         raise BrokenWorker(str(self._dispatcher.broken))
-
-
-def _used_up(reversed_items: list[Any]) -> Iterator[Any]:
-    """Each is freed once its task is done."""
-    while reversed_items:
-        yield reversed_items.pop()
 
 
 class _Future(concurrent.futures.Future[Any]):

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
@@ -23,13 +23,15 @@ class BrokenWorker(WorkerError, BrokenProcessPool):
 
 
 class Job:
-    is_by_value = False
+    is_like_loky = False
     is_cancelled = False
     """If so, its tasks that have not begun are left out."""
+    is_unwanted = False
+    """If so, those that have are killed too."""
 
     def __init__(self, function: Callable[..., Any], form: int) -> None:
         self.function, self.form = function, form
-        self.reference = (function,) if self.is_by_value else shipping.reference_to(function)
+        self.reference = (function,) if self.is_like_loky else shipping.reference_to(function)
 
     def finish(self, index: int, count: int, outcome: Outcome) -> None:
         """Once for each item, with no lock held. `index` is that of the first of `count`."""
@@ -44,24 +46,18 @@ class Job:
         is_spread = self.form and isinstance(item, tuple | list)
         return describe_call(self.function, item if is_spread else [item], {})
 
-    def tasks(self, items: Iterable[Any], size: int, index: int = 0) -> Iterator["Task"]:
-        rest = iter(items)
-        while chunk := list(itertools.islice(rest, size)):
-            yield Task(self, index, chunk)
-            index += len(chunk)
-
 
 class Task(supervisor.Task):
     """Some items of a job, which go to one worker in one message."""
 
-    __slots__ = ("deaths", "index", "items", "job", "packed", "undo")
+    __slots__ = ("deaths", "index", "items", "job", "lent_frame", "packed", "undo")
 
     def __init__(self, job: Job, index: int, items: list[Any], deaths: int = 0) -> None:
         self.job, self.index, self.items, self.deaths = job, index, items, deaths
-        self.slot, self.frame = -1, None
+        self.slot, self.frame, self.message = -1, None, None
         self.packed: bytes | Pickled | None = None
         """A frame that any worker can be sent; or what needs blocks, and is yet to be framed."""
-        self.message: bytes | None = None
+        self.lent_frame: bytes | None = None
         """The frame that has its blocks in its worker's arena."""
         self.undo: list[Callable[[], object]] = []
         """It has something if the message can be read only once."""
@@ -70,10 +66,40 @@ class Task(supervisor.Task):
         return [Task(self.job, self.index + at, [item]) for at, item in enumerate(self.items)]
 
 
+class Rest:
+    """Items of a job that are yet to be made into tasks. Reading them never waits."""
+
+    def __init__(self, job: Job, items: Sequence[Any], size: int, index: int = 0) -> None:
+        """It takes over a list, so that each item is freed with its task."""
+        self.job, self._items, self._size = job, items, size
+        self._first = self._index = index
+
+    def next_task(self) -> Task | None:
+        start = self._index - self._first
+        if not (chunk := list(self._items[start : start + self._size])):
+            return None
+        if type(self._items) is list:
+            self._items[start : start + len(chunk)] = [None] * len(chunk)
+        self._index += len(chunk)
+        return Task(self.job, self._index - len(chunk), chunk)
+
+    def given_up(self) -> Task:
+        """One that only counts them all."""
+        items: Any = range(self._index - self._first, len(self._items))
+        return Task(self.job, self._index, items)
+
+
 def describe_call(function: Any, arguments: Iterable[Any], keywords: dict[str, Any]) -> str:
-    words = [*map(reprlib.repr, itertools.islice(arguments, 8))]
-    words += [f"{name}={reprlib.repr(value)}" for name, value in keywords.items()]
+    words = [*map(_brief, itertools.islice(arguments, 8))]
+    words += [f"{name}={_brief(value)}" for name, value in keywords.items()]
     while isinstance(function, functools.partial):
         function = function.func
-    name = getattr(function, "__qualname__", None) or reprlib.repr(function)
+    name = getattr(function, "__qualname__", None) or _brief(function)
     return f"{name}({', '.join(words)})"
+
+
+def _brief(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except Exception:
+        return f"<{type(value).__name__}>"

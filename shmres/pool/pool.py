@@ -5,13 +5,12 @@ import multiprocessing
 import multiprocessing.pool
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from shmres.errors import WorkerError
 from shmres.pool.dispatcher import Dispatcher, settings_for
-from shmres.pool.jobs import BrokenWorker, Job, Outcome, Task
+from shmres.pool.jobs import BrokenWorker, Job, Outcome, Rest, Task
 from shmres.pool.results import Gathered, Streamed
 from shmres.pool.worker import CALL, IN_SENDING, ONE, STAR
 from shmres.store import arguments
@@ -109,7 +108,7 @@ class Pool:
         settings = settings_for("Pool", processes, context, initializer, initargs, *limits)
         self._processes, self._dispatcher = settings.workers, Dispatcher(settings)
         self._dispatcher.start()
-        weakref.finalize(self, self._dispatcher.terminate)
+        self._dispatcher.end_with(self)
 
     def apply(
         self, func: Callable[..., T], args: Iterable[Any] = (), kwds: Mapping[str, Any] = {}
@@ -207,7 +206,7 @@ class Pool:
         size = arguments.integer("Pool", "chunksize", size, 1 if items else 0)
         result: AsyncResult[Any] = AsyncResult(self, callbacks[0], callbacks[1], form == CALL)
         job = _Gathered(function, form, len(items), result._set)
-        self._check(self._dispatcher.add(job.tasks(items, size)))
+        self._check(self._dispatcher.add(Rest(job, items, size)))
         if not items:
             result._set([])
         return result
@@ -217,18 +216,19 @@ class Pool:
 
         def counted() -> Iterator[Task]:
             nonlocal given
-            for task in job.tasks(iterable, size):
-                given += len(task.items)
-                yield task
+            items = iter(iterable)
+            while chunk := list(itertools.islice(items, size)):
+                given += len(chunk)
+                yield Task(job, given - len(chunk), chunk)
 
         def end(error: BaseException | None) -> None:
             if error is not None:
                 job.finish(given, 1, error)
             job.end(given + (error is not None))
 
-        if type(iterable) in (list, tuple, range):  # Reading these never waits.
-            tasks: Any = itertools.chain(counted(), iter(lambda: end(None), None))
-            self._check(self._dispatcher.add(tasks))
+        if isinstance(iterable, list | tuple | range) and type(iterable) in (list, tuple, range):
+            self._check(self._dispatcher.add(Rest(job, iterable[:], size)))
+            job.end(len(iterable))
         else:
             self._check(self._dispatcher.feed(counted(), end))
         return IMapIterator(self, job)

@@ -56,7 +56,9 @@ class Streamed(Job):
 
     def take(self, deadline: float | None, late: type[Exception], end: Any) -> Any:
         """The next result, or `end`. It raises `late` at the deadline."""
-        with self._taking:
+        if not self._taking.acquire(timeout=-1 if deadline is None else _time_until(deadline)):
+            raise late
+        try:
             while not self._ready:
                 if self.reached == self._length:
                     return end
@@ -67,9 +69,11 @@ class Streamed(Job):
                     raise outcome
                 self._ready.extend(outcome)
             return self._ready.popleft()
+        finally:
+            self._taking.release()
 
     def _next(self, deadline: float | None, late: type[Exception]) -> tuple[int, Outcome]:
-        timeout = None if deadline is None else max(0, deadline - time.monotonic())
+        timeout = None if deadline is None else _time_until(deadline)
         try:
             index, count, outcome = self._arrivals.get(timeout=timeout)
         except queue.Empty:
@@ -80,3 +84,7 @@ class Streamed(Job):
             self._early[index] = count, outcome
             return 0, []
         return count, outcome
+
+
+def _time_until(deadline: float) -> float:
+    return max(0, deadline - time.monotonic())

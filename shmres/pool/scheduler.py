@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from shmres.errors import DeadlineExceededError, ResourceExhaustedError
 from shmres.pool import shipping
 from shmres.pool.board import ITEM, REPLACED
-from shmres.pool.jobs import BrokenWorker, Outcome, Task
+from shmres.pool.jobs import BrokenWorker, Outcome, Rest, Task
 from shmres.wording import counted
 from shmres.workers.board import IN_HAND
 from shmres.workers.frames import needs_blocks
@@ -48,11 +48,11 @@ class _Slot:
 class Scheduler:
     def __init__(self, settings: Settings, workers: Supervisor) -> None:
         self._settings, self._workers = settings, workers
-        self.backlog: collections.deque[Task | Iterator[Task]] = collections.deque()
+        self.backlog: collections.deque[Task | Rest] = collections.deque()
         self.finished: list[tuple[Task, Outcome]] = []
         self.warnings: list[str] = []
         """The caller passes these two on, once it has dropped the lock."""
-        self.has_large_tasks = True
+        self.was_last_large = True
         self._slots = [self._greet(number) for number in range(workers.size)]
         self._failed_starts = [0] * workers.size
 
@@ -66,8 +66,10 @@ class Scheduler:
         self._slots[number].room, self._failed_starts[number] = DEPTH, 0
 
     def has_begun(self, task: Task) -> bool:
-        if task.deaths or task.frame is not None or task.slot < 0:
-            return bool(task.deaths) or task.frame is not None
+        if task.deaths or task.lent_frame or task.frame is not None:
+            return True
+        if task.slot < 0:
+            return False
         slot, owed = self._slots[task.slot], list(self._slots[task.slot].owed)
         waiting = slot.given - self._workers.board.rows[slot.number][IN_HAND]
         return task not in owed[len(owed) - waiting :]
@@ -110,15 +112,14 @@ class Scheduler:
     def take_back(self, number: int) -> None:
         """Put first in the backlog what a worker has not begun."""
         slot = self._slots[number]
-        owed = list(slot.owed)
-        if slot.given and owed and (owed[0].message is None or self.has_begun(owed[0])):
+        if slot.given and slot.owed and not self._has_a_large_task(slot):
             tasks = self._workers.take_back(number)
             slot.given -= len(tasks)
             self._put_first(tasks)
 
     def _send_next(self, slot: _Slot) -> bool:
         """False if there is nothing more that a worker with as much to do could be sent."""
-        if slot.given == self._settings.most_tasks:
+        if slot.given == self._settings.most_tasks or self._has_a_large_task(slot):
             return True
         while task := self._first():
             try:
@@ -129,20 +130,27 @@ class Scheduler:
                     if slot.owed:
                         return False
                     task.packed = None
-                    packed = task.message = self._workers.frame_for(slot.number, packed)
+                    packed = task.lent_frame = self._workers.frame_for(slot.number, packed)
             except Exception as error:
                 self._give_up_sending(self.backlog.popleft(), error)  # type: ignore[arg-type]
                 continue
             self.backlog.popleft()
             task.slot, slot.given = slot.number, slot.given + 1
-            self._workers.post(task, packed)
+            try:
+                self._workers.post(task, packed)
+            except ResourceExhaustedError as error:
+                slot.given -= 1
+                self._give_up_sending(task, error)
             return True
         return False
 
     def _first(self) -> Task | None:
         backlog = self.backlog
-        while backlog and not isinstance(backlog[0], Task):
-            if task := next(backlog[0], None):
+        while backlog and isinstance(rest := backlog[0], Rest):
+            if rest.job.is_cancelled:
+                self.finished.append((rest.given_up(), CancelledError()))
+                backlog.popleft()
+            elif task := rest.next_task():
                 backlog.appendleft(task)
             else:
                 backlog.popleft()
@@ -151,9 +159,9 @@ class Scheduler:
     def _pack(self, task: Task, slot: _Slot) -> Any:
         job = task.job
         message = job.reference, job.form, task.items  # The task keeps its resources alive.
-        pickled = shipping.dumps(message, None, task.undo, by_value=job.is_by_value)
-        self.has_large_tasks = needs_blocks(*pickled)
-        return pickled if self.has_large_tasks else self._workers.frame_for(slot.number, pickled)
+        pickled = shipping.dumps(message, None, task.undo, like_loky=job.is_like_loky)
+        self.was_last_large = needs_blocks(*pickled)
+        return pickled if self.was_last_large else self._workers.frame_for(slot.number, pickled)
 
     def _give_up_sending(self, task: Task, error: Exception) -> None:
         while task.undo:
@@ -171,26 +179,21 @@ class Scheduler:
 
     # Giving up.
 
-    def take_all_back(self) -> None:
+    def drop_the_cancelled(self) -> None:
+        """From the workers. Those in the backlog are dropped in their turn."""
         for slot in self._slots:
             self.take_back(slot.number)
+            if self._has_tasks(slot) and any(one.job.is_unwanted for one in list(slot.owed)[:1]):
+                self._workers.kill(slot.number)
 
     def cancel_waiting(self) -> None:
-        self.take_all_back()
-        begun = []
-        while task := self._first():
-            self.backlog.popleft()
-            if task.deaths:
-                begun.append(task)
-            else:
+        self.drop_the_cancelled()
+        waiting = self._empty_the_backlog()
+        self._put_first([task for task in waiting if task.deaths])
+        for task in waiting:
+            if not task.deaths:
                 task.job.is_cancelled = True
                 self._give_up_sending(task, CancelledError())
-        self._put_first(begun)
-
-    def kill_the_busy(self, is_unwanted: Callable[[Task], bool]) -> None:
-        for slot in self._slots:
-            if self._has_tasks(slot) and any(map(is_unwanted, list(slot.owed)[:1])):
-                self._workers.kill(slot.number)
 
     def give_up_all(self, error: BaseException) -> None:
         for slot in self._slots:
@@ -198,9 +201,12 @@ class Scheduler:
                 self._workers.kill(slot.number)
             self.finished += [(task, error) for task in slot.owed if isinstance(task, Task)]
             slot.owed.clear()
-        while task := self._first():
-            self.backlog.popleft()
-            self.finished.append((task, error))
+        self.finished += [(task, error) for task in self._empty_the_backlog()]
+
+    def _empty_the_backlog(self) -> list[Task]:
+        tasks = [one.given_up() if isinstance(one, Rest) else one for one in self.backlog]
+        self.backlog.clear()
+        return tasks
 
     # Deaths.
 
@@ -212,9 +218,9 @@ class Scheduler:
         for task in tasks:
             if task.undo:  # It may have been read.
                 task.packed, task.undo = None, []
-            elif task.message:
-                task.packed = self._workers.recover(slot.number, task.message)
-            task.message = None
+            elif task.lent_frame:
+                task.packed = self._workers.recover(slot.number, task.lent_frame)
+            task.lent_frame = None
         if tasks and death.in_hand > slot.given - len(tasks):
             tasks[:1] = self._charge(tasks[0], death)
         elif not slot.is_retiring:
@@ -260,6 +266,12 @@ class Scheduler:
     def _greet(self, number: int) -> _Slot:
         self._workers.send(number, None)
         return _Slot(number, self._workers.all_owed(number))
+
+    def _has_a_large_task(self, slot: _Slot) -> bool:
+        try:
+            return slot.owed[0].lent_frame is not None
+        except IndexError:  # The dispatcher's thread takes replies without the lock.
+            return False
 
     def _has_tasks(self, slot: _Slot) -> bool:
         return bool(slot.owed and slot.given)

@@ -1,11 +1,15 @@
 """How tasks and results are pickled: as multiprocessing would, and by cloudpickle if it cannot."""
 
+import contextlib
 import functools
 import io
+import mmap
 import pickle
 import types
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from shmres import importing
 from shmres._core.elements.plain import dumps_plain
@@ -16,20 +20,24 @@ from shmres.workers.frames import Pickled
 
 
 def dumps(
-    value: Any, receiver: Receiver | None, undo: list[Any], *, by_value: bool = False
+    value: Any, receiver: Receiver | None, undo: list[Any], *, like_loky: bool = False
 ) -> Pickled:
-    """`by_value` sends what the main module defines along, for workers that never import it."""
-    if plain := dumps_plain(value, None):  # Making a reducer would cost a small task more.
+    """loky's workers never import the main module, so what that defines must be sent along."""
+    if not like_loky and (plain := dumps_plain(value, None)):  # A reducer would cost it more.
         return plain
+    if not like_loky:
+        with contextlib.suppress(Exception):
+            return _dumps(value, MessageReducer(Post(receiver, undo=undo)))
+    return _dumps(value, (_LikeLoky if like_loky else _ByValue)(Post(receiver, undo=undo)))
+
+
+def _dumps(value: Any, reducer: MessageReducer) -> Pickled:
     try:
-        reducer = _ByValue if by_value else MessageReducer
-        return pickling.dumps(value, reducer(Post(receiver, undo=undo)))
+        return pickling.dumps(value, reducer)
     except Exception:
-        while undo:
-            undo.pop()()
-        if by_value:
-            raise
-    return dumps(value, receiver, undo, by_value=True)
+        while reducer.post.undo:
+            reducer.post.undo.pop()()
+        raise
 
 
 def reference_to(function: Callable[..., Any]) -> bytes | tuple[Any]:
@@ -62,6 +70,24 @@ class _ByValue(MessageReducer):
                 return reduced
         by_type = self._pickler.dispatch_table.get(type(value))
         return by_type(value) if by_type else NotImplemented
+
+
+class _LikeLoky(_ByValue):
+    """A memmap goes by its file, since tasks write their results there."""
+
+    def __call__(self, value: Any) -> Any:
+        whole = value
+        while isinstance(whole, np.memmap) and not isinstance(whole.base, mmap.mmap):
+            whole = whole.base
+        if not (isinstance(whole, np.memmap) and whole.filename and whole.mode != "c" and value.size):
+            return super().__call__(value)
+        file = whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
+        return _mapped, (*file, value.shape, value.dtype, value.ctypes.data - whole.ctypes.data, value.strides)
+
+
+def _mapped(path: Any, mode: Any, start: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:
+    whole = np.memmap(path, np.uint8, mode, start, size)
+    return np.ndarray.__new__(np.memmap, shape, dtype, whole, *place)
 
 
 def dumps_by_value(value: Any) -> bytes:

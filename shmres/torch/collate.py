@@ -80,6 +80,12 @@ def stack_into_the_arena() -> None:
             functions[cls] = ours
 
 
+def stacks_tensors_as_torch_does() -> bool:
+    """The program may have put its own function in the map."""
+    function = internals.collate_map().get(torch.Tensor)
+    return function in (internals.own_collate_function("tensor"), _stack_tensors)
+
+
 def _storage(size: int) -> Any:
     if (buffer := stacking.block(size)) is None:
         return torch.UntypedStorage(size, device="cpu")  # type: ignore[no-untyped-call]

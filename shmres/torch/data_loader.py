@@ -24,7 +24,8 @@ from shmres.torch.frameworks.samplers import given_back, show_sampler
 from shmres.torch.groups import first_ranks_seed, has_group
 from shmres.torch.iterator import stock_settings
 from shmres.torch.ranks import GuessedCount, JobRanks, guessed_workers
-from shmres.torch.samplers import draw_seed, with_counters
+from shmres.torch.samplers import with_counters
+from shmres.torch.shuffles import draw_seed
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -46,6 +47,7 @@ class _Extras:
     has_own_order: bool
     has_sampler: bool
     is_unsplit: bool
+    has_own_prefetch: bool
     torchs_sampler: Any
     """The index sampler that torch made, if another is shown in its place."""
     counters: dict[int, Counters] = dataclasses.field(default_factory=dict)
@@ -181,6 +183,7 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
             has_own_order=has_own_order,
             has_sampler=has_sampler,
             is_unsplit=distributed is not None or source is not None,
+            has_own_prefetch=prefetch_factor is not None,
             torchs_sampler=internals.index_sampler(self) if has_own_order else None,
         )
         # Frameworks rebuild a loader from those of its attributes that are named as its arguments.
@@ -281,6 +284,7 @@ class DataLoader(hosting.Hosted, data.DataLoader[T_co], Loader):
             "ranks": ranks,
             "asked_remainder": extras.remainder,
             "snapshot_share": 1.0,
+            "may_run_ahead": stock["may_run_ahead"] and not extras.has_own_prefetch,
         }
         return Plan(**stock | extras.keywords | own)
 

@@ -12,6 +12,7 @@ from shmres.loader.plan import Plan, check_limits
 from shmres.loader.skipping import Skips
 from shmres.torch import internals
 from shmres.torch.iterator import LoaderIterator, installed_limits, stock_settings
+from shmres.torch.rows import are_selectable
 from shmres.workers.launching import can_replace
 
 _torchs_own: list[Callable[[Any], Any]] = []
@@ -22,6 +23,7 @@ def install(*, sample_timeout: float | None = None, max_skipped: int | None = No
 
     Its batches, their order and all random numbers stay as they were. A subclass that makes its
     own iterators is left alone, and so is a context other than fork, spawn and forkserver.
+    A TensorDataset's batches are made more quickly, even with no workers.
     It may be repeated, and `uninstall()` undoes it.
 
     The keywords are those of `shmres.Loader`, and hold for every loader until they are given again.
@@ -53,7 +55,10 @@ def _make_iterator(loader: Any) -> Any:
     skips = installed_limits.get("max_skipped") and not isinstance(loader.dataset, IterableDataset)
     has_workers = loader.num_workers and (loader.prefetch_factor or 0) > 0  # as torch demands
     is_ours = has_workers and can_replace(loader.multiprocessing_context)
-    if not (is_ours or (skips and not loader.num_workers)):
+    is_quicker = loader.batch_sampler is not None and are_selectable(
+        loader.dataset, loader.collate_fn
+    )
+    if not (is_ours or ((skips or is_quicker) and not loader.num_workers)):
         return _torchs_own[0](loader)
     loader.check_worker_number_rationality()
     engine = Engine(None, vars(loader).setdefault("_shmres_skips", Skips()) if skips else None)

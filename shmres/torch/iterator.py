@@ -44,6 +44,7 @@ def stock_settings(loader: Any, index_sampler: Any = None) -> dict[str, Any]:
         "workers": loader.num_workers,
         "context": loader.multiprocessing_context,
         "prefetch": loader.prefetch_factor or 2,
+        "may_run_ahead": loader.prefetch_factor == 2,  # torch keeps no trace of a 2 that was given.
         "persistent": loader.persistent_workers,
         "in_order": getattr(loader, "in_order", True),
         "timeout": loader.timeout,

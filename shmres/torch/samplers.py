@@ -1,10 +1,8 @@
 """torch's samplers as the engine's orders."""
 
-import concurrent.futures
 import dataclasses
 import functools
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,10 +15,9 @@ from shmres.loader.plan import Sampling
 from shmres.torch.dealing import dealing_of
 from shmres.torch.frameworks.samplers import Unsplit, traits_of
 from shmres.torch.groups import has_group
+from shmres.torch.shuffles import draw_seed, in_arrays, lean
 from shmres.torch.workers import seed_data_pipe
 
-_LONG = 1 << 20  # samples, from which torch's own shuffle takes much memory and time
-_RUN = 1 << 16
 _SHUFFLES = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
 
 
@@ -36,10 +33,8 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
     named = {str(n): one for n, one in enumerate(found) if one is not torch.default_generator}
     repeats, is_one_shuffle = traits_of(parts)
     shuffles = [part.generator or torch for part in parts if type(part) in _SHUFFLES]
-    if _is_long_shuffle(sampler):
-        sampler = _LongShuffle(sampler)
     return Sampling(
-        None if isinstance(loader.dataset, data.IterableDataset) else sampler,
+        None if isinstance(loader.dataset, data.IterableDataset) else lean(sampler),
         group,
         bool(group and index_sampler.drop_last),
         parts,
@@ -50,6 +45,8 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
         seeds_only="0" if loader.generator and all(x is not loader.generator for x in held) else "",
         shuffle_seed=shuffles[0].initial_seed() if shuffles and not is_one_shuffle else None,
         dealing=dealing_of(sampler),
+        is_unseen=_is_unseen(sampler),
+        in_arrays=in_arrays(sampler),
     )
 
 
@@ -66,13 +63,10 @@ def with_counters(sampling: Sampling, known: dict[int, Counters]) -> Sampling:
     return dataclasses.replace(sampling, generators=named)
 
 
-def _is_long_shuffle(sampler: Any) -> bool:
-    return (
-        type(sampler) is data.RandomSampler
-        and not sampler.replacement
-        and (sampler.generator is None or sampler.generator.device.type == "cpu")
-        and _LONG <= len(sampler.data_source) < 2**31
-    )
+def _is_unseen(sampler: Any) -> bool:
+    if type(sampler) is data.RandomSampler:  # It draws from a given generator again, at its end.
+        return sampler.generator is None
+    return type(sampler) in (range, data.SequentialSampler, data.DistributedSampler, *_SHUFFLES)
 
 
 def _wrapped_by(sampler: Any, depth: int = 0) -> Iterator[Any]:
@@ -80,13 +74,6 @@ def _wrapped_by(sampler: Any, depth: int = 0) -> Iterator[Any]:
         yield sampler
         for name in ("batch_sampler", "sampler"):
             yield from _wrapped_by(getattr(sampler, "__dict__", {}).get(name), depth + 1)
-
-
-def draw_seed(generator: torch.Generator | None) -> int:
-    device = generator.device if generator else None
-    return int(
-        torch.empty((), dtype=torch.int64, device=device).random_(generator=generator).item()
-    )
 
 
 @dataclasses.dataclass
@@ -109,40 +96,3 @@ class _SharedSeeds:
 @functools.lru_cache(1)
 def _gloo_group(world: object) -> Any:
     return dist.new_group(backend="gloo")
-
-
-@dataclasses.dataclass
-class _LongShuffle:
-    """RandomSampler's order and draws, in 4 bytes a sample, while signal handlers still run."""
-
-    sampler: data.RandomSampler
-
-    def __len__(self) -> int:
-        return len(self.sampler)
-
-    def __iter__(self) -> Iterator[int]:
-        length, generator = len(self.sampler.data_source), self.sampler.generator
-        rounds, rest = divmod(self.sampler.num_samples, length)
-        # torch shuffles once more even for a rest of 0, which only a shared generator shows.
-        counts = [length] * rounds + [rest] * bool(rest or generator is not None)
-        if generator is None:
-            generator = torch.Generator().manual_seed(draw_seed(None))
-        shuffle = functools.partial(torch.randperm, length, generator=generator, dtype=torch.int32)
-        for count in counts:
-            order = _in_a_thread(shuffle)[:count]
-            for start in range(0, count, _RUN):
-                yield from order[start : start + _RUN].tolist()
-            del order
-
-
-def _in_a_thread(function: Callable[[], Any]) -> Any:
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future.result()

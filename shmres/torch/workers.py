@@ -1,6 +1,7 @@
 """What torch does in a worker of its own, done in one of ours."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.data import graph_settings
 
 from shmres.loader.framework import Framework, WorkerInfo
 from shmres.loader.sources import Source
-from shmres.torch import internals
+from shmres.torch import internals, rows
 from shmres.torch.collate import TorchStyle, stack_into_the_arena
 
 
@@ -34,6 +35,10 @@ class Torch(TorchStyle, Framework):
         while type(inner) is data.Subset:
             inner = inner.dataset
         return super().getitems_of(dataset) if hasattr(inner, "__getitems__") else None
+
+    def shortcut_for(self, dataset: Any, collate: Any) -> Callable[[Any], Any] | None:
+        is_fit = rows.are_selectable(dataset, collate)
+        return functools.partial(rows.select, dataset) if is_fit else None
 
     def start_worker(self, info: WorkerInfo, shared_seed: int | None) -> None:
         torch.manual_seed(info.seed)  # for the generators of devices too

@@ -1,6 +1,7 @@
 """A worker's life: take a message, answer it, until the parent stops it or dies."""
 
 import contextlib
+import ctypes
 import multiprocessing
 import os
 import signal
@@ -29,6 +30,7 @@ from shmres.workers.board import IS_STOPPED, PARENT, Board
 from shmres.workers.failures import Failure
 
 _PARENT_HAS_CLOSED = (OutOfRangeError, CancelledError, NotFoundError, FailedPreconditionError)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _IDLE_AFTER = 1.0  # seconds without a message, after which spare memory is given back
 
 
@@ -134,11 +136,21 @@ def _settle_in(handled: tuple[int, ...]) -> None:
     for number in (signal.SIGTTIN, signal.SIGTTOU):  # or touching the terminal would stop them
         signal.signal(number, signal.SIG_IGN)
     signals.leave_to_the_parent(handled)
+    _keep_freed_memory()
     multiprocessing.current_process().daemon = False  # so that it may start processes
     warnings.filterwarnings("ignore", ".*nothing ever dequeued")
     with contextlib.suppress(OSError):  # A worker that is sent a message waits for a free core,
         if os.sched_getscheduler(0) == os.SCHED_OTHER:  # instead of taking the parent's.
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def _keep_freed_memory() -> None:
+    """Or each batch faults in its samples' memory anew. These are the most that glibc would
+    raise its thresholds to by itself."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if not is_tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_TRIM_THRESHOLD, 64 << 20)
 
 
 def _leave_with_the_parent(board: Board) -> None:

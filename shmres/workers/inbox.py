@@ -95,13 +95,16 @@ class _Prepared:
     """A frame that has been opened already."""
 
     def __init__(self, frame: Frame, prepare: Prepare) -> None:
-        self.note = frame.note
+        self.note, self._size = frame.note, frame.size()
         self._error: Exception | None = None
         try:
             value = frame.open(pickling.loads)
             self._value = value if isinstance(value, Failure) else prepare(value)
         except Exception as error:
             self._error = error
+
+    def size(self) -> int:
+        return self._size
 
     def open(self, loads: object) -> Any:
         if self._error:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -46,6 +47,11 @@ def set_variable(value):
 class Unloadable:
     def __reduce__(self):
         return int, ("not a number",)
+
+
+class Exiting:
+    def __reduce__(self):
+        return sys.exit, (4,)
 
 
 class NeedsTwo(Exception):

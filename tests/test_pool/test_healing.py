@@ -70,7 +70,7 @@ def scribble_and_die_once(array, folder):
     return tasks.die() if tasks.count_try(folder / "tries") < 3 else total
 
 
-@pytest.mark.parametrize("size", [10, 1_000_000])
+@pytest.mark.parametrize("size", [10, 4000, 1_000_000])
 def test_a_task_that_runs_again_sees_its_arguments_as_they_were(size, tmp_path):
     with (
         ProcessPoolExecutor(1) as executor,
@@ -84,6 +84,12 @@ def test_a_task_that_runs_again_sees_its_arguments_as_they_were(size, tmp_path):
             assert executor.submit(scribble_and_die_once, array * value, tmp_path).result() == (
                 5 * value * size
             )
+
+
+def test_a_task_that_cannot_be_named_still_fails_alone():
+    with ProcessPoolExecutor(1, max_attempts=1) as executor:
+        assert "(<list>)" in str(executor.submit(lambda _: tasks.die(), [10**5000]).exception())
+        assert executor.submit(abs, -1).result() == 1
 
 
 def hang_with_a_child(number, folder):

@@ -58,6 +58,12 @@ def test_threads_are_limited_and_nested_calls_stay_in_their_worker():
     assert (threads, len(pids)) == ({min(2, len(os.sched_getaffinity(0)))}, 1)
 
 
+def test_tasks_write_to_a_memmap(tmp_path):
+    out = np.memmap(tmp_path / "out", "f8", "w+", 16, (3, 4))
+    joblib.Parallel()(joblib.delayed(np.copyto)(out[::-1, n], [n, 0, 1]) for n in range(4))
+    assert out.tolist() == [[1] * 4, [0] * 4, [0, 1, 2, 3]]
+
+
 def test_a_program_needs_no_main_guard_and_its_functions_may_change(tmp_path):
     (tmp_path / "program.py").write_text(
         "import joblib, shmres.joblib\n"

@@ -127,6 +127,7 @@ def test_workers_are_initialized_and_recycled(method):
         ((tasks.Unloadable,), ValueError, "not a number"),
         ((tasks.raise_needs_two,), WorkerError, "(?s)cannot be pickled.*in raise_needs_two"),
         ((sys.exit, 3), SystemExit, "3"),
+        ((tasks.Exiting,), SystemExit, "4"),
     ],
 )
 def test_what_does_not_pickle_or_unpickle_fails_its_task_alone(call, error, message):
@@ -188,7 +189,8 @@ def test_what_has_not_begun_is_cancelled(how, tmp_path):
                 )
             assert all(future.cancelled() for future in futures)
             assert not concurrent.futures.wait(futures, 0).not_done
-        (tmp_path / "go").touch()
+        until(lambda: how == "kill_workers" or not executor._dispatcher._has_abandoned)
+        executor.stats(), (tmp_path / "go").touch()
         if how == "shutdown":
             assert next(results)
             with pytest.raises(concurrent.futures.CancelledError):
@@ -205,6 +207,25 @@ def test_a_running_task_is_not_cancelled_and_top_shows_it(tmp_path):
         cancelled, _ = future.cancel(), (tmp_path / "go").touch()
     assert ([row["kind"] for row in rows], cancelled) == (["Pool"], False)
     assert "1 of 2 workers busy" in text
+
+
+def test_a_map_that_is_collected_while_a_task_is_sent_harms_no_other(tmp_path):
+    class Dropping:
+        def __reduce__(self):
+            maps.clear()
+            return int, (-5,)
+
+    with ProcessPoolExecutor(1) as executor:
+        maps = [executor.map(tasks.wait_for, [tmp_path, *[tmp_path / "go"] * 9])]
+        next(maps[0])
+        futures = [executor.submit(abs, one) for one in (Dropping(), -6)]
+        (tmp_path / "go").touch()
+        assert [future.result(DEADLINE) for future in futures] == [5, 6]
+
+
+def test_terminating_does_not_go_through_what_is_left():
+    with Pool(1) as pool:
+        assert next(pool.imap(abs, range(10**15))) == 0
 
 
 def test_map_reads_only_its_buffer_ahead():

@@ -42,6 +42,11 @@ cdef class Frame:
     cdef readonly bytes note
     cdef bytes pickle
     cdef list leases
+    cdef Lease whole    # that it came in, if the lender may need that again
+
+    def size(self):
+        cdef Lease one
+        return len(self.pickle) + sum([one.size for one in self.leases])
 
     def open(self, loads):
         cdef Lease one
@@ -101,7 +106,9 @@ cdef class Borrower(Owner):
         cdef Frame frame
         if heading.is_reference:
             whole = self.lease_on(entries)
-            return self.unpack(<Heading*>whole.data, entries.size)
+            frame = self.unpack(<Heading*>whole.data, entries.size)
+            frame.whole = whole if self.copies_on_write else None
+            return frame
         frame = Frame.__new__(Frame)
         frame.note = data[:heading.note_bytes]
         data += heading.note_bytes

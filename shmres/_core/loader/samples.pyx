@@ -1,6 +1,7 @@
 """The loops over a batch's samples: fetching them under a clock, and stacking them."""
 
 cimport numpy as cnp
+from cpython.list cimport PyList_GET_ITEM
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.number cimport PyIndex_Check
@@ -158,6 +159,23 @@ def as_numbers(values):
             (<int64_t*>array.data)[index] = PyLong_AsLongLongAndOverflow(value, &overflow)
         index += 1
     return None if overflow else array
+
+
+def items_at(items, const int64_t[::1] places):
+    """An array of those items of a list, if all are plain integers; else None."""
+    cdef cnp.npy_intp count = places.shape[0], index
+    cdef cnp.ndarray array = cnp.PyArray_EMPTY(1, &count, cnp.NPY_INT64, False)
+    cdef list values = items
+    for index in range(count):
+        if not 0 <= places[index] < len(values):
+            return None
+        prefetch_range(<char*>PyList_GET_ITEM(values, places[index]), 1)
+    for index in range(count):
+        value = values[places[index]]
+        if type(value) is not int:
+            return None
+        (<int64_t*>array.data)[index] = value
+    return array
 
 
 def tensor_addresses(tensors, plain):

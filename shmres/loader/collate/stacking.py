@@ -12,11 +12,20 @@ from shmres._core.loader.samples import (
     are_alike,
     as_numbers,
     copy_rows,
+    items_at,
     tensor_addresses,
 )
 from shmres.values.convert import Array
 
-__all__ = ["allocate_with", "as_numbers", "block", "copy_tensors", "empty", "stack_arrays"]
+__all__ = [
+    "allocate_with",
+    "as_numbers",
+    "block",
+    "copy_tensors",
+    "empty",
+    "items_at",
+    "stack_arrays",
+]
 
 _allocate: Callable[[int], Any] | None = None
 

@@ -6,6 +6,8 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
+
 from shmres.loader import generators
 from shmres.loader.failures import is_from_a_signal_handler
 from shmres.loader.fetchers.fetcher import Fetcher, Start
@@ -196,6 +198,10 @@ class KeyedFetcher(Fetcher):
 
 class DatasetFetcher(KeyedFetcher):
     def _make(self, keys: Any, numbers: Any) -> Any:
+        if shortcut := self.plan.shortcut:
+            if (batch := shortcut(keys)) is not None:
+                return batch
+            keys = keys.tolist() if type(keys) is np.ndarray else keys
         keys, samples = self._samples(keys, numbers)
         return self._collate(samples, lambda place: self.source.name(list(keys)[place]))
 

@@ -14,6 +14,8 @@ from shmres.loader.position import Keys
 
 def as_integers(keys: Any) -> bytes:
     """Empty unless all are integers."""
+    if type(keys) is np.ndarray and keys.dtype == np.int64 and keys.ndim == 1:
+        return keys.tobytes()
     try:
         return array.array("q", keys if type(keys) is list else keys.tolist()).tobytes()
     except (AttributeError, TypeError, OverflowError):

@@ -52,6 +52,10 @@ class Order:
     def next(self) -> Ticket | None:
         return _OPEN_TICKET
 
+    def is_unseen(self) -> bool:
+        """Whether drawing tickets early changes nothing that the program can see."""
+        return True
+
     def sampler_place(
         self, last: SamplerPlace | None, ticket: Ticket | None = None, is_newest: bool = False
     ) -> SamplerPlace | None:

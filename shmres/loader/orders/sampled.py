@@ -34,6 +34,8 @@ class SampledOrder(Order):
         """Its draws. `iter()` would start some iterators over, such as Lightning's."""
         self._draws: Iterator[Any] | None = None
         """None until the sampler is first asked."""
+        self._arrays: Iterator[Any] | None = None
+        """In place of those, for a source that needs no list of keys."""
         self._gives_batches = plan.is_batched and not sampling.group
         self._lists_keys = sampling.is_saved and not sampling.repeats
         self._snapshot_every = self._unsaved = 0
@@ -90,6 +92,8 @@ class SampledOrder(Order):
         if self._sampling.group:
             self._place = self._place._replace(epoch=sampler_epoch(self._sampling))
             self._iterate()
+            if self._sampling.in_arrays and self.plan.shortcut and not self.plan.max_skipped:
+                self._arrays = self._sampling.in_arrays(self._sampling.group)
         self._allow_snapshots()
         return self._upcoming
 
@@ -108,10 +112,13 @@ class SampledOrder(Order):
         if self._draws is None:
             self._draws = self._ask_first()
         group = self._sampling.group or 1
-        keys: Any = list(itertools.islice(self._draws, group))
+        keys: Any = (
+            next(self._arrays) if self._arrays else list(itertools.islice(self._draws, group))
+        )
         runs = self._gaps.take(drawn := len(keys))
         if drawn < group:
             self._draws, self._snapshot_every = iter(()), 0  # It might start its next epoch.
+            self._arrays = None
             self._asked = max(self._asked, self._gaps.take(1)[0].stop)
             if drawn == 0 or self._sampling.drops_short_group:
                 return None
@@ -123,6 +130,9 @@ class SampledOrder(Order):
         numbers = self._numbers(runs, size) if self.plan.deterministic else None
         given = b"" if self._place.given is None else self._listed(keys)
         return Ticket(keys, numbers, size, start, stop, self._cursor, given)
+
+    def is_unseen(self) -> bool:
+        return self._sampling.is_unseen
 
     def sampler_place(
         self, last: SamplerPlace | None, ticket: Ticket | None = None, is_newest: bool = False

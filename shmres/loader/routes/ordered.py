@@ -17,11 +17,15 @@ from shmres.loader.worker import FETCH, FILL
 from shmres.workers.failures import Failure
 from shmres.workers.supervisor import WATCH_INTERVAL, Supervisor, Task
 
+_MOST_AHEAD, _MOST_BYTES_AHEAD = 32, 256 << 20  # batches for each worker, and bytes for all
 _ARRIVING = "the trainer, as a batch arrived from a DataLoader worker"
 
 
 class OrderedRoute(HealingRoute):
-    """Each worker has `prefetch` tickets, and gets another as one of its batches is taken."""
+    """Each worker has `prefetch` tickets, and gets another as one of its batches is taken.
+
+    While the trainer waits for one slow batch, the others may get more, in the same turns.
+    """
 
     def __init__(
         self, order: Order, workers: Supervisor, replaced: list[int], skips: Skips
@@ -33,6 +37,10 @@ class OrderedRoute(HealingRoute):
         self._filling: Task | None = None
         self._has_ordered = False
         self._in_order = self.plan.in_order or self.plan.gathers  # whose marks follow from a count
+        plan, self._largest = self.plan, 0
+        # Workers that outlast an epoch that is left early would have drawn more random numbers.
+        is_traceless = plan.source.takes_keys and not plan.persistent and order.is_unseen()
+        self._may_run_ahead = plan.may_run_ahead and self._in_order and is_traceless
 
     def start(self) -> None:
         for slot, place in enumerate(self.position.places):
@@ -57,7 +65,10 @@ class OrderedRoute(HealingRoute):
             self.is_sound = False
             if not has_ended and task is not self._followed:
                 self._followed = task
-                self._send_ticket(task.slot)
+                if not self._may_run_ahead:
+                    self._send_ticket(task.slot)
+                elif len(self._due) <= self.plan.prefetch * self.workers.size:
+                    self._send_in_turn()
             self._pass(self._due.pop(task), task.slot, task.note)
             task.frame = True  # `_followed` must not keep its memory.
             if has_ended:
@@ -117,11 +128,26 @@ class OrderedRoute(HealingRoute):
                 self.workers.send_again(task)
         return ticket is not None
 
+    def _send_in_turn(self) -> bool:
+        return self._send_ticket((next(reversed(self._due)).slot + 1) % self.workers.size)
+
+    def _run_ahead(self) -> None:
+        """Until no worker is idle, as far as memory allows."""
+        workers, sizes = self.workers, [task.frame.size() for task in self._due if task.frame]
+        self._largest = max(self._largest, *sizes, 1)
+        most = min(_MOST_AHEAD * workers.size, _MOST_BYTES_AHEAD // self._largest)
+        while sizes and len(self._due) < most and not all(map(workers.owed, range(workers.size))):
+            if not self._send_in_turn():
+                break
+        self.is_sound = True
+
     def _wait_for_one(self) -> Task:
         if self._in_order:
-            task = next(iter(self._due))
+            task, patience = next(iter(self._due)), self._quiet_since + WATCH_INTERVAL
             while task.frame is None:
                 self._take_in(task.slot)
+                if self._may_run_ahead and task.frame is None and time.monotonic() > patience:
+                    self._run_ahead()
             return task
         while not (arrived := [task for task in self._due if task.frame is not None]):
             self._take_in()

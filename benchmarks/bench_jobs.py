@@ -1,0 +1,229 @@
+"""How does the DataLoader do on the jobs that people have? Nothing is tuned by hand."""
+
+import contextlib
+import functools
+import os
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from bench_data_loader import megabytes_in_use
+from harness import Comparison, Suite, children, isolated, main, rate
+
+PHOTOS, BATCH = 256, 32
+
+
+def loader_class(library):
+    import torch.utils.data
+
+    import shmres.torch
+
+    return (shmres.torch if library == "shmres" else torch.utils.data).DataLoader
+
+
+def epochs(make_batches, length, seconds=1.0):
+    def epoch():
+        for _ in make_batches():
+            pass
+        return length
+
+    return rate(epoch, seconds, warm_up=0.01)
+
+
+def tensors(shape, length, batch_size, is_subset, library):
+    import torch
+
+    dataset = torch.utils.data.TensorDataset(torch.rand(length, *shape), torch.arange(length))
+    if is_subset:
+        dataset, _ = torch.utils.data.random_split(dataset, [0.9, 0.1])
+    loader = loader_class(library)(dataset, batch_size, shuffle=True)
+    return epochs(lambda: loader, len(dataset))
+
+
+class Table:
+    def __init__(self):
+        self.rows = np.ones((100_000, 1000), "float32")
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def fresh_workers(library, is_weighed=False):
+    """One epoch, with the start of its workers; or the memory that they add to the machine's."""
+    options = {"num_workers": 4, "multiprocessing_context": "forkserver"}
+    loader = loader_class(library)(table := Table(), 256, shuffle=True, **options)
+    before, started = megabytes_in_use(), time.perf_counter()
+    for step, _ in enumerate(loader):
+        if is_weighed and step == 300:
+            return megabytes_in_use() - before
+    return len(table) / (time.perf_counter() - started)
+
+
+def memory_of_fresh_workers():
+    ours, theirs = (isolated(partial(fresh_workers, one, True)) for one in ("shmres", "torch"))
+    return f"{ours:,.0f} MB, where torch's add {theirs:,.0f} MB"
+
+
+class Uneven:
+    def __len__(self):
+        return 4096
+
+    def __getitem__(self, index):
+        time.sleep(0.5 if index % 100 == 0 else 0.002)
+        return index
+
+
+def stragglers(library):
+    import torch
+
+    torch.manual_seed(0)
+    loader = loader_class(library)(Uneven(), 16, shuffle=True, num_workers=8)
+    started = time.perf_counter()
+    return sum(map(len, loader)) / (time.perf_counter() - started)
+
+
+@contextlib.contextmanager
+def photos():
+    """Of 500x375, and about as large in bytes as ImageNet's."""
+    from PIL import Image
+
+    chance = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "class").mkdir()
+        for number in range(16):
+            coarse = Image.fromarray(chance.integers(30, 225, (24, 32, 3), "uint8"))
+            pixels = coarse.resize((500, 375)) + chance.integers(-25, 25, (375, 500, 3))
+            first = Path(folder, "class", f"{number}.jpg")
+            Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(first, quality=90)
+            for copy in range(1, 4 * PHOTOS // 16):
+                os.link(first, first.with_stem(f"{number}-{copy}"))
+        yield folder
+
+
+def shrunk(path):
+    from PIL import Image
+
+    with Image.open(path) as image:
+        return image.convert("RGB").resize((341, 256))
+
+
+def folder_of(folder, decode=None):
+    import torch
+    from torchvision import datasets
+    from torchvision.transforms import v2
+
+    steps = [v2.RandomCrop(224) if decode else v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
+    steps += [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
+    steps.append(v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    options = {"loader": decode} if decode else {}
+    return datasets.ImageFolder(folder, v2.Compose(steps), **options)
+
+
+def jpegs(library, is_shrunk=False):
+    import shmres
+
+    with photos() as folder:
+        decode = shrunk if is_shrunk else None
+        if decode and library == "shmres":
+            decode = shmres.Cache(1 << 30, evict=None).memoize(decode)
+        dataset = folder_of(folder, decode)
+        loader = loader_class(library)(dataset, BATCH, shuffle=True, num_workers=2)
+        return epochs(lambda: loader, len(dataset))
+
+
+def samples_alone():
+    """Two processes that make the samples and drop them."""
+    import mmap
+
+    import torch
+    from harness import with_tuned_malloc
+
+    counts = np.frombuffer(mmap.mmap(-1, 128), "int64")
+
+    def work(number):
+        torch.set_num_threads(1)
+        while True:
+            dataset[counts[8 * number] % len(dataset)]
+            counts[8 * number] += 1
+
+    with photos() as folder:
+        dataset = with_tuned_malloc(partial(folder_of, folder))
+        with children(work, 2):
+            time.sleep(0.5)
+            before, _ = counts.sum(), time.sleep(2)
+            return (counts.sum() - before) / 2
+
+
+def with_spdl(threads):
+    import torch
+    from spdl.pipeline import PipelineBuilder
+
+    def batches():
+        stages = PipelineBuilder().add_source(torch.randperm(len(dataset)).tolist())
+        stages = stages.pipe(dataset.__getitem__, concurrency=threads).aggregate(BATCH)
+        stages = stages.pipe(torch.utils.data.default_collate).add_sink(4)
+        pipeline = stages.build(num_threads=threads + 1)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    torch.set_num_threads(1)
+    with photos() as folder:
+        dataset = folder_of(folder)
+        return epochs(batches, len(dataset))
+
+
+def as_array(sample):
+    import torch
+
+    torch.set_num_threads(1)
+    return sample[0].numpy(), sample[1]
+
+
+def with_grain(processes):
+    """Its stream is endless, so its workers start only once."""
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    with photos() as folder:
+        source = grain.MapDataset.source(folder_of(folder)).shuffle(0).repeat().map(as_array)
+        stream = source.to_iter_dataset(grain.ReadOptions(0 if processes else 2, 64)).batch(BATCH)
+        batches = iter(stream.mp_prefetch(grain.MultiprocessingOptions(processes, 2)))
+        for _ in range(8):
+            next(batches)
+        return rate(lambda: len(next(batches)[1]), 2)
+
+
+def row(work, measure, limit=None, **others):
+    peers = {"torch's DataLoader": [functools.partial(measure, library="torch")]} | others
+    return Comparison(work, partial(measure, library="shmres"), peers, limit)
+
+
+SUITE = Suite(
+    "jobs",
+    [
+        row(
+            "JPEGs of 500x375, cropped and normalised",
+            jpegs,
+            samples_alone,
+            SPDL=[partial(with_spdl, threads=count) for count in (2, 4)],
+            Grain=[partial(with_grain, processes=count) for count in (0, 2)],
+        ),
+        row("Later epochs of JPEGs, with decoding memoized", partial(jpegs, is_shrunk=True)),
+        row("One sample in 100 takes 0.5 s, 8 workers", stragglers),
+        row("Four workers by forkserver, on a 400 MB array", fresh_workers),
+        row("TensorDataset of 200,000 x 40, 1,024", partial(tensors, (40,), 200_000, 1024, False)),
+        row("A Subset of that", partial(tensors, (40,), 200_000, 1024, True)),
+        row("TensorDataset of 1x28x28, 128", partial(tensors, (1, 28, 28), 60_000, 128, False)),
+    ],
+    ["torch", "torchvision", "pillow", "spdl", "grain"],
+    {"Memory that those four workers add": memory_of_fresh_workers},
+)
+
+if __name__ == "__main__":
+    main(SUITE)
