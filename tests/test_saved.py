@@ -160,6 +160,19 @@ def test_lists_and_caches(form, container):
     assert list(dataset) == ["kept", 1]
 
 
+@pytest.mark.parametrize("form", ["segments", "checkpoint"])
+def test_shared_objects(form, container):
+    if form == "segments":
+        saved = attach_to_samples("objects_1.tar.xz")
+    else:
+        saved = shmres.restore(SAVED / "objects_1.ckpt", container=container, allow_pickle=True)
+    value, version = saved["object"].snapshot()
+    assert (value["path"], value["masked"].tolist(), version) == (Path("é"), [None, 2], 2)
+    assert value["grid"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    value["grid"] *= 2
+    assert (value["column"].tolist(), saved["empty"].set(1)) == ([8, 2], 1)
+
+
 def test_locks_and_their_kin():
     """Their process was killed while it held the lock and a permit, and waited at the barrier."""
     saved = attach_to_samples("sync_1.tar.xz")

@@ -1,6 +1,6 @@
-"""A module's state, through a Variable.
+"""A module's state, through a Variable or a SharedObject.
 
-The variable has the keys of the `state_dict`. A dense tensor is an array there, and any other entry
+A variable has the keys of the `state_dict`. A dense tensor is an array there, and any other entry
 is the bytes that `torch.save` makes of it, in a dtype that no tensor has.
 """
 
@@ -8,7 +8,7 @@ import io
 import pickle
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,18 +18,21 @@ from shmres.errors import InvalidArgumentError
 from shmres.torch import internals
 from shmres.values.convert import Array
 from shmres.values.tensors import to_tensor
-from shmres.variable import Variable
+from shmres.variable import SharedObject, Variable
 
 _SAVED = np.dtype("S1")
 
 
 def publish_module(
-    module: torch.nn.Module, variable: Variable, *, timeout: float | None = None
+    module: torch.nn.Module, variable: Variable | SharedObject[Any], *, timeout: float | None = None
 ) -> int:
     """Make the module's `state_dict` the variable's next version, and return that.
 
-    Entries other than parameters may change shape from one version to the next.
+    Entries other than parameters may change shape from one version to the next. In a
+    `SharedObject` any may, and tied weights are held once.
     """
+    if isinstance(variable, SharedObject):
+        return variable.set(_on_the_cpu(_state_of(module)), timeout=timeout)
     state, dtypes = _state_of(module), variable.dtype
     live = dtypes if isinstance(dtypes, dict) and variable.is_initialized() else {}
     resizable = state.keys() - {key for key, _ in module.named_parameters(remove_duplicate=False)}
@@ -45,7 +48,7 @@ def publish_module(
 
 def load_module(
     module: torch.nn.Module,
-    variable: Variable,
+    variable: Variable | SharedObject[Any],
     *,
     newer_than: int = 0,
     allow_pickle: bool = False,
@@ -54,10 +57,19 @@ def load_module(
     """Copy the latest version into the module and return it, waiting for one above `newer_than`.
 
     Extra state is read as by `torch.load`: it may hold any class only with `allow_pickle`, since
-    the variable may have come from a file.
+    the variable may have come from a file. A `SharedObject` needed that to be restored, and may
+    hold a module in place of a state.
     """
     state = _state_of(module)
     value, version = variable.wait_newer(newer_than, timeout=timeout)
+    if isinstance(variable, SharedObject):
+        value = value.state_dict() if isinstance(value, torch.nn.Module) else value
+        if not isinstance(value, Mapping):
+            raise InvalidArgumentError(
+                f"{variable!r} holds this {type(value).__name__}, not a module or its state_dict"
+            )
+        module.load_state_dict(value)
+        return version
     if not isinstance(value, dict):
         raise InvalidArgumentError(f"{variable!r} holds one array, not a module's state_dict")
     # The module's own dict has its versions. Without them it would convert the state as an old one.
@@ -81,7 +93,7 @@ def _state_of(module: torch.nn.Module) -> dict[str, Any]:
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgumentError(
             f"only a torch.nn.Module goes through a variable, not this {type(module).__name__}; "
-            f"give the module first, and send an optimizer's state_dict() through a Queue"
+            f"give the module first, and set() an optimizer's state_dict() in a SharedObject"
         )
     state = module.state_dict()
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
@@ -91,6 +103,16 @@ def _state_of(module: torch.nn.Module) -> dict[str, Any]:
                 f"entry {key!r} is a DTensor, of which this process has only a part; use a module "
                 f"that is not sharded, filled from each entry's full_tensor()"
             )
+    return state
+
+
+def _on_the_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    """A GPU's memory is not shared. Weights that are tied there stay so."""
+    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+    for key, entry in dict(state).items():
+        if _is_dense_tensor(entry) and not entry.is_cpu:
+            view = entry.device, entry.data_ptr(), entry.dtype, entry.shape, entry.stride()
+            state[key] = copies[view] = copies[view] if view in copies else entry.cpu()
     return state
 
 

@@ -36,7 +36,7 @@ def check_not_a_table(value: Any) -> None:
     if hasattr(cls := type(value), "columns") and hasattr(cls, "__array__"):
         raise ValueError(
             f"a {cls.__name__} is a table of columns; give each column by itself, its rows as a "
-            f"list, or its to_numpy() if one dtype holds them all"
+            f"list, or its to_numpy() if one dtype holds them all; a SharedObject holds it as it is"
         )
 
 

@@ -28,12 +28,7 @@ def dumps(value: Any, reducer: Reducer) -> tuple[bytes, list[memoryview]]:
     plain = dumps_plain(value, sys.modules.get("torch"))
     if plain and not (reducer.shares_tensors and any(map(_is_shared, plain[1]))):
         return plain
-    pickler = _Pickler(value, None, reducer)
-    if pickler.is_spread or len(pickler.spans) > 1:
-        regions = _Regions(pickler.spans)
-        if regions.change_anything:
-            pickler = _Pickler(value, regions, reducer)
-    return pickler.file.getvalue(), [buffer.raw() for buffer in pickler.buffers]
+    return Pickler.dumps(value, reducer)
 
 
 def loads(data: bytes, buffers: Iterable[Any] = ()) -> Any:
@@ -51,7 +46,7 @@ def _buffer_at(address: int, size: int, owner: object) -> pickle.PickleBuffer:
     return pickle.PickleBuffer(Memory(address, size, owner))
 
 
-class _Regions:
+class Regions:
     """Tensors whose memory overlaps travel as one region, so that they still share it."""
 
     def __init__(self, spans: list[tuple[int, int, int, Any]]) -> None:
@@ -65,26 +60,40 @@ class _Regions:
         self._merged = merged
         self._buffers: dict[int, pickle.PickleBuffer] = {}
         self.change_anything = any(
-            len(owners) > 1 or _is_thin(end - start, used) for start, end, used, owners in merged
+            len(owners) > 1 or self.is_packed(end - start, used, len(owners))
+            for start, end, used, owners in merged
         )
+
+    @staticmethod
+    def is_packed(span: int, used: int, views: int) -> bool:
+        return span > max(_WIDE, _THIN * used)
 
     def find(self, address: int, size: int) -> tuple[Any, int] | None:
         """The region that holds these bytes, and their offset. None if they are best packed."""
         place = bisect.bisect(self._merged, address, key=lambda region: region[0]) - 1
         start, end, used, owners = self._merged[place]
-        if not start <= address <= end - size or _is_thin(end - start, used):
+        if not start <= address <= end - size or self.is_packed(end - start, used, len(owners)):
             return None
         if place not in self._buffers:  # In a tuple, which pickle's memo knows and sends once.
             self._buffers[place] = (_buffer_at(start, end - start, owners),)  # type: ignore[assignment]
         return self._buffers[place], address - start
 
 
-def _is_thin(span: int, used: int) -> bool:
-    return span > max(_WIDE, _THIN * used)
+class Pickler(pickle.Pickler):
+    """It pickles a second time, with `regions`, if the first time shows that those are needed."""
 
+    regions_class = Regions
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, value: Any, regions: _Regions | None, reducer: Reducer) -> None:
+    @classmethod
+    def dumps(cls, value: Any, reducer: Reducer) -> tuple[bytes, list[memoryview]]:
+        pickler = cls(value, None, reducer)
+        if pickler.is_spread or len(pickler.spans) > 1:
+            regions = cls.regions_class(pickler.spans)
+            if regions.change_anything:
+                pickler = cls(value, regions, reducer)
+        return pickler.file.getvalue(), [buffer.raw() for buffer in pickler.buffers]
+
+    def __init__(self, value: Any, regions: Regions | None, reducer: Reducer) -> None:
         self.file = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         self.spans: list[tuple[int, int, int, Any]] = []
@@ -131,15 +140,23 @@ class _Pickler(pickle.Pickler):
         if not tensor.is_contiguous():
             last = sum((length - 1) * step for length, step in zip(shape, strides, strict=True))
             size = (last + 1) * tensor.itemsize
-            self.is_spread |= _is_thin(size, used)
-        if self._regions is None:
-            self.spans.append((address, address + size, used, tensor))
-            place = (_buffer_at(address, size, tensor),), 0
-        elif not (place := self._regions.find(address, size)):  # type: ignore[assignment]
+        if not (place := self._place(address, size, used, tensor)):
             tensor = tensor.clone() if size > used else tensor
             strides, size = tensor.stride(), min(size, used)
-            place = (_buffer_at(tensor.data_ptr(), size, tensor),), 0
+            place = self._apart(tensor.data_ptr(), size, tensor)
         return _tensor, (*place, str(tensor.dtype), shape, strides)
+
+    def _place(self, address: int, size: int, used: int, owner: Any) -> tuple[Any, int] | None:
+        """As `Regions.find`, for a view that uses so many of these bytes."""
+        if self._regions is not None:
+            return self._regions.find(address, size)
+        self.is_spread |= size > used
+        self.spans.append((address, address + size, used, owner))
+        return self._apart(address, size, owner)
+
+    @staticmethod
+    def _apart(address: int, size: int, owner: Any) -> tuple[Any, int]:
+        return (_buffer_at(address, size, owner),), 0
 
 
 def reduce_array(array: Array) -> Any:

@@ -1,7 +1,8 @@
-"""An array, or a dict of arrays, that processes read as snapshots and update atomically."""
+"""Values that processes read as snapshots and replace atomically: arrays, or any object."""
 
-from shmres.variable import kind as kind  # which defines the kind
-from shmres.variable.dense import Snapshot
+from shmres.variable import kind as kind  # which defines the kinds
+from shmres.variable.shared_object import SharedObject
 from shmres.variable.variable import Variable
+from shmres.variable.versioned import Snapshot
 
-__all__ = ["Snapshot", "Variable"]
+__all__ = ["SharedObject", "Snapshot", "Variable"]

@@ -132,12 +132,16 @@ def _array_type(label: str, dtype: Any) -> str:
     if type_name in dtypes.BLOB_TYPES:
         raise InvalidArgumentError(
             "a variable holds an array of a fixed-size dtype, or a flat dict of them, "
-            f"not {type_name} values; a MutableHashTable can hold those [{label}]"
+            f"not {type_name} values; a SharedObject holds any value, nested dicts included "
+            f"[{label}]"
         )
     return type_name
 
 
 def _keys(label: str, mapping: Mapping[Any, Any]) -> list[str]:
     if wrong := [key for key in mapping if not isinstance(key, str)]:
-        raise InvalidArgumentError(f"a dict's keys must be strings, not {wrong[0]!r} [{label}]")
+        raise InvalidArgumentError(
+            f"a dict's keys must be strings, not {wrong[0]!r}; a SharedObject holds any dict "
+            f"[{label}]"
+        )
     return list(mapping)

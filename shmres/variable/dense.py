@@ -1,51 +1,26 @@
 """A variable's calls on its whole value."""
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from shmres._core.base.waiting import deadline_after
 from shmres._core.elements.results import empty
-from shmres._core.variable.calls import VariableCore
-from shmres.errors import DeadlineExceededError, FailedPreconditionError, NotFoundError
-from shmres.importing import import_module
-from shmres.store import arguments
-from shmres.store.copying import Mutable
+from shmres.errors import FailedPreconditionError, NotFoundError
 from shmres.values.convert import Array
 from shmres.values.dtypes import numpy_dtype
 from shmres.variable.declaration import conform, keys_to_resize
 from shmres.variable.layout import LENGTH_BYTES, Layout
-
-if TYPE_CHECKING:
-    from shmres.variable.aio import AsyncVariable
+from shmres.variable.versioned import SMALL_VALUE, Snapshot, Versioned
 
 Result = TypeVar("Result")
 _LONGEST_LAYOUT = 2**30  # so that a damaged length is reported, not allocated
-_SMALL_VALUE = 32 << 10  # bytes; copying them costs less than taking the pin
 _BYTE = np.dtype(np.uint8)
 
 
-class Snapshot(NamedTuple):
-    """A variable's value, and the version that it belongs to.
-
-    >>> value, version = shmres.Variable([1.0, 2.0]).snapshot()
-    >>> value.tolist(), version
-    ([1.0, 2.0], 1)
-    """
-
-    value: Any
-    version: int
-
-
-class DenseCalls(Mutable):
-    _core: VariableCore
+class DenseCalls(Versioned):
     _last_layout: Layout | None = None
-
-    @property
-    def version(self) -> int:
-        """0 until there is a value, and one more with each write."""
-        return self._core.version()
 
     @property
     def shape(self) -> Any:
@@ -111,21 +86,11 @@ class DenseCalls(Mutable):
         layout = self._last_layout
         if layout is None or layout.hash != pin.layout:
             layout = self._last_layout = Layout.parse(self._label, pin, pin.layout)
-        if layout.size <= _SMALL_VALUE:
+        if layout.size <= SMALL_VALUE:
             return Snapshot(layout.join(layout.views(bytes(pin))), pin.version)
         view = pin.private()
         arrays = layout.views_and_tiny_copies(view) if layout.is_dict else layout.views(view)
         return Snapshot(layout.join(arrays), pin.version)
-
-    def wait_newer(self, version: int, *, timeout: float | None = None) -> Snapshot:
-        """Wait for a version above `version`, and return the latest snapshot."""
-        self._wait_for_version(arguments.integer(self._label, "version", version), timeout)
-        return self.snapshot(timeout=timeout)
-
-    @property
-    def aio(self) -> "AsyncVariable":
-        """For asyncio: `await variable.aio.wait_newer(version)`."""
-        return import_module("shmres.variable.aio").AsyncVariable(self)  # type: ignore[no-any-return]
 
     def assign(
         self, value: Any, *, resize: Collection[str] = (), timeout: float | None = None
@@ -155,11 +120,8 @@ class DenseCalls(Mutable):
             raise TypeError(f"{self._label} holds a dict of arrays; use read()")
         return np.array(value, dtype, copy=copy)
 
-    def _wait_for_version(self, above: int, timeout: float | None) -> None:
-        if not self._core.wait_newer(above, timeout):
-            raise DeadlineExceededError(
-                f"timed out waiting for version {above + 1} [{self._label}]"
-            )
+    def _is_slow_to_read(self) -> bool:
+        return self._core.copy_on_read()  # It would wait for writers, and copy the whole value.
 
     def _copy(self, layout: Layout, deadline: int) -> Snapshot | None:
         buffer = empty((layout.size,), _BYTE)

@@ -1,14 +1,18 @@
-"""Variables as the store, checkpoints and the command line see them."""
+"""Variables and shared objects as the store, checkpoints and the command line see them."""
+
+from typing import Any
 
 import numpy as np
 
 from shmres._core.base.transfer import Sink, Source
+from shmres._core.base.waiting import deadline_after
 from shmres.store import arguments
 from shmres.store.kind import Kind
 from shmres.store.line import Line, Reading
 from shmres.store.spec import Settings
-from shmres.variable import declaration
+from shmres.variable import declaration, image
 from shmres.variable.layout import Layout
+from shmres.variable.shared_object import SharedObject
 from shmres.variable.variable import Variable
 
 _LAST_VERSION = 2**52
@@ -53,9 +57,47 @@ class VariableKind(Kind[Variable]):
             resource._core.load(source, resource._last_layout, version, state["copy_on_read"])
 
     def line(self, reading: Reading) -> Line:
-        version = reading.stats["version"]
-        fill = f"version {version:,}" if version else "empty"
-        return Line(fill, in_per_second=reading.rate("version"))
+        return _line(reading)
+
+
+class ObjectKind(Kind[SharedObject[Any]]):
+    type_name = "shmres.SharedObject"
+    type_hash = 0x8C47E1B95D2A306F
+    holds_data = True
+
+    def holds_pickles(self, attributes: Settings) -> bool:
+        return True
+
+    def saved_bytes(self, resource: SharedObject[Any]) -> int:
+        return sum(image.sizes(resource._core).values())
+
+    def save(self, resource: SharedObject[Any], sink: Sink, timeout: float | None) -> Settings:
+        if (pin := resource._pin(deadline_after(timeout, resource._label))) is None:
+            return {}
+        sink.write(data := np.frombuffer(memoryview(pin), np.uint8))
+        return {"version": pin.version, "size": len(data)}
+
+    def check_saved(
+        self, resource: SharedObject[Any], attributes: Settings, state: Settings
+    ) -> tuple[Settings, Settings]:
+        if state:
+            arguments.integer(resource._label, "version", state["version"], 1, _LAST_VERSION)
+            arguments.integer(resource._label, "the saved size", state["size"], image.HEADER.size)
+        return {}, {}
+
+    def load(self, resource: SharedObject[Any], source: Source, state: Settings) -> None:
+        if state:
+            resource._core.load(source, image.Saved(state["size"]), state["version"], False)
+
+    def line(self, reading: Reading) -> Line:
+        return _line(reading)
+
+
+def _line(reading: Reading) -> Line:
+    version = reading.stats["version"]
+    fill = f"version {version:,}" if version else "empty"
+    return Line(fill, in_per_second=reading.rate("version"))
 
 
 VariableKind.define(Variable)
+ObjectKind.define(SharedObject)

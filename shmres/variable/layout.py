@@ -1,7 +1,6 @@
 """Where a value's arrays lie in a buffer. Every buffer starts with a description of itself."""
 
 import hashlib
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -18,12 +17,16 @@ Entry = tuple[str | None, str, tuple[int, ...]]
 """An array's key (None if it is the whole value), type name and shape."""
 
 LENGTH_BYTES = 8
-_ALIGNMENT = 64
+ALIGNMENT = 64
 _TINY_ARRAY = 256
 
 
 def part_label(label: str, key: str | None) -> str:
     return label if key is None else f"{label}, array {key!r}"
+
+
+def aligned(offset: int) -> int:
+    return offset + -offset % ALIGNMENT
 
 
 def _hash(description: bytes | memoryview) -> int:
@@ -45,7 +48,7 @@ class Layout:
         self.hash = _hash(description)
         self.offsets, self.size = [], len(header)
         for kind in self.types:
-            self.offsets.append(math.ceil(self.size / _ALIGNMENT) * _ALIGNMENT)
+            self.offsets.append(aligned(self.size))
             self.size = self.offsets[-1] + (kind.fixed_bytes or 0)
         self.ranges = [
             (offset, kind.fixed_bytes or 0)

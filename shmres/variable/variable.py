@@ -3,9 +3,7 @@
 import dataclasses
 from typing import Any
 
-from shmres._core.base.segment import Segment
 from shmres._core.base.waiting import deadline_after
-from shmres._core.variable.calls import VariableCore
 from shmres.store.handle import DataType, ResourceHandle
 from shmres.store.identity import Identity
 from shmres.store.resource import IfExists
@@ -101,9 +99,6 @@ class Variable(SparseCalls):
         """What either side left out is compared with the live value instead."""
         differences = super()._differences(attributes)
         return {key: pair for key, pair in differences.items() if None not in pair}
-
-    def _bind(self, segment: Segment, *, create: bool) -> None:
-        self._core = VariableCore(segment, create)
 
     def _audit(self) -> None:
         super()._audit()

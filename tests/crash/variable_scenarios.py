@@ -1,4 +1,4 @@
-"""What a kill may leave of each call on a variable."""
+"""What a kill may leave of each call on a variable or a shared object."""
 
 import concurrent.futures
 import itertools
@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 from scenarios import PATIENCE, Case, scenario
 
-from shmres import Variable
+from shmres import SharedObject, Variable
 
 ROWS = [[0, 1], [2, 3], [4, 5]]
 CHANGES = {
@@ -78,3 +78,46 @@ def first_value():
         return state
 
     return Case(partial(variable.assign, ROWS), observe, [None, ROWS], variable._core.check)
+
+
+def nested(number, size=5000):
+    return {"number": number, "arrays": [np.full(size, number), np.full(3, number)]}
+
+
+def number_in(value):
+    assert all((array == value["number"]).all() for array in value["arrays"])
+    return value["number"]
+
+
+@scenario(("unread",), ("pinned",), ("growing",))
+def object_set(how):
+    shared = SharedObject(nested(0))
+    shared.set(nested(1))
+    held = shared.get() if how == "pinned" else nested(1)
+
+    def observe():
+        value, version = shared.snapshot(timeout=PATIENCE)
+        state = number_in(value), version, shared.stats()["shared_bytes"]
+        del value
+        shared.set(nested(3)), shared.set(nested(4)), shared._core.check()
+        assert (number_in(held), number_in(shared.get())) == (1, 4)
+        assert sum(buffer["pinned"] for buffer in shared.stats()["buffers"]) == (how == "pinned")
+        return state
+
+    size = 9000 if how == "growing" else 5000
+    outcomes = [(1, 2, 8 * 5003), (2, 3, 8 * (size + 3))]
+    return Case(partial(shared.set, nested(2, size)), observe, outcomes, shared._core.check)
+
+
+@scenario(("new",), ("empty",))
+def object_building(name):
+    empty = SharedObject(shared_name="it") if name == "empty" else None
+
+    def observe():
+        with SharedObject(nested(2), shared_name="it", timeout=PATIENCE) as shared:
+            shared._core.check()
+            assert shared.version == (empty or shared).version == 1
+            return number_in(shared.get())
+
+    build = partial(SharedObject, build=partial(nested, 1), shared_name="it", persist=True)
+    return Case(build, observe, [2, 1])

@@ -63,6 +63,7 @@ def fresh():
     return [
         *(fixed, ragged, leased, values, plain, tasks, cache, words, ids, vectors, vocabulary),
         *(shmres.HashTable(str, str), weights, rows, shmres.Variable(dtype="f4")),
+        *(shmres.SharedObject(VALUES), shmres.SharedObject(np.ones(4200)), shmres.SharedObject()),
         *(uniform, prioritized, reader, shmres.SharedList(VALUES)),
         shmres.SharedList([("a", [1]), ("é", [2, 3])], [str, "i2"], [(), (None,)]),
         shmres.SharedList(np.ones((3, 2), "u1"), "u1", (2,)),
@@ -138,6 +139,11 @@ def _variable(variable):
     attempt(variable.disable_copy_on_read, timeout=0), attempt(variable.read, timeout=0)
 
 
+def _object(shared):
+    for value in (np.ones(5000), None):
+        attempt(shared.get, timeout=0), attempt(shared.set, value, timeout=0)
+
+
 def _replay_buffer(buffer):
     if sample := attempt(buffer.sample, 3, timeout=0):
         attempt(buffer.update_priorities, sample.keys, 2, timeout=0)
@@ -179,6 +185,7 @@ USES = {
     "HashTable": _table,
     "MutableHashTable": _table,
     "Variable": _variable,
+    "SharedObject": _object,
     "ReplayBuffer": _replay_buffer,
     "SharedList": _list,
     "Cache": _cache,

@@ -260,12 +260,52 @@ class VariableLoad:
         assert self.finished.sum() <= writes <= self.started.sum(), "a write was lost or doubled"
         for _ in range(2):
             self.variable.assign(np.ones(self.SHAPE, int))
-        self.variable._core.check()
-        stats = self.variable.stats()
-        assert [buffer["pinned"] for buffer in stats["buffers"]] == [False] * 2, "a buffer leaked"
-        accounted = self.empty_bytes + sum(buffer["bytes"] for buffer in stats["buffers"])
-        assert stats["bytes"] == accounted, "the variable has leaked memory"
+        check_buffers(self.variable, self.empty_bytes)
         return f"{writes:,} writes"
+
+
+class ObjectLoad:
+    """Two writers set values of many sizes. A reader keeps some, and scribbles on others."""
+
+    def __init__(self):
+        self.shared, self.started, self.finished = shmres.SharedObject(), ledger(2), ledger(2)
+        self.empty_bytes = self.shared.stats()["bytes"]
+        self.shared.set(self.value(0))
+        self.roles = [self.write(0), self.write(1), self.read()]
+
+    def value(self, number):
+        return number, np.frombuffer(record(number, number * 3701 % 300_000), "u1").copy()
+
+    def write(self, place):
+        while True:
+            self.started[place] += 1
+            self.shared.set(self.value(place * IDS + int(self.started[place])))
+            self.finished[place] += 1
+            yield
+
+    def read(self):
+        held = []
+        while True:
+            self.shared.get()[1].fill(0)
+            with shmres.attach(self.shared.handle, timeout=None) as own:
+                held = [*held[-2:], own.get()]
+            assert all(number_in(array.tobytes()) == number for number, array in held)
+            yield
+
+    def verify(self):
+        writes = self.shared.version - 1
+        assert self.finished.sum() <= writes <= self.started.sum(), "a write was lost or doubled"
+        self.shared.set(0), self.shared.set(0)
+        check_buffers(self.shared, self.empty_bytes)
+        return f"{writes:,} writes"
+
+
+def check_buffers(resource, empty_bytes):
+    resource._core.check()
+    stats = resource.stats()
+    assert [buffer["pinned"] for buffer in stats["buffers"]] == [False] * 2, "a buffer leaked"
+    accounted = empty_bytes + sum(buffer["bytes"] for buffer in stats["buffers"])
+    assert stats["bytes"] == accounted, "it has leaked memory"
 
 
 class ReplayLoad:
@@ -363,6 +403,11 @@ class BuiltOnceLoad:
 def open_list(items):
     with shmres.SharedList(lambda: iter(items), shared_name="list") as shared:
         return list(shared)
+
+
+def open_object(items):
+    with shmres.SharedObject(build=lambda: items, shared_name="object") as shared:
+        return shared.get()
 
 
 def open_table(items):
@@ -485,6 +530,8 @@ RESOURCE_LOADS = {
     "static table": partial(BuiltOnceLoad, open_table),
     "mutable table": lambda: TableLoad(shmres.MutableHashTable(str, bytes), str),
     "variable": lambda: VariableLoad(shmres.Variable()),
+    "object": ObjectLoad,
+    "built object": partial(BuiltOnceLoad, open_object),
     "replay of small steps": partial(ReplayLoad, 52),
     "replay of large steps": partial(ReplayLoad, 12_000),
     "cache": lambda: CacheLoad(shmres.Cache(CacheLoad.MAX_BYTES)),

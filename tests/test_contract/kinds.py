@@ -287,6 +287,31 @@ class Variable(Kind):
         return lambda timeout: variable.wait_newer(1, timeout=timeout)
 
 
+class SharedObject(PythonValues, Kind):
+    cls = shmres.SharedObject
+    arguments: ClassVar = {"value": None}
+    disagreement = None
+    waits = ("wait_newer",)
+    wait_newer = Variable.wait_newer
+
+    def mark(self, shared, number):
+        shared.set(self.element(number))
+
+    def mark_of(self, shared):
+        return self.number_in(value) if (value := shared.get()) else 0
+
+    def churn(self):
+        shared, held, chance = self.make(), [], random.Random(0)
+        for turn in range(60):
+            expected = np.arange(chance.choice([3, 9000, 70_000])) + turn
+            shared.set({"array": expected})
+            shared.get()["array"].fill(-1)
+            held.append((shared.get()["array"], expected))
+            assert all(np.array_equal(*pair) for pair in held)
+            if chance.random() < 0.3:
+                held.clear()
+
+
 class FixedLengthRecordReader(Kind):
     cls = shmres.FixedLengthRecordReader
     arguments: ClassVar = {"files": __file__, "record_bytes": 1}
@@ -518,6 +543,7 @@ KINDS = [
     HashTable(),
     MutableHashTable(),
     Variable(),
+    SharedObject(),
     FixedLengthRecordReader(),
     ReplayBuffer(),
     SharedList(),

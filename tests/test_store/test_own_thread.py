@@ -1,6 +1,7 @@
 """No call waits for its own thread."""
 
 import signal
+from functools import partial
 
 import pytest
 from support import Child
@@ -22,6 +23,15 @@ def test_a_builder_that_asks_for_its_own_name_is_refused(cls, again):
     with pytest.raises(FailedPreconditionError, match="this thread is itself creating"):
         cls(again, shared_name="it")
     assert shmres.Variable(1, shared_name="it").created
+
+
+@pytest.mark.parametrize("is_there", [False, True])
+def test_so_is_the_builder_of_an_object(is_there):
+    make = partial(shmres.SharedObject, shared_name="it")
+    _empty = is_there and make()
+    with pytest.raises(FailedPreconditionError, match="this thread is itself creating"):
+        make(build=make)
+    assert make(1).get() == 1
 
 
 def test_a_handler_that_constructs_what_is_being_constructed_is_refused():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import Child
 
-from shmres import InvalidArgumentError, Variable
+from shmres import InvalidArgumentError, SharedObject, Variable
 
 torch = pytest.importorskip("torch", reason="needs PyTorch: make test TORCH=torch==2.13.0")
 from torch.ao.quantization import PerChannelMinMaxObserver  # noqa: E402
@@ -80,12 +80,23 @@ MODULES = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 @pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
-def test_a_module_ends_as_load_state_dict_leaves_it(make):
-    learner, actor, expected, variable = make(), make(), make(), Variable()
+@pytest.mark.parametrize("cls", [Variable, SharedObject])
+def test_a_module_ends_as_load_state_dict_leaves_it(make, cls):
+    learner, actor, expected, variable = make(), make(), make(), cls()
     expected.load_state_dict(learner.state_dict())
     assert publish_module(learner, variable) == load_module(actor, variable) == 1
     assert_same(actor.state_dict(), expected.state_dict())
-    assert list(variable.read()) == list(learner.state_dict())
+    assert list(variable.snapshot().value) == list(learner.state_dict())
+
+
+def test_a_shared_object_holds_tied_weights_once_and_may_hold_a_module():
+    learner, actor = (torch.nn.Sequential(*[torch.nn.Linear(9, 9)] * 2) for _ in range(2))
+    shared = SharedObject(learner)
+    load_module(actor, shared)
+    assert_same(actor.state_dict(), learner.state_dict())
+    assert (publish_module(learner, shared), shared.stats()["shared_bytes"]) == (2, 4 * 90)
+    with pytest.raises(InvalidArgumentError, match="this list, not a module"):
+        load_module(actor, SharedObject([]))
 
 
 def test_buffers_and_extra_state_may_change_size_but_parameters_may_not():
@@ -156,7 +167,7 @@ def test_an_optimizer_and_a_sharded_module_are_refused(call, tmp_path):
         call(tensor.distribute_module(layer, tensor.init_device_mesh("cpu", (1,))), Variable())
 
     layer = torch.nn.Linear(2, 2)
-    with pytest.raises(InvalidArgumentError, match="not this SGD"):
+    with pytest.raises(InvalidArgumentError, match=r"not this SGD.*SharedObject"):
         call(torch.optim.SGD(layer.parameters()), Variable())
     with pytest.raises(InvalidArgumentError, match="'weight' is a DTensor"):
         Child(sharded).result()

@@ -63,7 +63,7 @@ def test_a_table_of_columns_is_refused(maker):
     ]
     calls += [lambda table: list(shmres.Loader([table], 1, num_workers=0))]
     for call in [*calls, *(lambda table, put=put: put(table, "f8") for put in WAYS_IN)]:
-        with pytest.raises(InvalidArgumentError, match="is a table of columns"):
+        with pytest.raises(InvalidArgumentError, match=r"is a table of columns.*SharedObject"):
             call(table)
 
 

@@ -13,6 +13,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.errno cimport ENOSPC
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
+from posix.unistd cimport pread
 
 from shmres._core.base cimport tokens
 from shmres._core.base.call cimport Outcome, run_call, start_call
@@ -89,10 +90,16 @@ cdef class Pin:
         """The same bytes, for code that may write although numpy forbids it, as torch does."""
         if views >= MOST_VIEWS and self.latest_view and (latest := self.latest_view()) is not None:
             return latest
+        view = self.unshared()
+        self.latest_view = weakref.ref(view) if views >= MOST_VIEWS else None
+        return view
+
+    def unshared(self):
+        """Like `private`, but in a mapping of its own however many there are."""
         cdef PrivateView view = PrivateView.__new__(PrivateView)
         view.private = (self.spares.pop() if self.spares
                         else map_privately(self.segment, self.offset, self.mapping.size))
-        view.pin, self.latest_view = self, weakref.ref(view) if views >= MOST_VIEWS else None
+        view.pin = self
         return view
 
     def __getbuffer__(self, Py_buffer* view, int flags):
@@ -202,6 +209,15 @@ cdef class VariableCore:
         buffer.was_pinned = True
         self.pins[number] = weakref.ref(pin)
         return pin
+
+    def peek(self, size_t size):
+        """The first bytes of a value in copy-on-write mode, or zeroes. It takes no token."""
+        cdef bytearray data = bytearray(size)
+        cdef uint64_t head = 0
+        while head != load64(&self.shared.head):    # Then its buffer may have been used again.
+            head = load64(&self.shared.head)
+            pread(self.segment.fd, <char*>data, size, self.shared.buffers[buffer_of(head)].offset)
+        return data
 
     def wait_newer(self, version, timeout):
         """Return whether a newer version came in time."""

@@ -20,6 +20,7 @@ from posix.resource cimport RUSAGE_SELF, getrusage, rusage
 from posix.unistd cimport close, pread
 
 from shmres._core.base.segment cimport NO_MEMORY, whole_pages
+from shmres._core.base.tokens cimport fork_counter
 
 cdef enum:
     AT_ONCE = 2048      # entries of the page map
@@ -48,8 +49,11 @@ cdef PrivateMapping map_privately(Segment segment, uint64_t offset, uint64_t siz
 
 
 cdef long count_faults() noexcept:
+    """A forked child counts from 0 again, so its counts are set apart from its parent's."""
     cdef rusage usage
-    return usage.ru_minflt + usage.ru_majflt if getrusage(RUSAGE_SELF, &usage) == 0 else 0
+    if getrusage(RUSAGE_SELF, &usage) != 0 or usage.ru_minflt == 0:
+        return 0
+    return usage.ru_minflt + usage.ru_majflt + (fork_counter()[0] << 48)
 
 
 cdef bint has_own_pages(Mapping mapping) noexcept:
