@@ -66,6 +66,8 @@ def run_cleanly(tmp_path, capfd):
 def test_a_pages_example_runs(source, run_cleanly):
     if re.search(r"^(import|from) (shmres\.)?torch", source, re.M):
         import_torch()
+    if "import pandas" in source:
+        pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
 
     says_it_warns = "RuntimeWarning" in source
 

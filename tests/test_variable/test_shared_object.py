@@ -254,12 +254,13 @@ def is_whole(value, added=0):
 @pytest.mark.parametrize("kills", quick_and_slow([3], [1000]))
 def test_no_reader_sees_a_torn_or_changed_value_while_writers_are_killed(kills):
     shared, inside, reads, stop = SharedObject(numbered(0)), ledger(2), ledger(2), ledger(1)
+    has_set = ledger(2)
 
     def write(place):
         for value in itertools.cycle([numbered(os.getpid() * 7 + n) for n in range(3)]):
             inside[place] = 1
             shared.set(value)
-            inside[place] = 0
+            inside[place], has_set[place] = 0, 1
 
     def read(place):
         held = []
@@ -274,10 +275,10 @@ def test_no_reader_sees_a_torn_or_changed_value_while_writers_are_killed(kills):
     readers = [Child(read, place) for place in range(2)]
     writers, count = [Child(write, place) for place in range(2)], 0
     for place in itertools.cycle(range(2)):
-        until(partial(inside.item, place))
+        until(partial(has_set.item, place))
         time.sleep(random.random() / 200)  # to be anywhere in a call
         writers[place].kill()
-        count, inside[place] = count + inside[place], 0
+        count, has_set[place] = count + inside[place], 0
         if count == kills:
             break
         writers[place] = Child(write, place)
@@ -288,5 +289,6 @@ def test_no_reader_sees_a_torn_or_changed_value_while_writers_are_killed(kills):
         reader.result()
     print(f"{kills} kills, {shared.version} versions, {2 * reads.sum()} values got")
     assert is_whole(shared.get())
+    assert shared.version > kills
     shared.set(0), shared.set(0), shared._core.check()
     assert [buffer["pinned"] for buffer in shared.stats()["buffers"]] == [False] * 2
