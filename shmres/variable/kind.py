@@ -68,9 +68,6 @@ class ObjectKind(Kind[SharedObject[Any]]):
     def holds_pickles(self, attributes: Settings) -> bool:
         return True
 
-    def saved_bytes(self, resource: SharedObject[Any]) -> int:
-        return sum(image.sizes(resource._core).values())
-
     def save(self, resource: SharedObject[Any], sink: Sink, timeout: float | None) -> Settings:
         if (pin := resource._pin(deadline_after(timeout, resource._label))) is None:
             return {}
