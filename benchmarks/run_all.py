@@ -20,6 +20,7 @@ SUITES = [
     "reader",
     "table",
     "variable",
+    "shared_object",
     "replay",
     "sync",
     "checkpoint",

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from shmres.store.resource import Resource
     from shmres.sync import Barrier, Counter, Event, Lock, Semaphore
     from shmres.table import LINE_NUMBER, WHOLE_LINE, HashTable, MutableHashTable
-    from shmres.variable import Snapshot, Variable
+    from shmres.variable import SharedObject, Snapshot, Variable
 
 __all__ = [
     "LINE_NUMBER",
@@ -70,6 +70,7 @@ __all__ = [
     "ResourceHandle",
     "Semaphore",
     "SharedList",
+    "SharedObject",
     "ShmresError",
     "Snapshot",
     "Variable",
@@ -102,7 +103,7 @@ _NAMES = {
     "store.resource": ("Resource",),
     "sync": ("Barrier", "Counter", "Event", "Lock", "Semaphore"),
     "table": ("LINE_NUMBER", "WHOLE_LINE", "HashTable", "MutableHashTable"),
-    "variable": ("Snapshot", "Variable"),
+    "variable": ("SharedObject", "Snapshot", "Variable"),
 }
 
 if not TYPE_CHECKING:  # which would take any misspelt name for a lazy one

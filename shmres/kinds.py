@@ -18,7 +18,7 @@ register("shmres.reader", "FixedLengthRecordReader")
 register("shmres.replay", "ReplayBuffer")
 register("shmres.sync", "Barrier", "Counter", "Event", "Lock", "Semaphore")
 register("shmres.table", "HashTable", "MutableHashTable")
-register("shmres.variable", "Variable")
+register("shmres.variable", "SharedObject", "Variable")
 
 
 def attach(

@@ -7,7 +7,7 @@ so at most one for each lies in shared memory.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, NamedTuple
 

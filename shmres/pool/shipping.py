@@ -79,13 +79,23 @@ class _LikeLoky(_ByValue):
         whole = value
         while isinstance(whole, np.memmap) and not isinstance(whole.base, mmap.mmap):
             whole = whole.base
-        if not (isinstance(whole, np.memmap) and whole.filename and whole.mode != "c" and value.size):
+        if not (
+            isinstance(whole, np.memmap) and whole.filename and whole.mode != "c" and value.size
+        ):
             return super().__call__(value)
         file = whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
-        return _mapped, (*file, value.shape, value.dtype, value.ctypes.data - whole.ctypes.data, value.strides)
+        return _mapped, (
+            *file,
+            value.shape,
+            value.dtype,
+            value.ctypes.data - whole.ctypes.data,
+            value.strides,
+        )
 
 
-def _mapped(path: Any, mode: Any, start: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:
+def _mapped(
+    path: Any, mode: Any, start: int, size: int, shape: Any, dtype: Any, *place: Any
+) -> Any:
     whole = np.memmap(path, np.uint8, mode, start, size)
     return np.ndarray.__new__(np.memmap, shape, dtype, whole, *place)
 
