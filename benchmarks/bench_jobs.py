@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import mmap
+import multiprocessing
 import os
+import random
 import tempfile
 import time
 from functools import partial
@@ -10,9 +13,10 @@ from pathlib import Path
 
 import numpy as np
 from bench_data_loader import megabytes_in_use
-from harness import Comparison, Suite, children, isolated, main, rate
+from harness import Comparison, Suite, children, isolated, main, rate, with_tuned_malloc
+from PIL import Image
 
-PHOTOS, BATCH = 256, 32
+PHOTOS, BATCH = 1024, 32
 
 
 def loader_class(library):
@@ -20,6 +24,7 @@ def loader_class(library):
 
     import shmres.torch
 
+    multiprocessing.set_start_method("fork", force=True)  # The harness's would be inherited.
     return (shmres.torch if library == "shmres" else torch.utils.data).DataLoader
 
 
@@ -90,58 +95,68 @@ def stragglers(library):
 @contextlib.contextmanager
 def photos():
     """Of 500x375, and about as large in bytes as ImageNet's."""
-    from PIL import Image
-
     chance = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "class").mkdir()
         for number in range(16):
             coarse = Image.fromarray(chance.integers(30, 225, (24, 32, 3), "uint8"))
             pixels = coarse.resize((500, 375)) + chance.integers(-25, 25, (375, 500, 3))
-            first = Path(folder, "class", f"{number}.jpg")
+            first = Path(folder, f"{number}.jpg")
             Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(first, quality=90)
-            for copy in range(1, 4 * PHOTOS // 16):
+            for copy in range(1, PHOTOS // 16):
                 os.link(first, first.with_stem(f"{number}-{copy}"))
         yield folder
 
 
-def shrunk(path):
-    from PIL import Image
-
+def decoded(path):
     with Image.open(path) as image:
-        return image.convert("RGB").resize((341, 256))
+        return image.convert("RGB")
 
 
-def folder_of(folder, decode=None):
-    import torch
-    from torchvision import datasets
-    from torchvision.transforms import v2
+def shrunk(path):
+    return decoded(path).resize((341, 256))
 
-    steps = [v2.RandomCrop(224) if decode else v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
-    steps += [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
-    steps.append(v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
-    options = {"loader": decode} if decode else {}
-    return datasets.ImageFolder(folder, v2.Compose(steps), **options)
+
+class Photos:
+    """What torchvision's ImageFolder does, with a crop, a flip, ToTensor and Normalize."""
+
+    def __init__(self, folder, decode=decoded):
+        import torch
+
+        self.paths, self.decode = sorted(Path(folder).iterdir()), decode
+        self.mean, self.deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        import torch
+
+        image = self.decode(self.paths[index])
+        side = 224 if image.height == 256 else random.randint(128, 375)
+        left, top = (random.randint(0, whole - side) for whole in image.size)
+        image = image.crop((left, top, left + side, top + side))
+        image = image if side == 224 else image.resize((224, 224), Image.Resampling.BILINEAR)
+        if random.random() < 0.5:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous().float().div(255)
+        return pixels.sub_(self.mean[:, None, None]).div_(self.deviation[:, None, None]), index
 
 
 def jpegs(library, is_shrunk=False):
     import shmres
 
     with photos() as folder:
-        decode = shrunk if is_shrunk else None
-        if decode and library == "shmres":
+        decode = shrunk if is_shrunk else decoded
+        if is_shrunk and library == "shmres":
             decode = shmres.Cache(1 << 30, evict=None).memoize(decode)
-        dataset = folder_of(folder, decode)
+        dataset = Photos(folder, decode)
         loader = loader_class(library)(dataset, BATCH, shuffle=True, num_workers=2)
         return epochs(lambda: loader, len(dataset))
 
 
 def samples_alone():
     """Two processes that make the samples and drop them."""
-    import mmap
-
     import torch
-    from harness import with_tuned_malloc
 
     counts = np.frombuffer(mmap.mmap(-1, 128), "int64")
 
@@ -152,7 +167,7 @@ def samples_alone():
             counts[8 * number] += 1
 
     with photos() as folder:
-        dataset = with_tuned_malloc(partial(folder_of, folder))
+        dataset = with_tuned_malloc(partial(Photos, folder))
         with children(work, 2):
             time.sleep(0.5)
             before, _ = counts.sum(), time.sleep(2)
@@ -173,7 +188,7 @@ def with_spdl(threads):
 
     torch.set_num_threads(1)
     with photos() as folder:
-        dataset = folder_of(folder)
+        dataset = Photos(folder)
         return epochs(batches, len(dataset))
 
 
@@ -191,7 +206,7 @@ def with_grain(processes):
 
     flags.FLAGS.mark_as_parsed()
     with photos() as folder:
-        source = grain.MapDataset.source(folder_of(folder)).shuffle(0).repeat().map(as_array)
+        source = grain.MapDataset.source(Photos(folder)).shuffle(0).repeat().map(as_array)
         stream = source.to_iter_dataset(grain.ReadOptions(0 if processes else 2, 64)).batch(BATCH)
         batches = iter(stream.mp_prefetch(grain.MultiprocessingOptions(processes, 2)))
         for _ in range(8):
@@ -221,7 +236,7 @@ SUITE = Suite(
         row("A Subset of that", partial(tensors, (40,), 200_000, 1024, True)),
         row("TensorDataset of 1x28x28, 128", partial(tensors, (1, 28, 28), 60_000, 128, False)),
     ],
-    ["torch", "torchvision", "pillow", "spdl", "grain"],
+    ["torch", "pillow", "spdl", "grain"],
     {"Memory that those four workers add": memory_of_fresh_workers},
 )
 
