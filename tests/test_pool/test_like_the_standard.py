@@ -80,9 +80,12 @@ def pool_step(pool, chance):
 
 def executor_step(executor, chance):
     items, size = drawn_items(chance), chance.choice([1, 1, 2, 5, 0])
+    if outcome(executor.submit, int) == ("RuntimeError", False):
+        return outcome(executor.map, abs, [1])
     match chance.randrange(9):
         case 0 | 1 | 2 | 3:
-            others = [range(chance.randrange(12))] * chance.randrange(2)
+            # The standard one reads on in the first iterable after the second has ended.
+            others = [range(chance.randrange(12))] * isinstance(items, list)
             return drained(executor.map(tasks.square, items, *others, chunksize=size), True)
         case 8:
             return executor.shutdown(chance.random() < 0.5)
