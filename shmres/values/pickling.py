@@ -7,6 +7,7 @@ and in `tensors` that rebuild them, so those keep their names and arguments.
 
 import bisect
 import io
+import math
 import pickle
 import sys
 from collections.abc import Iterable
@@ -46,6 +47,12 @@ def _buffer_at(address: int, size: int, owner: object) -> pickle.PickleBuffer:
     return pickle.PickleBuffer(Memory(address, size, owner))
 
 
+def _alignment(view: Any) -> int:
+    """That which its items have now, up to the 16 bytes that any type needs."""
+    address = view.ctypes.data if isinstance(view, np.ndarray) else view.data_ptr()
+    return math.gcd(address, view.itemsize, 16)
+
+
 class Regions:
     """Tensors whose memory overlaps travel as one region, so that they still share it."""
 
@@ -58,7 +65,7 @@ class Regions:
             else:
                 merged.append([start, end, used, [tensor]])
         self._merged = merged
-        self._buffers: dict[int, pickle.PickleBuffer] = {}
+        self._buffers: dict[int, tuple[tuple[pickle.PickleBuffer], int]] = {}
         self.change_anything = any(
             len(owners) > 1 or self.is_packed(end - start, used, len(owners))
             for start, end, used, owners in merged
@@ -74,9 +81,12 @@ class Regions:
         start, end, used, owners = self._merged[place]
         if not start <= address <= end - size or self.is_packed(end - start, used, len(owners)):
             return None
-        if place not in self._buffers:  # In a tuple, which pickle's memo knows and sends once.
-            self._buffers[place] = (_buffer_at(start, end - start, owners),)  # type: ignore[assignment]
-        return self._buffers[place], address - start
+        if place not in self._buffers:
+            start -= start % max(map(_alignment, owners))  # A view of bytes may start anywhere.
+            # In a tuple, which pickle's memo knows and sends once.
+            self._buffers[place] = (_buffer_at(start, end - start, owners),), start
+        region, start = self._buffers[place]
+        return region, address - start
 
 
 class Pickler(pickle.Pickler):

@@ -3,6 +3,7 @@
 Stored pickles name the functions here that rebuild them, so those keep their names and arguments.
 """
 
+import copyreg
 import sys
 from typing import Any
 
@@ -26,14 +27,18 @@ class ViewPickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
+        if cls in copyreg.dispatch_table:
+            return super().reducer_override(value)
         if isinstance(value, np.ndarray) and value.nbytes and not value.dtype.hasobject:
             if all(getattr(cls, name) is getattr(np.ndarray, name) for name in _PICKLING_METHODS):
                 return self._reduce_array(cls, np.asarray(value))
             if cls is np.ma.MaskedArray:
                 masked: Any = value
-                return _masked, (masked.data, masked.mask, masked.fill_value, masked.hardmask)
+                return _masked, (masked.data, masked.mask, masked._fill_value, masked.hardmask)
         # pandas lets columns share memory until one is written, and a pickle forgets which do.
-        if self._regions and _is_of_pandas(value) and type(own := value.copy()) is cls:
+        if self._regions and _is_of_pandas(value):
+            own = object.__new__(cls)  # copy() may give another class, or lose a subclass's state.
+            vars(own).update(vars(value), _mgr=value._mgr.copy(deep=True))
             return own.__reduce_ex__(5)
         return super().reducer_override(value)
 
@@ -64,4 +69,6 @@ def _array(
 
 
 def _masked(data: Array, mask: Any, fill_value: Any, is_hard: bool) -> Any:
-    return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=is_hard)
+    masked: Any = np.ma.MaskedArray(data, mask, hard_mask=is_hard)
+    masked._fill_value = fill_value  # The constructor would cast a default that the dtype lacks.
+    return masked

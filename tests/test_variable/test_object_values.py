@@ -1,5 +1,6 @@
 """What the libraries make comes out of a shared object equal, and on its shared memory."""
 
+import copyreg
 import json
 import subprocess
 import threading
@@ -73,6 +74,41 @@ def test_views_stay_views():
     assert (size, any(view.any() for view in got)) == (GRID.nbytes, False)
 
 
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_a_view_stays_aligned_beside_one_that_starts_at_an_odd_byte(library):
+    module = pytest.importorskip(library)
+    memory = module.arange(99, dtype=module.uint8)
+    views = [memory[:2], memory[3:], memory[8:88].view(module.int64)]
+    got = SharedObject(views).get()
+    assert [view.tolist() for view in got] == [view.tolist() for view in views]
+    assert np.asarray(got[2]).flags.aligned
+    assert np.shares_memory(got[1], got[2])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "U1"])
+def test_a_masked_array_keeps_a_default_fill_value_that_its_dtype_cannot_hold(dtype):
+    masked = np.ma.MaskedArray(np.ones(2, dtype), [False, True])
+    assert SharedObject(masked).get().fill_value == masked.fill_value
+
+
+class Measured(np.ndarray):
+    pass
+
+
+def measured(array, unit):
+    (made := array.view(Measured)).unit = unit
+    return made
+
+
+def test_an_array_is_pickled_as_copyreg_says(monkeypatch):
+    def reduce(array):
+        return measured, (np.asarray(array), array.unit)
+
+    monkeypatch.setitem(copyreg.dispatch_table, Measured, reduce)
+    got, size = through(measured(GRID, "metre"))
+    assert (got.unit, size) == ("metre", GRID.nbytes)
+
+
 def test_a_module_and_its_optimizers_state():
     torch = pytest.importorskip("torch")
     module = torch.nn.Sequential(torch.nn.Embedding(300, 40), torch.nn.Linear(40, 300))
@@ -133,12 +169,18 @@ def test_a_data_frame():
         shared.set(objects)
 
 
-def test_columns_that_pandas_had_yet_to_copy_are_written_apart():
-    frame = pytest.importorskip("pandas").DataFrame({"a": np.zeros(9)})
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_columns_that_pandas_had_yet_to_copy_are_written_apart(is_subclass, monkeypatch):
+    cls = pytest.importorskip("pandas").DataFrame
+    if is_subclass:  # Its copy() is a plain DataFrame.
+        cls = type("Table", (cls,), {"__module__": __name__})
+        monkeypatch.setitem(globals(), "Table", cls)
+    frame = cls({"a": np.zeros(9)})
     frame["b"] = frame["a"]
     got, head = SharedObject((frame, frame[:3])).get()
     got.loc[0, "b"] = 1
     assert (got.loc[0].tolist(), head.loc[0].tolist()) == ([0, 1], [0, 0])
+    assert type(got) is cls
 
 
 def test_an_arrow_table_is_held_once_however_it_is_sliced():
