@@ -1,50 +1,41 @@
-"""Workers share one reader and feed one shuffle queue; a trainer learns from its batches."""
+"""Trains a classifier twice, kills workers the second time, and compares the weights."""
 
 import argparse
-import multiprocessing
 import os
+import random
+import signal
 import tempfile
-import time
 from pathlib import Path
 
 # The workers need the cores more than these small matrix products do. numpy reads this on import.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
-from mnist_files import CLASSES, PIXELS, open_split, read_all, with_labels, write_synthetic
-from tqdm import tqdm
+from mnist_files import CLASSES, PIXELS, SIDE, open_split, read_all, write_synthetic
 
 import shmres
 
 BATCH = 128
 
 
-def feed(images, labels, queue):
-    """A worker. The shared cursor hands each image to exactly one of them."""
-    with queue.producer():
-        for records in images.batches(256):
-            queue.enqueue_many(with_labels(labels, records))
+class Images:
+    def __init__(self, folder, split):
+        self.pixels, labels = map(read_all, open_split(folder, split))
+        self.labels = labels[:, 0]
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return self.pixels[index], self.labels[index]
 
 
-def shuffled_batches(images, labels, workers):
-    """One epoch. If a worker fails or is killed, this raises WorkerError instead of hanging."""
-    images.reset()
-    with shmres.RandomShuffleQueue(
-        10_000,
-        5_000,
-        dtypes={"image": "uint8", "label": "int64"},
-        shapes={"image": (PIXELS,), "label": ()},
-        producers=workers,
-    ) as queue:
-        processes = [
-            multiprocessing.Process(target=feed, args=(images, labels, queue), daemon=True)
-            for _ in range(workers)
-        ]
-        for process in processes:
-            process.start()
-        yield from queue.batches(BATCH)
-        for process in processes:
-            process.join()
+def erase_a_row(sample):
+    """It is random, so a replacement must draw the numbers that the dead worker would have."""
+    image, label = sample
+    image = image.copy()
+    image.reshape(SIDE, SIDE)[random.randrange(SIDE)] = 0
+    return image, label
 
 
 class SoftmaxClassifier:
@@ -69,20 +60,31 @@ class SoftmaxClassifier:
         return images.astype(np.float32) / 255 - 0.4
 
 
-def train(folder, workers, epochs):
-    images, labels = open_split(folder, "train")
-    test_images, test_labels = (read_all(reader) for reader in open_split(folder, "t10k"))
-    total, model = len(read_all(labels)), SoftmaxClassifier()
-    tqdm.monitor_interval = 0  # Its thread would make forking the workers unsafe.
-    for epoch in range(1, epochs + 1):
-        start = time.perf_counter()
-        with tqdm(total=total, desc=f"epoch {epoch}", unit=" records", leave=False) as progress:
-            for batch in shuffled_batches(images, labels, workers):
-                model.learn(batch["image"], batch["label"], rate=0.1 / epoch)
-                progress.update(len(batch["label"]))
-            speed = progress.n / (time.perf_counter() - start)
-        accuracy = np.mean(model.predict(test_images) == test_labels[:, 0])
-        print(f"epoch {epoch}: {speed:,.0f} records/s, test accuracy {accuracy:.1%}")
+def train(images, test_images, options, *, kill):
+    model = SoftmaxClassifier()
+    with shmres.Loader(
+        images, BATCH, shuffle=True, seed=0, num_workers=options.workers, transform=erase_a_row
+    ) as loader:
+        for epoch in range(1, options.epochs + 1):
+            for step, (pixels, labels) in enumerate(loader):
+                model.learn(pixels, labels, rate=0.1 / epoch)
+                if kill and step == len(loader) // 2:
+                    victim = random.choice(loader.stats()["worker_pids"])
+                    print(f"  kill -9 {victim}", flush=True)
+                    os.kill(victim, signal.SIGKILL)
+            accuracy = np.mean(model.predict(test_images.pixels) == test_images.labels)
+            print(f"  epoch {epoch}: test accuracy {accuracy:.1%}", flush=True)
+    return model.weights.tobytes() + model.bias.tobytes()
+
+
+def compare_runs(folder, options):
+    splits = Images(folder, "train"), Images(folder, "t10k")
+    print("An unbroken run:")
+    unbroken = train(*splits, options, kill=False)
+    print("The same run, with a worker killed in the middle of each epoch:")
+    if train(*splits, options, kill=True) != unbroken:
+        raise SystemExit("The weights differ.")
+    print("The weights are the same, bit for bit.")
 
 
 def main():
@@ -91,13 +93,15 @@ def main():
     parser.add_argument("--workers", type=int, default=3)
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args()
+    if options.workers < 1 or options.epochs < 1:
+        parser.error("--workers and --epochs must be at least 1, or there is nobody to kill")
     if options.folder:
-        train(options.folder.expanduser(), options.workers, options.epochs)
+        compare_runs(options.folder.expanduser(), options)
         return
     print("No data folder was given, so the data is synthetic: noisy patterns, not real images.")
     with tempfile.TemporaryDirectory() as folder:
         write_synthetic(Path(folder))
-        train(Path(folder), options.workers, options.epochs)
+        compare_runs(Path(folder), options)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,3 @@
-import collections
 import gzip
 import re
 import subprocess
@@ -29,32 +28,29 @@ def output(process):
 
 
 def last_accuracy(text):
-    return float(re.findall(r"records/s, test accuracy ([\d.]+)%", text)[-1])
+    return float(re.findall(r"test accuracy ([\d.]+)%", text)[-1])
 
 
 @needs_fashion
-def test_every_fashion_record_arrives_once_with_its_own_label(monkeypatch):
+def test_the_demo_reads_every_fashion_record_with_its_own_label(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
-    from train_classifier import open_split, shuffled_batches
+    from train_classifier import Images
 
-    batches = list(shuffled_batches(*open_split(FASHION, "train"), workers=3))
-    images, labels = (np.concatenate([b[name] for b in batches]) for name in ("image", "label"))
-    assert (len(images), images.sum(dtype=np.int64)) == (60_000, 3_431_114_169)
-
+    images = Images(FASHION, "train")
+    assert (len(images), images.pixels.sum(dtype=np.int64)) == (60_000, 3_431_114_169)
     stored_images = gzip.decompress((FASHION / "train-images-idx3-ubyte.gz").read_bytes())[16:]
     stored_labels = gzip.decompress((FASHION / "train-labels-idx1-ubyte.gz").read_bytes())[8:]
-    stored = [(stored_images[784 * n : 784 * (n + 1)], y) for n, y in enumerate(stored_labels)]
-    arrived = list(zip(map(bytes, images), labels.tolist(), strict=True))
-    assert collections.Counter(arrived) == collections.Counter(stored)
-    assert arrived != stored
+    assert (images.pixels.tobytes(), images.labels.tobytes()) == (stored_images, stored_labels)
 
 
 @needs_fashion
-def test_the_demo_learns_fashion():
+def test_the_demo_learns_fashion_and_kills_change_no_weight(capfd):
     text = output(start("train_classifier.py", FASHION))
     assert "synthetic" not in text
     assert last_accuracy(text) > 80
+    assert text.count("kill -9") == capfd.readouterr().err.count("another takes over") == 3
+    assert text.endswith("The weights are the same, bit for bit.\n")
 
 
 def test_without_data_the_demo_says_that_it_is_synthetic():
