@@ -27,13 +27,18 @@ SUITES = [
     "contention",
     "scaling",
 ]
-# The chart's rows, as the tables name them and as it does. They include losses on purpose.
+# The chart's rows in order, as the tables name them and as it does. Losses are in on purpose.
 HEADLINES = {
-    "float32 3x224x224, batches of 64": "DataLoader, images ready in memory",
-    "Token lists through pad_sequence, 32": "DataLoader, padded tokens",
-    "Loader, 1 ms of CPU per sample": "Loader, 1 ms of work per sample",
-    "Loader, reader source, no transform": "Loader, shuffled raw records",
-    "CachedDataset, later epochs over 320 JPEGs": "CachedDataset, later epochs of JPEGs",
+    "JPEGs of 500x375, cropped and normalised": "DataLoader, decoding JPEGs",
+    "Later epochs of JPEGs, with decoding memoized": "DataLoader, later epochs of memoized JPEGs",
+    "One sample in 100 takes 0.5 s, 8 workers": "DataLoader, a few slow samples",
+    "Four workers by forkserver, on a 400 MB array": "DataLoader, workers by forkserver",
+    "TensorDataset of 200,000 x 40, 1,024": "DataLoader, a TensorDataset",
+    "Results of 10 MB": "Pool, results of 10 MB",
+    "10 ms of CPU a task": "Pool, 10 ms of work a task",
+    "float32 3x224x224, batches of 64": "Images in memory (loader alone)",
+    "Token lists through pad_sequence, 32": "Padded tokens (loader alone)",
+    "Loader, reader source, no transform": "Shuffled raw records (loader alone)",
     "SharedList, random reads of 1,000,000 (path, label) tuples": "SharedList, random reads",
     "3 KB image and label, one per call": "Shuffle queue, single 3 KB records",
     "224x224x3, batches of 32": "Shuffle queue, batches of images",
@@ -92,7 +97,7 @@ def headline_bars() -> list[Bar]:
 def draw() -> None:
     from matplotlib import pyplot, ticker
 
-    bars = sorted(headline_bars(), key=lambda bar: bar.ratio)
+    bars = headline_bars()[::-1]
     works, ratios, _ = zip(*bars, strict=True)
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     figure, axes = pyplot.subplots(figsize=(9, 0.21 * len(bars) + 0.6), layout="constrained")
