@@ -11,7 +11,7 @@ import warnings
 import numpy as np
 import pytest
 from loader_sources import Flawed, Numbers, as_numbers, flat, number_files, strided
-from support import FORK, hang, in_thread, until
+from support import FORK, hang, in_thread, quick_and_slow, until
 
 from shmres import DeadlineExceededError, InvalidArgumentError, Loader, NotFoundError, WorkerError
 from shmres.workers import processes
@@ -77,7 +77,9 @@ def test_no_batch_is_missing_and_under_drop_last_none_is_short(route, drop_last,
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("route", ROUTES[:5])
+@pytest.mark.parametrize(
+    "route", quick_and_slow(["dataset", "records"], ["together", "deterministic", "rows"])
+)
 def test_a_run_with_bad_samples_resumes_bit_for_bit(route, drop_last, tmp_path):
     flawed = Flawed(tmp_path, [0, 1, 2, 8, 9, 14, 15], [5], make=augmented)
     options = {"max_skipped": 8, "drop_last": drop_last}

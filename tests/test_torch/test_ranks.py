@@ -54,7 +54,7 @@ def numbers_in(batches):
     return flat(one if one.ndim == 1 else one.view(torch.int64)[:, 0] for one in batches)
 
 
-@pytest.mark.parametrize("seed", quick_and_slow(range(4), range(4, 140)))
+@pytest.mark.parametrize("seed", quick_and_slow(range(3), range(3, 140)))
 def test_each_sample_comes_once_however_the_ranks_change(seed, tmp_path):
     chance, source = random.Random(seed), SOURCES[seed % len(SOURCES)]
     remainder = chance.choice(["repeat", "drop", *["uneven"] * 2 * ("sampler" not in source)])

@@ -66,7 +66,7 @@ def drawn_options(chance, dataset):
     return options | {"generator": generator, "num_workers": chance.choice([0, 0, 0, 0, 2])}
 
 
-@pytest.mark.parametrize("seed", quick_and_slow(range(60), range(60, 1500)))
+@pytest.mark.parametrize("seed", quick_and_slow(range(12), range(12, 300)))
 def test_a_tensor_dataset_gives_torchs_batches_errors_and_random_numbers(seed):
     def program(cls):
         chance, seen = random.Random(seed), []

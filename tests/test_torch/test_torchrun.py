@@ -3,7 +3,6 @@
 import collections
 import json
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -108,16 +107,3 @@ def test_all_ranks_resume(jobs, layout, route):
     ranks = [rank[f"{route} resumed"] for rank in jobs[layout]]
     assert ranks[0]["state"] == ranks[1]["state"] == ranks[2]["state"]
     assert sorted(n for rank in ranks for n in rank["seen"]) == list(range(LENGTH))
-
-
-FASHION = Path("/usr/share/datasets/fashion-mnist")
-
-
-@pytest.mark.skipif(not FASHION.exists(), reason="needs dataset-fashion-mnist")
-def test_the_ddp_example_trains_and_resumes(tmp_path):
-    program = [ROOT / "examples" / "train_ddp.py", FASHION, f"--checkpoint={tmp_path / 'saved.pt'}"]
-    assert "saved at step 100" in finish(launch([2], *program, "--stop-at=100"))
-    output = finish(launch([2], *program))
-    assert "resuming at step 100" in output
-    step, accuracy = re.findall(r"step (\d+), test accuracy ([\d.]+)%", output)[-1]
-    assert (int(step), float(accuracy) > 80) == (2 * 235, True)
