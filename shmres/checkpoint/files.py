@@ -85,23 +85,26 @@ def replacing(target: Path) -> Iterator[BinaryIO]:
             partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-    _sync_folder(target)
-
-
-def _sync_folder(target: Path) -> None:
     try:
-        folder = os.open(target.parent, os.O_RDONLY)
+        sync_folder(target.parent)
+    except OSError as error:
+        raise DataLossError(
+            f"{error.strerror}: checkpoint {str(target)!r} is in place, but its folder could "
+            f"not be written to the disk, so a crash of the machine may undo that; save it "
+            f"again, or on another disk"
+        ) from error
+
+
+def sync_folder(path: Path) -> None:
+    try:
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
     except OSError as error:
         if error.errno not in _CANNOT_SYNC:
-            raise DataLossError(
-                f"{error.strerror}: checkpoint {str(target)!r} is in place, but its folder could "
-                f"not be written to the disk, so a crash of the machine may undo that; save it "
-                f"again, or on another disk"
-            ) from error
+            raise
 
 
 def _remove_if_abandoned(partial: Path) -> None:

@@ -1,0 +1,1 @@
+"""The one copy that a save costs."""

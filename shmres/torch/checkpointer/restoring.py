@@ -1,0 +1,163 @@
+"""Finding the newest sound step, and loading it. Ranks agree at each stage, and fail together."""
+
+import functools
+import pickle
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from shmres.checkpoint.files import explained
+from shmres.errors import DataLossError, InvalidArgumentError, ShmresError
+from shmres.loader.loader import Loader
+from shmres.torch.checkpointer import entries, shards, trees
+from shmres.torch.checkpointer.entries import Entries
+from shmres.torch.checkpointer.notes import Notes
+from shmres.torch.groups import gather
+from shmres.workers.failures import Failure
+from shmres.writer import archive
+from shmres.writer.folder import Folder
+
+T = TypeVar("T")
+
+
+def on_all(folder: Folder, action: Callable[[], T], *, only_first: bool = False) -> list[T]:
+    """Every rank's result. If one raises, all do."""
+    try:
+        with explained(f"Checkpointer: {folder.path} cannot be used"):
+            outcome: Any = None if only_first and folder.rank else action()
+    except Exception as error:
+        gather(Failure.of(error, f"rank {folder.rank}"))
+        raise
+    outcomes = gather(outcome)
+    for failure in outcomes:
+        if isinstance(failure, Failure):
+            is_ours = issubclass(kind := failure.kinds()[0], ShmresError)
+            raise kind(failure.text) if is_ours else failure.error()
+    return outcomes
+
+
+def restore(folder: Folder, objects: Entries, allow_pickle: bool) -> int:
+    damaged: dict[int, str] = {}
+    for step in reversed(on_all(folder, folder.steps, only_first=True)[0]):
+        if (damage := _damage(folder, step)) is None:
+            break
+        damaged[step] = f"in step {step}, {damage}"
+    else:
+        if not damaged:
+            return 0
+        raise DataLossError(
+            f"no step in {folder.path} is sound: {'; '.join(damaged.values())}. To start afresh, "
+            f"move them away or use another folder"
+        )
+    loading = _Loading(folder, step, objects, allow_pickle)
+    for stage in (loading.read_and_check, loading.load_loaders, loading.load_the_rest):
+        on_all(folder, stage)
+    for bad, damage in damaged.items():
+        message = f"{folder.path}: {damage}, so it is set aside, and step {step} is restored"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        on_all(folder, functools.partial(folder.set_aside, bad), only_first=True)
+    return step
+
+
+def _damage(folder: Folder, step: int) -> str | None:
+    """The ranks share the files out."""
+
+    def in_first() -> str | int:
+        return archive.damage(first := folder.file(step, 0)) or Notes.read(first).ranks
+
+    def in_others() -> str | None:
+        mine = range(folder.rank or folder.ranks, int(found), folder.ranks)
+        return next(filter(None, (archive.damage(folder.file(step, one)) for one in mine)), None)
+
+    found = on_all(folder, in_first, only_first=True)[0]
+    return found if isinstance(found, str) else next(filter(None, on_all(folder, in_others)), None)
+
+
+class _Loading:
+    def __init__(self, folder: Folder, step: int, objects: Entries, allow_pickle: bool) -> None:
+        self._folder, self._step, self._objects = folder, step, objects
+        self._allow_pickle = allow_pickle
+        self._states: dict[str, Any] = {}
+
+    def read_and_check(self) -> None:
+        """It changes no object."""
+        first, rank = self._notes(0), self._folder.rank
+        is_resized = first.ranks != self._folder.ranks
+        home = 0 if is_resized else rank
+        notes, states = self._notes(home), self._read(home)
+        if home and first.shared:
+            states |= {name: one for name, one in self._read(0).items() if name in first.shared}
+        if missing := [name for name in self._objects if name not in states]:
+            raise InvalidArgumentError(
+                f"step {self._step} in {self._folder.path} has no {missing[0]!r}, only "
+                f"{list(states)}; leave that out, or use another folder"
+            )
+        if is_resized:
+            self._check_resizing(first, states)
+        for name, entry in self._objects.items():
+            state = states[name]
+            if layouts := notes.layouts.get(name):
+                live = entries.tensors_in(self._objects)
+                state = shards.as_distributed(name, state, layouts, live)
+            shapes = (first if name in first.shared else notes).parameter_shapes.get(name)
+            entries.check_fit(name, entry, state, shapes)
+            self._states[name] = state
+
+    def load_loaders(self) -> None:
+        """First, since only a loader can tell whether a state fits it."""
+        for name, entry in self._objects.items():
+            if entries.is_loader(entry):
+                entries.load(entry, self._states.pop(name))
+
+    def load_the_rest(self) -> None:
+        for name in list(self._states):
+            entries.load(self._objects[name], self._states.pop(name))
+        # Last, since loading may draw numbers. A new rank keeps its own, and clones nobody's.
+        if self._folder.rank < self._notes(0).ranks:
+            self._notes(self._folder.rank).restore_generators()
+
+    def _check_resizing(self, first: Notes, states: dict[str, Any]) -> None:
+        """All get the first rank's states, which must then be as good as any other's."""
+
+        def refuse(name: str, reason: str) -> None:
+            raise InvalidArgumentError(
+                f"{name!r} {reason}, so what {first.ranks} ranks saved does not fit "
+                f"{self._folder.ranks}; run on {first.ranks}, or leave it out and save it with "
+                f"torch.distributed.checkpoint"
+            )
+
+        own = {name: one for name, one in self._objects.items() if name not in first.shared}
+        own = {name: one for name, one in own.items() if not isinstance(one, Loader)}
+        for name, entry in own.items():
+            if first.layouts.get(name) or entries.is_loader(entry):
+                refuse(name, "is split over the ranks")
+        for rank in range(1 + self._folder.rank, first.ranks if own else 0, self._folder.ranks):
+            others = self._read(rank)
+            for name in own:
+                if not trees.are_equal(states[name], others.get(name)):
+                    refuse(name, "differs between the ranks")
+
+    def _notes(self, rank: int) -> Notes:
+        return Notes.read(self._folder.file(self._step, rank))
+
+    def _read(self, rank: int) -> dict[str, Any]:
+        def place(storage: Any, device: str) -> Any:
+            """None leaves it to torch, which puts it where it was."""
+            if not device.startswith("cuda"):
+                return None
+            is_ours = rank == self._folder.rank and int(device[5:]) < torch.cuda.device_count()
+            return None if is_ours else storage.cuda() if torch.cuda.is_available() else storage
+
+        path = self._folder.file(self._step, rank)
+        try:
+            states: dict[str, Any] = torch.load(path, place, weights_only=not self._allow_pickle)
+        except pickle.UnpicklingError as error:
+            if self._allow_pickle:
+                raise
+            raise InvalidArgumentError(
+                f"{path} holds more than tensors and plain values; if you trust where it came "
+                f"from, pass allow_pickle=True"
+            ) from error
+        return states

@@ -1,0 +1,67 @@
+"""One rank's file: a zip archive as `torch.save` lays it out, ending in a checksum of it all."""
+
+import os
+import struct
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from shmres.writer.slots import ALIGNMENT
+
+_ROOT = "archive/"
+_SEAL, _BLANK = b"xxh3-128 ", b"0" * 32  # the archive's comment, as it is while it is summed
+_CHUNK = 1 << 20  # It stays in the cache from one checksum to the next.
+_HEADER_SIZE = 30 + 4 + 20  # of a record, with the header of its padding and its 64-bit sizes
+
+
+class _Summing:
+    """It cannot seek, so `zipfile` writes each byte once."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.sum, self.tell, self.flush, self._file = xxhash.xxh3_128(), file.tell, file.flush, file
+
+    def write(self, data: bytes) -> int:
+        self.sum.update(data)
+        return self._file.write(data)
+
+
+def write(path: Path, records: Iterable[tuple[str, memoryview]]) -> None:
+    """And sync."""
+    with open(path, "wb", buffering=_CHUNK // 4) as file:
+        sink: Any = _Summing(file)
+        with zipfile.ZipFile(sink, "w") as archive:
+            archive.comment = _SEAL + _BLANK
+            for name, data in records:
+                info = zipfile.ZipInfo(_ROOT + name)
+                padding = -(file.tell() + _HEADER_SIZE + len(info.filename)) % ALIGNMENT
+                info.extra = struct.pack(f"<2sH{padding}x", b"FB", padding)  # for mmap=True
+                with archive.open(info, "w", force_zip64=True) as record:
+                    for at in range(0, len(data), _CHUNK):
+                        record.write(data[at : at + _CHUNK])
+        file.seek(-len(_BLANK), os.SEEK_END)
+        file.write(sink.sum.hexdigest().encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def damage(path: Path) -> str | None:
+    """What is wrong with the file, if anything."""
+    if not path.exists():
+        return f"{path.name} is missing"
+    total, chunk = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK))
+    with open(path, "rb") as file:
+        size = path.stat().st_size - len(_BLANK)
+        for at in range(0, size, _CHUNK):
+            total.update(chunk[: file.readinto(chunk[: size - at])])
+        total.update(_BLANK)
+        if file.read() != total.hexdigest().encode():
+            return f"{path.name} is cut short or does not match its checksum"
+    return None
+
+
+def read(path: Path, name: str) -> bytes:
+    with zipfile.ZipFile(path) as archive:
+        return archive.read(_ROOT + name)
