@@ -1,10 +1,11 @@
-"""DDP training on MNIST-layout files. Run again, it goes on from its last checkpoint.
+"""DDP training on MNIST-layout files. Kill any of its processes, and it goes on from where it was.
 
-torchrun --nproc-per-node=2 examples/train_ddp.py /usr/share/datasets/fashion-mnist
+torchrun --nproc-per-node=2 --max-restarts=3 examples/train_ddp.py /usr/share/datasets/fashion-mnist
 """
 
 import argparse
 import functools
+import os
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from mnist_files import CLASSES, PIXELS, open_split, with_labels
 
-from shmres.torch import DataLoader
+from shmres.torch import Checkpointer, DataLoader
 
 
 def loader_for(folder, split, **options):
@@ -43,43 +44,34 @@ def train(options):
     optimizer = torch.optim.Adam(model.parameters(), 0.002)
     loader = loader_for(options.folder, "train", shuffle=True, shuffle_buffer=10_000, num_workers=1)
     test_loader = loader_for(options.folder, "t10k")
-    parts, step = {"model": model, "optimizer": optimizer, "loader": loader}, 0
-    if options.checkpoint.exists():
-        saved = torch.load(options.checkpoint, weights_only=True)
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
-        say(f"resuming at step {(step := saved['step'])}")
-
-    def save():
-        state = {name: part.state_dict() for name, part in parts.items()}  # on every rank
-        if dist.get_rank() == 0:
-            torch.save(state | {"step": step}, unfinished := options.checkpoint.with_suffix(".tmp"))
-            unfinished.replace(options.checkpoint)
-        say(f"saved at step {step}")
-
     parallel = nn.parallel.DistributedDataParallel(model)
-    while loader.epoch < options.epochs:
-        for batch in loader:
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(parallel(batch["image"] / 255), batch["label"]).backward()
-            optimizer.step()
-            step += 1
-            if step % 100 == 0 or step == options.stop_at:
-                save()
-            if step == options.stop_at:
-                return
-        say(f"epoch {loader.epoch}, step {step}, test accuracy {accuracy(model, test_loader):.1%}")
-    save()
+    parts = {"model": parallel, "optimizer": optimizer, "loader": loader}
+    with Checkpointer(options.checkpoints, parts) as checkpoints:
+        say(f"starting at step {(step := checkpoints.restore())}")
+        for epoch in range(loader.epoch, options.epochs):
+            for batch in loader:
+                optimizer.zero_grad()
+                scores = parallel(batch["image"] / 255)
+                nn.functional.cross_entropy(scores, batch["label"]).backward()
+                optimizer.step()
+                step += 1
+                checkpoints.save(step, disk=step % 100 == 0)
+                if step == options.stop_at:
+                    return
+            say(f"epoch {epoch + 1}, step {step}, test accuracy {accuracy(model, test_loader):.1%}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"))
+    parser.add_argument("--checkpoints", type=Path, default=Path("checkpoints"))
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--stop-at", type=int, help="save and stop at this step")
+    parser.add_argument("--stop-at", type=int, help="stop at this step")
     options = parser.parse_args()
-    dist.init_process_group("gloo")
+    # torchrun's store outlives a restart, and still holds the addresses of the dead ranks.
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     train(options)
     dist.destroy_process_group()
 

@@ -20,7 +20,7 @@ RESTORED, DONE, WORKER = range(3)
 
 
 def train(folder, rows, last_step):
-    row = rows[dist.get_rank()]
+    row, tester = rows[dist.get_rank()], os.getppid()
     parts = parts_of(nn.parallel.DistributedDataParallel, num_workers=1)
     with Checkpointer(folder, parts, keep=2) as checkpoints:
         row[RESTORED] = step = checkpoints.restore()
@@ -30,7 +30,7 @@ def train(folder, rows, last_step):
                 learn(parts, *batch)
                 row[DONE] = step = step + 1
                 checkpoints.save(step, disk=step % 7 == 0)
-                if step == last_step:
+                if step == last_step or os.getppid() != tester:
                     return weights_of(parts["model"])
 
 
@@ -85,6 +85,7 @@ def processes_of(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Loader. worker .* another takes over")
 def test_the_weights_are_those_of_the_unbroken_run(folder):
     chance, kills, redone = random.Random(), collections.Counter(), collections.Counter()
     rows = np.memmap(folder.with_name("rows"), "int64", "w+", shape=(2, 3))

@@ -44,7 +44,7 @@ def as_local(state: Any) -> tuple[Any, Layouts]:
 
 def as_distributed(name: str, state: Any, layouts: Layouts, live: Iterable[Any]) -> Any:
     """An optimizer has no state yet, so the meshes come from any of the job's `live` tensors."""
-    meshes, placements = {}, {}
+    meshes, placements = {}, dict[str, Any]()
     for tensor in filter(is_sharded, live):
         meshes[id(tensor.device_mesh)] = tensor.device_mesh
         usual = (
