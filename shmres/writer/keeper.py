@@ -14,11 +14,13 @@ from typing import BinaryIO
 
 from shmres.checkpoint.files import explained
 from shmres.errors import FailedPreconditionError
-from shmres.workers import signals
+from shmres.workers import frames, signals
+from shmres.workers.board import size_for
 from shmres.workers.failures import WorkerLost
 from shmres.workers.processes import fate
 from shmres.writer.folder import Folder
 from shmres.writer.slots import (
+    COPIES,
     ERRNO,
     FAILED_STEP,
     FAILURES,
@@ -63,6 +65,13 @@ def await_writers(folder: Folder) -> None:
     folder.lock("writers", fcntl.LOCK_EX).close()
 
 
+def new_slots() -> Slots:
+    """It is here so that a writer need not import numpy."""
+    files = [frames.memory_file(title).fd for title in ["cells", *["saves"] * COPIES]]
+    os.ftruncate(files[0], size_for(COPIES))
+    return Slots(files)
+
+
 class Keeper:
     def __init__(self, folder: Folder) -> None:
         """Once the folder is claimed."""
@@ -72,7 +81,7 @@ class Keeper:
         with contextlib.ExitStack() as held:
             held.enter_context(folder.lock("job", fcntl.LOCK_SH))
             self._lock = held.enter_context(folder.lock("writers", fcntl.LOCK_SH))
-            self.slots = held.enter_context(contextlib.closing(Slots.new()))
+            self.slots = held.enter_context(contextlib.closing(new_slots()))
             self._bell = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             for end in self._bell:
                 held.callback(os.close, end)
@@ -180,7 +189,7 @@ class Keeper:
 
 @functools.cache
 def _no_forks() -> "threading.RLock":
-    """A fork in the midst of `Popen` would keep a pipe open whose end that waits for."""
+    """A fork in the midst of `Popen` would keep open a pipe that `Popen` reads to its end."""
     lock = threading.RLock()
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release

@@ -11,6 +11,7 @@ from typing import Any
 from shmres.errors import ShmresError
 from shmres.store.segment_file import sweep
 from shmres.workers import signals
+from shmres.workers.processes import Process
 from shmres.writer.board import WriterBoard
 from shmres.writer.folder import Folder
 from shmres.writer.slots import ERRNO, HAS_ENDED, IS_ENDING, TRIED, Save, Slots
@@ -26,7 +27,8 @@ def run(path: str, rank: int, ranks: int, keep: int | None, **given: Any) -> Non
     with contextlib.suppress(ShmresError, OSError):  # A full /dev/shm must cost no step.
         sweep()
         board = WriterBoard(0, folder=path, rank=rank)
-    while os.getppid() == given["trainer"] and not slots.cells[IS_ENDING]:
+    trainer = Process(given["trainer"])
+    while trainer.is_alive() and not slots.cells[IS_ENDING]:
         if board and (saves := slots.saves()):
             synced = max((save.step for save in saves if save.is_synced), default=None)
             board.show(saves[-1].step, synced, slots.bytes_used())
@@ -38,7 +40,7 @@ def run(path: str, rank: int, ranks: int, keep: int | None, **given: Any) -> Non
         with contextlib.suppress(OSError):
             print(f"shmres: step {saves[-1].step} is not in {path}: {reason}", file=sys.stderr)
     slots.cells[HAS_ENDED] = 1  # Its exit code is lost on a trainer that ignores SIGCHLD.
-    if os.getppid() != given["trainer"]:
+    if not trainer.is_alive():
         sweep()
 
 

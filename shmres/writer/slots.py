@@ -4,12 +4,11 @@ import contextlib
 import mmap
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import msgpack
 
-from shmres.workers import frames
-from shmres.workers.board import cells_and_rows, size_for
+from shmres.workers.board import cells_and_rows
 
 COPIES = 3  # the last two, and the one that is being made
 ALIGNMENT = 64
@@ -43,12 +42,6 @@ class Slots:
         self.files = files
         self.cells, self._rows = cells_and_rows(mmap.mmap(files[0], 0))
         self._maps: dict[int, mmap.mmap] = {}
-
-    @classmethod
-    def new(cls) -> Self:
-        files = [frames.memory_file(title).fd for title in ["cells", *["saves"] * COPIES]]
-        os.ftruncate(files[0], size_for(COPIES))
-        return cls(files)
 
     def close(self) -> None:
         files, self.files, self._maps = self.files, (), {}

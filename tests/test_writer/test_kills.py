@@ -11,15 +11,15 @@ from support import DEADLINE, FORK, quick_and_slow
 
 from shmres.writer import archive
 from shmres.writer.folder import Folder
+from shmres.writer.keeper import new_slots
 from shmres.writer.process import write_the_rest
-from shmres.writer.slots import Slots
 
 CALLS = {"write", "flush", "fsync", "mkdir", "rename", "replace", "unlink", "rmdir"}
 
 
 def holding(*saves):
     """Slots with the given saves, each a step and a text."""
-    slots = Slots.new()
+    slots = new_slots()
     for step, text in saves:
         with slots.filling(slots.free_slot(2), [("text", 0, len(text))], step, 0, False) as memory:
             memory[: len(text)] = text.encode()
