@@ -9,9 +9,8 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from shmres.writer.slots import ALIGNMENT
-
 _ROOT = "archive/"
+_ALIGNMENT = 64
 _SEAL, _BLANK = b"xxh3-128 ", b"0" * 32  # the archive's comment, as it is while it is summed
 _CHUNK = 1 << 20  # It stays in the cache from one checksum to the next.
 _HEADER_SIZE = 30 + 4 + 20  # of a record, with the header of its padding and its 64-bit sizes
@@ -36,7 +35,7 @@ def write(path: Path, records: Iterable[tuple[str, memoryview]]) -> None:
             archive.comment = _SEAL + _BLANK
             for name, data in records:
                 info = zipfile.ZipInfo(_ROOT + name)
-                padding = -(file.tell() + _HEADER_SIZE + len(info.filename)) % ALIGNMENT
+                padding = -(file.tell() + _HEADER_SIZE + len(info.filename)) % _ALIGNMENT
                 info.extra = struct.pack(f"<2sH{padding}x", b"FB", padding)  # for mmap=True
                 with archive.open(info, "w", force_zip64=True) as record:
                     for at in range(0, len(data), _CHUNK):

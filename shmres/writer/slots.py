@@ -11,7 +11,6 @@ import msgpack
 from shmres.workers.board import cells_and_rows
 
 COPIES = 3  # the last two, and the one that is being made
-ALIGNMENT = 64
 
 # The trainer's cells. Saves are numbered from 1, and the numbers up to LATEST are whole.
 LATEST, IS_ENDING = range(2)

@@ -250,6 +250,12 @@ def test_a_state_that_does_not_pickle_leaves_the_last_step(folder):
     assert (steps_in(folder), load(folder, 1)["state"]) == ([1], {"x": 1})
 
 
+def test_a_tensor_without_its_memory_is_refused(folder):
+    (tensor := torch.ones(9)).untyped_storage().resize_(0)
+    with pytest.raises(shmres.InvalidArgumentError, match="memory has been freed"):
+        save(folder, {"state": {"x": tensor}}, 1)
+
+
 def test_other_objects_are_unpickled_only_when_allowed(folder):
     save(folder, {"state": {"x": fractions.Fraction(1, 3)}}, 1)
     with pytest.raises(shmres.InvalidArgumentError, match="pass allow_pickle=True"):

@@ -15,29 +15,28 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
+from torch import Tensor, strided
 
 from shmres.errors import InvalidArgumentError
 from shmres.torch.checkpointer import internals
 from shmres.writer.copying import copy
-from shmres.writer.slots import ALIGNMENT
 
 _PROTOCOL = 2  # which `weights_only` reads
 _MARK = int.from_bytes(os.urandom(16))
 _MARK_PICKLED = pickle.dumps(_MARK, _PROTOCOL)[2:-1] + pickle.BINPERSID
-_OF_TORCH = frozenset({torch.Tensor, torch.UntypedStorage, torch.TypedStorage})
-_NO_HOOKS: OrderedDict[Any, Any] = OrderedDict()
-_CPU = torch.device("cpu")
+_OF_TORCH = frozenset({Tensor, torch.UntypedStorage, torch.TypedStorage})
+_FREED = "a tensor's memory has been freed, so it cannot be saved; leave it out of the state"
+_LINE = 64  # bytes of the cache's, which are copied fastest whole
+
+Key = tuple[int, int, str, type | None]
+"""A storage's address, size, device and class. Tensors of one key share a record, and stay tied."""
 
 
 class Snapshot:
     def __init__(self, states: dict[str, Any], notes: dict[str, bytes]) -> None:
-        self.index: list[tuple[str, int, int]] = []
-        self._size = 0
-        self._names: dict[tuple[Any, ...], str] = {}
-        self._storages: list[torch.UntypedStorage] = []  # Some have no other holder.
-        self._on_host: list[tuple[int, int, int]] = []
-        self._on_devices: list[tuple[int, torch.UntypedStorage]] = []
-        self._opcodes: list[bytes] = []
+        self._tensors: list[Tensor] = []
+        self._numbers: dict[Key, int] = {}
+        self._storages: dict[Key, torch.UntypedStorage] = {}  # Some have no other holder.
         try:
             around = self._pickled(states).split(_MARK_PICKLED)
         except Exception as error:
@@ -45,17 +44,26 @@ class Snapshot:
                 f"the state of {self._culprit(states)!r} does not pickle ({error}); have it hold "
                 f"only tensors and plain values"
             ) from error
-        pickled = b"".join(itertools.chain(*zip(around, [*self._opcodes, b""], strict=True)))
+        pickled = b"".join(itertools.chain(*zip(around, [*self._opcodes(), b""], strict=True)))
         small = {"data.pkl": pickled, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
-        self._small = [(self._place(name, len(one)), one) for name, one in (small | notes).items()]
+        self._small = small | notes
+        names = [*(f"data/{number}" for number in self._numbers.values()), *self._small]
+        sizes = [*(key[1] for key in self._numbers), *map(len, self._small.values())]
+        self._offsets = [0, *itertools.accumulate([size + -size % _LINE for size in sizes[:-1]])]
+        self.index = list(zip(names, self._offsets, sizes, strict=True))
 
     def copy_to(self, memory: mmap.mmap) -> None:
-        for at, storage in self._on_devices:
-            host = torch.frombuffer(memory, dtype=torch.uint8, count=storage.nbytes(), offset=at)
-            host.untyped_storage().copy_(storage)
-        copy(memory, self._on_host, torch.get_num_threads())
-        for at, data in self._small:
-            memory[at : at + len(data)] = data
+        on_host = []
+        for key, at in zip(self._numbers, self._offsets, strict=False):
+            address, size, device, _ = key
+            if size and device == "cpu":
+                on_host.append((at, address, size))
+            elif size:
+                host = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=at)
+                host.untyped_storage().copy_(self._storages[key])
+        copy(memory, on_host, torch.get_num_threads())
+        for name, at, size in self.index[len(self._numbers) :]:
+            memory[at : at + size] = self._small[name]
 
     def _pickled(self, value: Any) -> bytes:
         pickler = _Pickler(file := io.BytesIO(), _PROTOCOL)
@@ -72,57 +80,50 @@ class Snapshot:
         return None
 
     def _id_of(self, value: Any) -> Any:
-        """Any other tensor is left to torch, which comes back with its storages."""
+        """An unusual tensor is left to torch, which comes back with its storages."""
         if (kind := type(value)) not in _OF_TORCH:
             return None
-        if kind is not torch.Tensor:
+        if kind is not Tensor:
             storage, kind, length = internals.parts_of(value)
-            name = self._record(storage, storage.nbytes(), storage.device, kind)
-            return "storage", kind, name, str(storage.device), length
+            device = str(storage.device)
+            return "storage", kind, str(self._number(storage, device, kind)), device, length
         is_odd = value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()
-        if is_odd or value.layout is not torch.strided or value.__dict__:
+        if is_odd or value.layout is not strided or value.__dict__:
             return None
-        if not ((is_cpu := value.is_cpu) or value.is_cuda):
+        if not (value.is_cpu or value.is_cuda):
             return None
-        storage, device = value.untyped_storage(), _CPU if is_cpu else value.device
-        name = self._record(storage, size := storage.nbytes(), device, torch.UntypedStorage)
-        view = value.storage_offset(), value.shape, value.stride()
-        self._opcodes.append(_opcodes(name, device, size, *view, value.requires_grad, value.dtype))
+        self._tensors.append(value)
         return _MARK
 
-    def _record(self, storage: Any, size: int, device: torch.device, kind: type) -> str:
-        """Tensors that share a storage share a record, so tied weights stay tied."""
-        key = (address := storage.data_ptr()), size, device, kind
-        if not size or (name := self._names.get(key)) is None:
-            name = self._names[key] = str(len(self._storages))
-            self._storages.append(storage)
-            at = self._place("data/" + name, size)
-            if size and not address:
-                raise ValueError("a tensor's memory has been freed")
-            if device is _CPU or device == _CPU:
-                self._on_host.append((at, address, size))
-            elif size:
-                self._on_devices.append((at, storage))
-        return name
+    def _opcodes(self) -> list[bytes]:
+        described = []
+        for one in self._tensors:
+            storage, device = one.untyped_storage(), "cpu" if one.is_cpu else str(one.device)
+            number = self._number(storage, device, None)
+            view = one.storage_offset(), tuple(one.shape), one.stride(), one.requires_grad
+            if not (size := storage.nbytes()) and one.numel():
+                raise InvalidArgumentError(_FREED)
+            described.append((number, device, size, view, one.dtype))
+        return list(itertools.starmap(_rebuilding, described))
 
-    def _place(self, name: str, size: int) -> int:
-        at = self._size + -self._size % ALIGNMENT
-        self.index.append((name, at, size))
-        self._size = at + size
-        return at
+    def _number(self, storage: torch.UntypedStorage, device: str, kind: type | None) -> int:
+        address, size = storage.data_ptr(), storage.nbytes()
+        if size and not address:
+            raise InvalidArgumentError(_FREED)
+        key = address or id(storage), size, device, kind
+        self._storages.setdefault(key, storage)
+        return self._numbers.setdefault(key, len(self._numbers))
 
 
 class _Pickler(pickle.Pickler):
-    """Before Python 3.13, only a subclass's `persistent_id` can be set."""
+    """Only a subclass's `persistent_id` can be set."""
 
 
 @functools.lru_cache(1 << 16)
-def _opcodes(name: str, device: torch.device, size: int, *tensor: Any) -> bytes:
-    """They neither use nor add to the pickle's memo, so they can stand anywhere in it."""
-    offset, shape, stride, requires_grad, dtype = tensor
-    storage = "storage", torch.UntypedStorage, name, str(device), size
-    rest = offset, tuple(shape), stride, requires_grad, _NO_HOOKS, dtype
-    arguments = _bare(storage) + pickle.BINPERSID + b"".join(map(_bare, rest))
+def _rebuilding(number: int, device: str, size: int, view: tuple[Any, ...], dtype: Any) -> bytes:
+    """The opcodes neither use nor add to the pickle's memo, so they can stand anywhere in it."""
+    storage = _bare(("storage", torch.UntypedStorage, str(number), device, size)) + pickle.BINPERSID
+    arguments = storage + b"".join(map(_bare, (*view, OrderedDict(), dtype)))
     return _bare(internals.rebuild_tensor) + pickle.MARK + arguments + pickle.TUPLE + pickle.REDUCE
 
 
