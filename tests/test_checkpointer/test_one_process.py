@@ -357,6 +357,7 @@ def test_a_fork_neither_saves_nor_keeps_the_memory(folder):
     assert steps_in(folder) == [1]
 
 
+@pytest.mark.slow
 def test_ls_shows_the_writer_and_its_step(folder):
     def listing():
         source = "from shmres.cli import main; main(['ls'])"

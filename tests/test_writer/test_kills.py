@@ -71,7 +71,7 @@ def scene(path, case):
 
 
 @pytest.mark.parametrize("case", quick_and_slow(list(CASES)[:1], list(CASES)[1:]))
-@pytest.mark.parametrize("is_replaced", [True, False], ids=["another takes over", "none does"])
+@pytest.mark.parametrize("is_replaced", quick_and_slow([False], [True]))
 def test_a_step_is_whole_whenever_its_writer_dies(case, is_replaced, tmp_path):
     ranks, *_, new_step = CASES[case]
     outcomes = set()
