@@ -304,3 +304,12 @@ def test_a_full_shm_leaves_tables_usable():
         assert table[1] == 2 and len(kept) and np.array_equal(mutable.lookup(kept), kept)
         """
     )
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("count", [3, 43, 64, 5000])
+def test_batches_of_any_length_find_their_keys_and_an_empty_slot_is_not_the_key_0(first, count):
+    table, keys = HashTable(int, int, -1), np.arange(first, first + count)
+    table.initialize(keys, keys + 7)
+    asked = np.arange(-count, 2 * count)
+    assert np.array_equal(table.lookup(asked), np.where(np.isin(asked, keys), asked + 7, -1))

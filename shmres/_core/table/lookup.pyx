@@ -3,6 +3,9 @@
 A key needs its bucket's tags, then its slot, and for text then the heap. Each stage prefetches what
 the next will read. Nearly every key that is present lies in the first slot with its tag, so the
 stages guess that, and leave the rest for afterwards: a branch on each would be mispredicted.
+
+Prefetches come in bursts with nothing between them, so that the searches for their pages overlap.
+That is quicker than saving a cache miss by looking first in a line that the key's hash prefers.
 """
 
 from libc.stdint cimport uint32_t, uint64_t, uintptr_t
@@ -37,7 +40,7 @@ cdef extern from *:
 
 cdef enum:
     CHUNK = 512     # keys; their slots must stay in the cache until the values are copied
-    AHEAD = 16      # keys by which a stage leads the next; 32 is no faster
+    BURST = 64      # keys that a stage takes at a time, and by which it leads the next
 
 
 cdef int64_t look_up_all(View* view, Items* keys, Items* values, uint8_t* found,
@@ -84,32 +87,39 @@ cdef inline bint is_right(View* view, Slot* guess, Span key) noexcept nogil:
     return is_slot(guess) & holds(view, guess, key)
 
 
+cdef inline uint64_t burst_end(uint64_t first, uint64_t count) noexcept nogil:
+    return min(first + BURST, count)
+
+
 cdef inline uint64_t find_chunk(View* view, Items* keys, uint64_t start, uint64_t count,
                                 Slot** slots) noexcept nogil:
     """Give each key its slot or NULL, and return how many are absent."""
     cdef uint64_t[CHUNK] hashes
     cdef uint32_t[CHUNK] doubtful
-    cdef uint64_t step, at, doubts = 0, ahead = min(count, <uint64_t>AHEAD)
+    cdef uint64_t at, first, doubts = 0, bursts = (count + BURST - 1) // BURST
     cdef Span key
-    for step in range(count + (3 if view.text_keys else 2) * ahead):
-        at = step   # Unsigned, so a stage that has not begun is out of range too.
-        if at < count:
-            hashes[at] = hash_of(view, item(keys, start + at))
-            slots[at] = <Slot*>home(view, hashes[at])
+    for at in range(count):
+        hashes[at] = hash_of(view, item(keys, start + at))
+        slots[at] = <Slot*>home(view, hashes[at])
+    for step in range(bursts + (3 if view.text_keys else 2)):
+        first = step * BURST    # Unsigned, so a stage that has not begun is out of range too.
+        for at in range(first, burst_end(first, count)):
             prefetch(slots[at])
-        at -= ahead
-        if at < count:
+        first -= BURST
+        for at in range(first, burst_end(first, count)):
             bucket = <Bucket*>slots[at]
             slots[at] = first_of(bucket, match(bucket.tags, tag_of(hashes[at])))
+        for at in range(first, burst_end(first, count)):
             prefetch(slots[at])
-        at -= ahead
+        first -= BURST
         if view.text_keys:
-            if at < count and is_slot(slots[at]):
-                key = key_of(view, slots[at])
-                prefetch(key.data)
-                prefetch(key.data + key.size - 1)
-            at -= ahead
-        if at < count:
+            for at in range(first, burst_end(first, count)):
+                if is_slot(slots[at]):
+                    key = key_of(view, slots[at])
+                    prefetch(key.data)
+                    prefetch(key.data + key.size - 1)
+            first -= BURST
+        for at in range(first, burst_end(first, count)):
             doubtful[doubts] = at
             doubts += not is_right(view, slots[at], item(keys, start + at))
     return settle(view, keys, start, hashes, doubtful, doubts, slots)
