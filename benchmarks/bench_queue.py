@@ -83,6 +83,17 @@ def memory():
     return "; ".join(figures)
 
 
+def short_strings():
+    figures = []
+    for count in (10**6, 2**20 + 1):  # The second has just doubled its indexes.
+        with shmres.FIFOQueue(None, str, ()) as queue:
+            for _ in range(count):
+                queue.enqueue("hello")
+            figures.append(f"{count:,}: {queue.stats()['bytes'] / count:.0f} B")
+            queue.dequeue_many(count)
+    return "; ".join(figures)
+
+
 def plain_copy(work):
     """One core copies each record once, from a random slot of a pool of the same size."""
     shape = [size or 1050 for size in work.shape]
@@ -134,7 +145,11 @@ SUITE = Suite(
         ),
     ],
     ["faster-fifo", "iceoryx2", "tensorflow-cpu"],
-    {"A blocked dequeue": blocked_cpu, "Shared memory, and its ratio to the payload": memory},
+    {
+        "A blocked dequeue": blocked_cpu,
+        "Shared memory, and its ratio to the payload": memory,
+        "Shared memory for each five-letter string": short_strings,
+    },
 )
 
 if __name__ == "__main__":

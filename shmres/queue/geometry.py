@@ -7,7 +7,7 @@ from shmres.store.spec import Settings
 from shmres.values.schema import Schema
 
 _FIRST_BYTES = 64 << 10  # of a queue that grows
-_SMALL_CELL, _LARGE_CELL = 256, 1024
+_LEAST_CELL, _VALUE_CELL, _SEQUENCE_CELL = 64, 256, 1024
 
 
 def plan_cells(schema: Schema, attributes: Settings) -> Settings:
@@ -25,9 +25,10 @@ def plan_cells(schema: Schema, attributes: Settings) -> Settings:
     else:
         first = min(limit, max(1, _FIRST_BYTES // cell_bytes))
     geometry: Settings = {"cell_bytes": cell_bytes, "cell_limit": limit, "first_cells": first}
-    if not schema.is_fixed and cell_bytes % _SMALL_CELL == 0 and cell_bytes > _SMALL_CELL:
+    small = _small_cell_bytes(schema)
+    if not schema.is_fixed and cell_bytes % small == 0 and cell_bytes > small:
         # The first enqueue chooses between the two sizes, by how long its elements are.
-        geometry["small_cells"] = _SMALL_CELL, min(max_bytes // _SMALL_CELL, CELL_LIMIT)
+        geometry["small_cells"] = small, min(max_bytes // small, CELL_LIMIT)
     return geometry
 
 
@@ -36,7 +37,7 @@ def check_cells(schema: Schema, geometry: Settings) -> None:
     sizes = [(geometry["cell_bytes"], geometry["cell_limit"])]
     if "small_cells" in geometry:
         sizes.append(geometry["small_cells"])
-    least = max(schema.fixed_bytes, 1) if schema.is_fixed else 64
+    least = max(schema.fixed_bytes, 1) if schema.is_fixed else _LEAST_CELL
     for cell_bytes, limit in sizes:
         check_counts(cell_bytes, limit, geometry["first_cells"])
         if not (least <= cell_bytes and cell_bytes % 8 == 0 and cell_bytes * limit <= MAX_BYTES):
@@ -60,5 +61,12 @@ def _cell_bytes(schema: Schema, max_bytes: int) -> int:
         return max(1, -(-schema.fixed_bytes // alignment)) * alignment
     # Large cells copy faster, and small ones waste less on small values.
     holds_sequences = any(part.is_ragged and part.shape for part in schema.components)
-    most = _LARGE_CELL if holds_sequences else _SMALL_CELL
-    return min(most, max(64, max_bytes // 256 // 64 * 64))
+    most = _SEQUENCE_CELL if holds_sequences else _VALUE_CELL
+    return min(most, max(1, max_bytes // 256 // _LEAST_CELL) * _LEAST_CELL)
+
+
+def _small_cell_bytes(schema: Schema) -> int:
+    # Only for text: elsewhere a short first message may be followed by megabytes, which the least
+    # cells would carry at a third of the speed.
+    varying = {part.type_name for part in schema.components if part.fixed_bytes is None}
+    return _LEAST_CELL if varying == {"str"} else _VALUE_CELL

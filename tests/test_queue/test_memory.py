@@ -77,6 +77,19 @@ def test_the_first_enqueue_chooses_the_cells_for_everyone(length, cell):
     queue._core.check()
 
 
+@pytest.mark.parametrize(
+    ("dtypes", "length", "cell"), [(str, 5, 64), (str, 200, 256), (None, 5, 256)]
+)
+def test_only_short_text_gets_the_least_cells(dtypes, length, cell):
+    queue, texts = FIFOQueue(None, dtypes), [f"{n:0{length}}" for n in range(20_000)]
+    Child(queue.enqueue_many, texts).result()
+    assert queue.stats()["bytes_used"] == len(texts) * cell
+    assert memory(queue) < len(texts) * (1.25 * cell + 40)
+    queue.enqueue("long" * 5000)
+    assert list(queue.dequeue_many(len(texts) + 1)) == [*texts, "long" * 5000]
+    queue._core.check()
+
+
 def test_a_queue_that_is_full_in_small_cells_can_be_restored(tmp_path):
     queue = FIFOQueue(None, "int32", (None,), max_bytes=512 * 1024)
     lengths = [1] + [160] * 682  # three small cells each, or a whole large one
