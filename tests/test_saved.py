@@ -135,6 +135,19 @@ def test_tables_and_variables_with_waiting_lines():
     assert saved["weights"].wait_newer(0).value.tolist() == [0, 1, 2]
 
 
+def test_segments_with_seats_for_readers_and_the_least_cells():
+    saved = attach_to_samples("segments_3.tar.xz")
+    for _ in range(2):  # The first call maps them, under the lock.
+        assert saved["ids"].lookup(["a", "b", "c"]).tolist() == [0, -1, 2]
+        assert saved["rows"].gather([1, 2]).tolist() == [[8, 8], [0, 0]]
+    assert saved["words"].dequeue_many(2).tolist() == ["hello", "é" * 100]
+
+
+def test_a_table_of_integers():
+    squares = attach_to_samples("segments_3.tar.xz")["squares"]
+    assert squares.lookup(range(501)).tolist() == [*(n * n for n in range(500)), -1]
+
+
 @pytest.mark.parametrize("form", ["segments", "checkpoint"])
 def test_lists_and_caches(form, container):
     if form == "segments":

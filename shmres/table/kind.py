@@ -16,6 +16,7 @@ class TableKind(Kind[Table]):
     type_hash = 0x70A0DEE425DA5A3A
     required: tuple[str, ...] = ("key_dtype", "value_dtype", "value_shape", "default_value")
     holds_data = True
+    version, also_reads = 2, (1,)  # Version 2 adds a whole waiting line, or seats for readers.
 
     def check_spec(self, resource: Table, attributes: Settings, details: Settings) -> Settings:
         check_counts(details["seed"])
@@ -52,7 +53,6 @@ class TableKind(Kind[Table]):
 
 
 class StaticTableKind(TableKind):
-    version, also_reads = 2, (1,)  # Version 2 has room for a whole waiting line.
     required = (*TableKind.required, "num_oov_buckets")
 
     def check_saved(

@@ -24,8 +24,8 @@ class MutableHashTable(Table, Mutable, MutableMapping[Any, Any]):
     >>> ids.get_or_assign_ids(["fox", "the", "fox"]).tolist()
     [1, 0, 1]
 
-    Calls take turns, so each sees all or none of another's changes. A writer that is killed, or
-    finds /dev/shm full, has done a prefix of its call, and leaves every entry whole, old or new.
+    Each call sees all or none of another's changes. A writer that is killed, or finds /dev/shm
+    full, has done a prefix of its call, and leaves every entry whole, old or new.
     It is a `MutableMapping`. `HashTable` explains the arguments.
     """
 

@@ -23,6 +23,7 @@ class VariableKind(Kind[Variable]):
     type_hash = 0xF23C5122FE0979E5
     required = ("dtype", "shape")
     holds_data = True
+    version, also_reads = 2, (1,)  # Version 2 has seats for readers.
 
     def check_spec(self, resource: Variable, attributes: Settings, details: Settings) -> Settings:
         return self.check_saved(resource, attributes, {})[0]

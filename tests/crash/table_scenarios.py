@@ -7,7 +7,7 @@ from functools import partial
 from scenarios import PATIENCE, Case, failing, scenario
 
 import shmres
-from shmres import HashTable, MutableHashTable
+from shmres import HashTable, MutableHashTable, ResourceExhaustedError
 
 
 def entries(table):
@@ -58,6 +58,25 @@ def mapping(call):
         "clear": (table.clear, [a, b, {}]),
     }.get(call, (partial(table.update, a=long), [before | {"a": long}]))
     return Case(operation, partial(entries, table), [before, *outcomes], table.size)
+
+
+@scenario(("reader",), ("writer",), further=True)
+def unlocked_lookup(victim):
+    """The survivor's first call takes no lock, and must agree with what repair leaves."""
+    table, keys = MutableHashTable(str, int, -1), ["a", "b", "c"]
+    table["a"] = 0
+
+    def observe():
+        found = table.lookup(keys, timeout=PATIENCE).tolist()
+        assert found == [entries(table).get(key, -1) for key in keys]
+        table.clear(timeout=PATIENCE)  # It waits for readers.
+        return found
+
+    if victim == "reader":
+        return Case(partial(table.lookup, keys), observe, [[0, -1, -1]], table.size)
+    # It assigns one id, and takes that back.
+    assign = partial(failing, ResourceExhaustedError, table.get_or_assign_ids, keys, limit=2)
+    return Case(assign, observe, [[0, -1, -1], [0, 1, -1], [0, -1, -1]], table.size)
 
 
 @scenario(("assigned",), ("refused",))

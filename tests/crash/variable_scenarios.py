@@ -39,7 +39,10 @@ def variable(call, mode):
     version = variable.version
 
     def observe():
+        # First, since it takes no lock and so sets off no repair unless it sees the need.
+        rows = variable.gather([0, 1, 2], timeout=PATIENCE) if mode == "copying" else None
         value, seen = variable.snapshot(timeout=PATIENCE)
+        assert rows is None or rows.tolist() == value[:3].tolist()
         state = seen - version, value.tolist()
         del value
         variable.scatter_add([0], 1), variable.disable_copy_on_read()

@@ -251,6 +251,8 @@ class VariableLoad:
             with shmres.attach(self.variable.handle, timeout=None) as own:
                 held = [*held[-2:], own.snapshot()]
             assert all((value == version).all() for value, version in held), "a snapshot is torn"
+            rows = self.variable.gather(np.arange(self.SHAPE[0]))
+            assert held[-1].version <= rows.min() == rows.max(), "a gather is stale or torn"
             yield
 
     def verify(self):

@@ -4,7 +4,7 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from shmres._core.base.system cimport commit8, commit64, prefetch
+from shmres._core.base.system cimport commit8, commit64, load64, prefetch
 from shmres._core.table.items cimport Items, Span, item
 
 
@@ -70,14 +70,16 @@ cdef inline Span referred(View* view, uint64_t word) noexcept nogil:
     return Span(data, word & LONG)
 
 
+# A reference is loaded once and stored whole, after its bytes, since a lookup may race a change.
+
 cdef inline Span key_of(View* view, Slot* slot) noexcept nogil:
-    return referred(view, slot.key) if view.text_keys else Span(<char*>&slot.key, 8)
+    return referred(view, load64(&slot.key)) if view.text_keys else Span(<char*>&slot.key, 8)
 
 
 cdef inline Span value_of(View* view, Slot* slot) noexcept nogil:
     if view.inline_bytes:
         return Span(<char*>&slot.value, view.inline_bytes)
-    return referred(view, slot.value)
+    return referred(view, load64(&slot.value))
 
 
 cdef inline bint same(Span a, Span b) noexcept nogil:
@@ -86,7 +88,7 @@ cdef inline bint same(Span a, Span b) noexcept nogil:
 
 cdef inline bint holds(View* view, Slot* slot, Span key) noexcept nogil:
     if view.text_keys:
-        return same(referred(view, slot.key), key)
+        return same(key_of(view, slot), key)
     return slot.key == read_word(key.data, 8)
 
 
@@ -178,8 +180,9 @@ cdef inline void add(View* view, Span key, uint64_t hash, Span value) noexcept n
         bucket.overflow |= overflow_bit(hash)
         bucket = following(view, bucket)
     cdef int index = lowest_bit(match(bucket.tags, 0))
-    bucket.slots[index].key = store(view, key) if view.text_keys else read_word(key.data, 8)
-    bucket.slots[index].value = value_word(view, value)
+    cdef Slot* slot = &bucket.slots[index]
+    commit64(&slot.key, store(view, key) if view.text_keys else read_word(key.data, 8))
+    commit64(&slot.value, value_word(view, value))
     # Commit. Killed before: the slot is still empty. After: the entry is there, whole.
     commit8(&bucket.tags[index], tag_of(hash))
     view.extent.size += 1

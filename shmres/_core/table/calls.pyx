@@ -1,4 +1,4 @@
-"""A table's calls, from start to end. Only those on a mutable table take the lock."""
+"""A table's calls, from start to end. Only a mutable table has a lock to take."""
 
 import numpy as np
 
@@ -6,8 +6,9 @@ cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
-from shmres._core.base.call cimport DONE, FAULT, Outcome, run_call, run_step_soon, start_call
+from shmres._core.base.call cimport DONE, FAULT, Outcome, run_step_soon, start_call
 from shmres._core.base.line cimport Line
+from shmres._core.base.readers cimport Readers, read_unlocked, run_past_readers
 from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.base.system cimport load32, load64
 from shmres._core.base.transfer cimport Sink, Source
@@ -43,13 +44,15 @@ cdef class TableCore:
     def __init__(self, Segment segment, key_type, value_type, bint mutable, seed, bint create):
         self.segment, self.key_type, self.value_type = segment, key_type, value_type
         self.mutable = mutable
+        cdef bint is_old = segment.header.version == 1, has_readers = mutable and not is_old
+        cdef uint64_t size = sizeof(Shared) + (sizeof(Readers) if has_readers else 0)
         if create:
-            segment.allocate(segment.body, sizeof(Shared))
-        self.mapping = segment.map(segment.body, sizeof(Shared))
+            segment.allocate(segment.body, size)
+        self.mapping = segment.map(segment.body, size)
         cdef Table* table = &self.table
         table.shared, table.segment = <Shared*>self.mapping.address, <void*>segment
-        cdef uint64_t line_bytes = 0 if mutable or segment.header.version == 1 else sizeof(Line)
-        table.start = segment.body + whole_pages(sizeof(Shared) + line_bytes)
+        table.readers = <Readers*>(table.shared + 1) if has_readers else NULL
+        table.start = segment.body + whole_pages(size + (0 if mutable or is_old else sizeof(Line)))
         if not mutable:
             self.room = WaitingRoom(segment, segment.body + sizeof(Shared), table.start)
         table.view.text_keys = key_type.is_text
@@ -79,12 +82,12 @@ cdef class TableCore:
             batch = self.key_type.one(key)
             span = item(&batch.items, 0)
         if self.mutable:
-            return self.get_under_lock(span, absent)
+            return self.get_copy(span, absent)
         self.check_readable()
         cdef Slot* slot = find(&self.table.view, span, hash_of(&self.table.view, span))
         return absent if slot == NULL else self.to_python(value_of(&self.table.view, slot))
 
-    cdef object get_under_lock(self, Span key, absent):
+    cdef object get_copy(self, Span key, absent):
         cdef Items keys = Items(1, <char*>key.data, key.size, NULL, 0), values
         cdef uint64_t[1] word = [0]
         cdef Job job
@@ -92,12 +95,12 @@ cdef class TableCore:
         job.fill = Span(<char*>word, self.table.view.inline_bytes)
         if self.table.view.inline_bytes:
             values = Items(1, <char*>word, self.table.view.inline_bytes, NULL, 0)
-            self.run(&job, steps.look_up, None)
+            self.run_lookup(&job, None)
             return absent if job.count else self.to_python(item(&values, 0))
         try:
             if not start_blobs(&values, 1):
                 raise MemoryError
-            self.run(&job, steps.look_up, None)
+            self.run_lookup(&job, None)
             return absent if job.count else self.to_python(item(&values, 0))
         finally:
             free_blobs(&values)
@@ -110,14 +113,14 @@ cdef class TableCore:
         self.start_job(&job, &keys.items, &values.items)
         job.fill = Span(fill, len(fill))
         job.found = NULL if found is None else <uint8_t*>cnp.PyArray_DATA(found)
-        self.run(&job, steps.look_up, timeout)
+        self.run_lookup(&job, timeout)
         return values, job.count
 
     def contains(self, Batch keys, cnp.ndarray found, timeout):
         cdef Job job
         self.start_job(&job, &keys.items, NULL)
         job.found = <uint8_t*>cnp.PyArray_DATA(found)
-        self.run(&job, steps.look_up, timeout)
+        self.run_lookup(&job, timeout)
 
     def size(self, timeout):
         if not self.is_initialized():
@@ -198,7 +201,7 @@ cdef class TableCore:
         self.start_job(&job, &keys.items, &values.items)
         job.next_id = next_id
         try:
-            self.run(&job, steps.insert, timeout)
+            self.run_change(&job, steps.insert, timeout)
         except errors.ShmresError as error:
             error.add_note(f"The first {job.done:,} of {job.keys.count:,} entries were inserted.")
             raise
@@ -207,7 +210,7 @@ cdef class TableCore:
         """Return how many keys were absent."""
         cdef Job job
         self.start_job(&job, &keys.items, NULL)
-        self.run(&job, steps.remove, timeout)
+        self.run_change(&job, steps.remove, timeout)
         return job.count
 
     def set_default(self, Batch key, bytes value, uint64_t next_id):
@@ -216,7 +219,7 @@ cdef class TableCore:
         cdef Job job
         self.start_job(&job, &key.items, &values.items)
         job.fill, job.next_id = Span(value, len(value)), next_id
-        self.run(&job, steps.set_default, None)
+        self.run_change(&job, steps.set_default, None)
         return self.to_python(item(&values.items, 0))
 
     def pop(self, Batch key, absent):
@@ -224,7 +227,7 @@ cdef class TableCore:
         cdef Job job
         self.start_job(&job, &key.items, &values.items)
         job.fill = Span(b"", 0)
-        self.run(&job, steps.pop, None)
+        self.run_change(&job, steps.pop, None)
         return absent if job.count else self.to_python(item(&values.items, 0))
 
     def pop_any(self):
@@ -233,14 +236,14 @@ cdef class TableCore:
         cdef Job job
         self.start_job(&job, &key.items, &values.items)
         job.fill = Span(b"", 0)
-        self.run(&job, steps.pop_any, None)
+        self.run_change(&job, steps.pop_any, None)
         return (key, self.to_python(item(&values.items, 0))) if len(key) else None
 
     def clear(self, timeout):
         cdef Job job
         self.start_job(&job, NULL, NULL)
         job.call.is_long = True
-        self.run(&job, steps.clear, timeout)
+        self.run_change(&job, steps.clear, timeout)
 
     def assign_ids(self, Batch keys, uint64_t limit, timeout):
         """Return the ids as uint64, or None if they would reach `limit`."""
@@ -249,7 +252,7 @@ cdef class TableCore:
         cdef Job job
         self.start_job(&job, &keys.items, &values.items)
         job.found, job.id_limit = <uint8_t*>cnp.PyArray_DATA(added), limit
-        return ids if self.run(&job, steps.assign_ids, timeout) == DONE else None
+        return ids if self.run_change(&job, steps.assign_ids, timeout) == DONE else None
 
     # Checkpoints.
 
@@ -288,13 +291,25 @@ cdef class TableCore:
         job.call.repair = steps.run_repair
         job.call.is_long = keys != NULL and keys.count >= MANY_KEYS
 
+    cdef inline int run_lookup(self, Job* job, timeout) except -1:
+        if timeout is not None:
+            deadline_after(timeout, self.segment.label)     # A bad one is refused either way.
+        check_usable(self.segment)
+        if not read_unlocked(&job.call, self.table.readers, steps.look_up_unlocked):
+            self.run(job, steps.look_up, timeout)
+        return 0
+
+    cdef inline Outcome run_change(self, Job* job, Action action, timeout) except -1:
+        job.call.step = steps.run_change
+        return self.run(job, action, timeout)
+
     cdef Outcome run(self, Job* job, Action action, timeout) except -1:
         """Returns DONE, CONFLICT or OUT_OF_IDS."""
         cdef Outcome outcome
         job.action, job.call.deadline = action, deadline_after(timeout, self.segment.label)
         if self.mutable:
             check_usable(self.segment)
-            return run_call(&job.call)
+            return run_past_readers(&job.call)
         if self.check_readable() and job.call.is_long:
             with nogil:
                 outcome = action(&self.table, job)

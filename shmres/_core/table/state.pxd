@@ -1,11 +1,13 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core.base.lock cimport Lock
+from shmres._core.base.readers cimport Readers
 from shmres._core.table.buckets cimport SLOTS, Extent, View
 
 
 # A table's shared bytes, up to its extent. Zeroes are a table without one. A HashTable's waiting
-# line follows: whole in version 2, and in version 1 as much of it as fits the page.
+# line follows: whole in version 2, and in version 1 as much of it as fits the page. A mutable
+# table's Readers follow instead, from version 2.
 cdef struct Shared:
     Lock lock               # only a mutable table's is used
     uint32_t initialized    # setting it commits a HashTable's contents
@@ -18,6 +20,7 @@ cdef struct Shared:
 # One process's view of a table.
 cdef struct Table:
     Shared* shared
+    Readers* readers
     void* segment
     uint64_t start          # the offset from which extents may lie
     uint64_t generation     # of `view`

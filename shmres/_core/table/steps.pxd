@@ -1,12 +1,13 @@
 from libc.stdint cimport uint8_t, uint64_t
 
-from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome
+from shmres._core.base.call cimport Call, Outcome
+from shmres._core.base.readers cimport HELD_UP
 from shmres._core.table.items cimport Items, Span
 from shmres._core.table.state cimport Table
 
 
 cdef enum:
-    CONFLICT = OWN_OUTCOMES     # at `done`, a key has two different values
+    CONFLICT = HELD_UP + 1  # at `done`, a key has two different values
     OUT_OF_IDS
 
 cdef struct Job
@@ -14,7 +15,7 @@ cdef struct Job
 ctypedef Outcome (*Action)(Table* table, Job* job) noexcept nogil
 
 cdef struct Job:
-    Call call               # only a slow step may rebuild the table
+    Call call
     Table* table
     Action action
     Items* keys
@@ -25,9 +26,12 @@ cdef struct Job:
     uint64_t count          # a result: absent keys, or entries
     uint64_t next_id        # at least this, before the values are stored
     uint64_t id_limit
+    bint is_alone           # this step has outwaited the readers, so it may rebuild the table
 
 cdef Outcome run_action(Call* call) noexcept nogil
+cdef Outcome run_change(Call* call) noexcept nogil
 cdef Outcome run_repair(Call* call) noexcept nogil
+cdef Outcome look_up_unlocked(Call* call) noexcept nogil
 cdef Outcome look_up(Table* table, Job* job) noexcept nogil
 cdef Outcome count(Table* table, Job* job) noexcept nogil
 cdef Outcome export(Table* table, Job* job) noexcept nogil

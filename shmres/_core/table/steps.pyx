@@ -1,12 +1,13 @@
-"""What each call does to a table: under the lock if it is mutable, and without the GIL."""
+"""What each call does to a table, without the GIL. All but lookups hold a mutable table's lock."""
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from shmres._core.base.call cimport DONE, FAULT, RETRY_SLOWLY
+from shmres._core.base.readers cimport begin_change, end_change, wait_for_readers
 from shmres._core.base.segment cimport BEYOND_REPAIR, NO_MEMORY
-from shmres._core.base.system cimport commit8, commit32, commit64
+from shmres._core.base.system cimport commit8, commit32, commit64, load64
 from shmres._core.table.buckets cimport (
     CHUNK,
     SLOTS,
@@ -42,16 +43,27 @@ from shmres._core.table.state cimport (
 
 
 cdef Outcome run_action(Call* call) noexcept nogil:
-    """The Step for every call on a mutable table. An action's FAULT is in the table's `error`."""
+    """The Step for reading under the lock. An action's FAULT is in the table's `error`."""
     cdef Job* job = <Job*>call
     cdef Outcome outcome = job.action(job.table, job) if follow(job.table) else FAULT
     call.error, call.bytes_needed = job.table.error, job.table.bytes_needed
     return outcome
 
 
+cdef Outcome run_change(Call* call) noexcept nogil:
+    cdef Job* job = <Job*>call
+    begin_change(job.table.readers)
+    job.is_alone = False
+    cdef Outcome outcome = run_action(call)
+    end_change(job.table.readers)
+    return HELD_UP if outcome == RETRY_SLOWLY and call.is_slow else outcome
+
+
 cdef Outcome run_repair(Call* call) noexcept nogil:
     cdef Table* table = (<Job*>call).table
+    begin_change(table.readers)
     if follow(table) and repair(table):
+        end_change(table.readers)
         return DONE
     call.error = table.error
     return FAULT
@@ -68,7 +80,17 @@ cdef inline int chunk_at(Job* job, uint64_t start) noexcept nogil:
 
 # Reading.
 
+cdef Outcome look_up_unlocked(Call* call) noexcept nogil:
+    """Meanwhile the extent stays, and its heap is only appended to, so every reference is sound."""
+    cdef Job* job = <Job*>call
+    if not load64(&job.table.generation) == load64(&job.table.shared.generation) != 0:
+        return FAULT    # Only the lock's holder may follow.
+    return look_up(job.table, job)
+
+
 cdef Outcome look_up(Table* table, Job* job) noexcept nogil:
+    if job.values != NULL and job.values.bounds != NULL:
+        job.values.count = 0    # This may be a retry.
     cdef int64_t absent = look_up_all(&table.view, job.keys, job.values, job.found, job.fill)
     if absent < 0:
         return fault(job, NO_MEMORY)
@@ -176,6 +198,12 @@ cdef Outcome compare(Table* table, Job* job) noexcept nogil:
 # Changing a mutable table. Others get in before a slow retry, so a step that asks for one has
 # changed nothing.
 
+cdef bint may_rebuild(Job* job) noexcept nogil:
+    if job.call.is_slow and not job.is_alone:
+        job.is_alone = wait_for_readers(&job.call, job.table.readers) == DONE
+    return job.is_alone
+
+
 cdef inline bint has_room(View* view, bint is_new, Span key, Span value) noexcept nogil:
     return (view.extent.room >= <uint64_t>is_new
             and view.extent.heap_used + entry_cost(view, key, value) <= view.extent.heap_bytes)
@@ -196,7 +224,7 @@ cdef Outcome insert(Table* table, Job* job) noexcept nogil:
     cdef Span key, value
     cdef Slot* slot
     cdef int length, index
-    if not (job.call.is_slow or has_room_for_all(view, job)):
+    if not (has_room_for_all(view, job) or may_rebuild(job)):
         return RETRY_SLOWLY
     commit64(&table.shared.next_id, max(table.shared.next_id, job.next_id))
     while job.done < job.keys.count:
@@ -236,13 +264,11 @@ cdef Outcome remove(Table* table, Job* job) noexcept nogil:
 
 cdef inline bint must_remove_slowly(Table* table, Job* job, uint64_t count) noexcept nogil:
     cdef uint64_t size = table.view.extent.size
-    return not job.call.is_slow and is_oversized(table, size - min(size, count))
+    return is_oversized(table, size - min(size, count)) and not may_rebuild(job)
 
 
 cdef Outcome set_default(Table* table, Job* job) noexcept nogil:
     """Look up one key, and store `fill` for it if it is absent."""
-    if job.values.bounds != NULL:
-        job.values.count = 0    # This may be a retry.
     cdef Outcome outcome = look_up(table, job)
     return insert(table, job) if outcome == DONE and job.count else outcome
 
@@ -275,6 +301,8 @@ cdef Outcome clear(Table* table, Job* job) noexcept nogil:
     """In place, so that it works when /dev/shm is full."""
     cdef View* view = &table.view
     cdef uint64_t number
+    if not may_rebuild(job):    # The heap starts over.
+        return RETRY_SLOWLY
     for number in range(view.bucket_count):
         memset(view.buckets[number].tags, 0, SLOTS)     # Commit. Killed: some entries are left.
     commit64(&view.extent.size, 0)
@@ -320,7 +348,7 @@ cdef Outcome try_assign_ids(Table* table, Job* job, uint64_t* ids) noexcept nogi
                 if ids[job.done] >= job.id_limit:
                     return OUT_OF_IDS
                 if not has_room(view, True, key, value):
-                    if not job.call.is_slow:
+                    if not may_rebuild(job):
                         return RETRY_SLOWLY
                     if not make_room(table, True, entry_cost(view, key, value)):
                         return FAULT

@@ -16,8 +16,9 @@ from libc.string cimport memcpy, memset
 from posix.unistd cimport pread
 
 from shmres._core.base cimport tokens
-from shmres._core.base.call cimport Outcome, run_call, start_call
+from shmres._core.base.call cimport Outcome, start_call
 from shmres._core.base.line cimport Line
+from shmres._core.base.readers cimport Readers, read_unlocked, run_past_readers
 from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
 from shmres._core.base.transfer cimport Sink, Source
@@ -139,15 +140,20 @@ cdef class VariableCore:
     cdef dict read_maps     # by buffer, with its offset: kept, so that page tables stay filled
 
     def __init__(self, Segment segment, bint create):
+        # Version 1, which a SharedObject still has, lacks the Readers. They add a whole page, so
+        # that the waiting line starts with as much memory either way.
+        cdef bint has_readers = segment.header.version > 1
+        cdef uint64_t size = sizeof(Shared) + (whole_pages(sizeof(Readers)) if has_readers else 0)
         if create:
-            segment.allocate(segment.body, sizeof(Shared))
-        self.segment, self.mapping = segment, segment.map(segment.body, sizeof(Shared))
+            segment.allocate(segment.body, size)
+        self.segment, self.mapping = segment, segment.map(segment.body, size)
         self.variable.shared = self.shared = <Shared*>self.mapping.address
+        self.variable.readers = <Readers*>(self.shared + 1) if has_readers else NULL
         self.variable.segment = <void*>segment
         self.pins, self.read_maps = {}, {}
         cdef uint64_t line_bytes = sizeof(Line) if create or self.shared.has_whole_line else 0
-        cdef uint64_t end = segment.body + whole_pages(sizeof(Shared) + line_bytes)
-        self.room = WaitingRoom(segment, segment.body + sizeof(Shared), end)
+        cdef uint64_t end = segment.body + whole_pages(size + line_bytes)
+        self.room = WaitingRoom(segment, segment.body + size, end)
         if create:
             self.shared.buffer_count, self.shared.has_whole_line, self.shared.end = 1, True, end
 
@@ -243,7 +249,8 @@ cdef class VariableCore:
             ],
         }
 
-    # Under the lock. Each returns the version that it saw or made, or None if `layout` is stale.
+    # Under the lock, but for most gathers. Each returns the version that it saw or made, or None
+    # if `layout` is stale.
 
     def copy_out(self, layout, offsets, arrays, deadline, bint is_value=True):
         """Fill each array from its offset. `is_value` is false when reading the layout itself."""
@@ -255,23 +262,30 @@ cdef class VariableCore:
     def write(self, layout, new_layout, new_size, offsets, arrays, operations, deadline):
         pieces = make_pieces(offsets, arrays, operations)
         cdef Job job = self.new_job(layout, <Piece*>PyBytes_AS_STRING(pieces), len(arrays))
-        job.new_layout, job.new_size = new_layout, new_size
+        job.call.step, job.new_layout, job.new_size = steps.run_change, new_layout, new_size
         return self.announce(self.run(&job, steps.write, deadline, job.new_size))
 
     def gather(self, layout, offset, row_bytes, cnp.ndarray indices, cnp.ndarray out, deadline):
         cdef Piece piece = Piece(offset, cnp.PyArray_BYTES(out), row_bytes, NULL)
         cdef Job job = self.new_job(layout, &piece, 1)
-        return self.run_sparse(&job, steps.gather, indices, deadline)
+        cdef uint64_t work = self.select_rows(&job, indices)
+        check_usable(self.segment)
+        job.call.is_long = work >= LONG_COPY
+        if read_unlocked(&job.call, self.variable.readers, steps.gather_unlocked):
+            return version_of(job.head)
+        return self.run(&job, steps.gather, deadline, work)
 
     def scatter(self, layout, offset, row_bytes, cnp.ndarray indices, cnp.ndarray rows,
                 bint one_for_all, Operation operation, deadline):
         cdef Piece piece = Piece(offset, cnp.PyArray_BYTES(rows), row_bytes, kernel_of(operation))
         cdef Job job = self.new_job(layout, &piece, 1)
-        job.stride = 0 if one_for_all else piece.size
-        return self.announce(self.run_sparse(&job, steps.scatter, indices, deadline))
+        job.call.step, job.stride = steps.run_change, 0 if one_for_all else piece.size
+        cdef uint64_t work = self.select_rows(&job, indices)
+        return self.announce(self.run(&job, steps.scatter, deadline, work))
 
     def disable_copy_on_read(self, layout, deadline):
         cdef Job job = self.new_job(layout, NULL, 0)
+        job.call.step = steps.run_change
         return self.run(&job, steps.disable_copy_on_read, deadline, LONG_COPY)
 
     def open_view(self, layout, deadline):
@@ -334,20 +348,21 @@ cdef class VariableCore:
         job.pieces, job.piece_count = pieces, count
         return job
 
-    cdef object run_sparse(self, Job* job, Action action, cnp.ndarray indices, int64_t deadline):
+    cdef uint64_t select_rows(self, Job* job, cnp.ndarray indices) noexcept:
+        """Return how many bytes the call may have to copy."""
         job.indices = <int64_t*>cnp.PyArray_DATA(indices)
         job.index_count = cnp.PyArray_SIZE(indices)
         cdef uint64_t work = job.index_count * job.pieces.size
         if not load64(&self.shared.head) & COPY_ON_READ:
             work += current(&self.variable).size
-        return self.run(job, action, deadline, work)
+        return work
 
     cdef object run(self, Job* job, Action action, int64_t deadline, uint64_t work):
         check_usable(self.segment)
         job.action, job.call.deadline, job.call.is_long = action, deadline, work >= LONG_COPY
         cdef Outcome outcome
         try:
-            outcome = run_call(&job.call)
+            outcome = run_past_readers(&job.call)
         except errors.ResourceExhaustedError as error:
             if job.call.error != ENOSPC:
                 raise

@@ -1,13 +1,15 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from shmres._core.base.lock cimport Lock
+from shmres._core.base.readers cimport Readers
 from shmres._core.base.system cimport load64
 
 # A variable's value lies in one of its buffers. `head` says which, with the version and the mode,
 # so that one store commits any change.
 #
 # A reader pins a buffer and then reads its stamp; a writer clears the stamp and then probes the
-# pin. So one of them always sees the other, and a reader needs no lock.
+# pin. So one of them always sees the other, and a reader needs no lock. Nor does a gather, which is
+# one of the Readers that follow Shared from version 2.
 
 cdef enum:
     BUFFERS = 1024
@@ -31,7 +33,7 @@ cdef struct Undo:
     uint64_t count, rows_offset, row_bytes
 
 cdef struct Shared:
-    Lock lock                   # writers hold it for a whole write, as do readers that copy
+    Lock lock                   # writers hold it for a whole write, as do readers that copy it all
     uint32_t viewed             # VIEW_TOKEN is worth probing
     uint32_t buffer_count       # no buffer from here on was ever used
     uint32_t[2] retired         # the first release's waiters still write these
@@ -48,9 +50,10 @@ cdef struct Map:
     char* address
     uint64_t offset, size
 
-# One process's view of a variable. The maps are for writing, and used only under the lock.
+# One process's view of a variable. The maps change only under the lock.
 cdef struct Variable:
     Shared* shared
+    Readers* readers
     void* segment
     int error                   # for Segment.error_for; 0 if every buffer is pinned
     uint64_t bytes_needed

@@ -1,13 +1,14 @@
 from libc.stdint cimport int64_t, uint64_t
 
-from shmres._core.base.call cimport OWN_OUTCOMES, Call, Outcome
+from shmres._core.base.call cimport Call, Outcome
+from shmres._core.base.readers cimport HELD_UP
 from shmres._core.variable.state cimport Variable
 
 
 ctypedef void (*Kernel)(char* out, const char* a, const char* b, size_t size) noexcept nogil
 
 cdef enum:
-    STALE = OWN_OUTCOMES    # the value's layout is no longer the one that the job was made for
+    STALE = HELD_UP + 1     # the value's layout is no longer the one that the job was made for
     VIEWED                  # an unlocked view forbids it
     ALL_PINNED              # no buffer is left to write
 
@@ -36,7 +37,9 @@ cdef struct Job:
     uint64_t head           # as the job left it
 
 cdef Outcome run_action(Call* call) noexcept nogil
+cdef Outcome run_change(Call* call) noexcept nogil
 cdef Outcome run_repair(Call* call) noexcept nogil
+cdef Outcome gather_unlocked(Call* call) noexcept nogil
 cdef Outcome look(Variable* variable, Job* job) noexcept nogil
 cdef Outcome check(Variable* variable, Job* job) noexcept nogil
 cdef Outcome copy_out(Variable* variable, Job* job) noexcept nogil

@@ -1,16 +1,18 @@
-"""What each call does to a variable while it holds the lock."""
+"""What each call does to a variable. All but `gather_unlocked` hold the lock."""
 
 from libc.string cimport memcpy, memmove
 
 from shmres._core.base.call cimport DONE, FAULT, fault
+from shmres._core.base.readers cimport begin_change, end_change, wait_for_readers
 from shmres._core.base.segment cimport BEYOND_REPAIR
-from shmres._core.base.system cimport commit64, finish_streaming, prefetch, stream
+from shmres._core.base.system cimport commit64, finish_streaming, load64, prefetch, stream
 from shmres._core.base.transfer cimport Sink
 from shmres._core.variable.state cimport (
     COPY_ON_READ,
     LOG,
     VERSION_SHIFT,
     Buffer,
+    Map,
     Shared,
     Undo,
     address_of,
@@ -37,7 +39,7 @@ cdef enum:
 
 
 cdef Outcome run_action(Call* call) noexcept nogil:
-    """The Step for every call. An action's FAULT is in the variable's `error`."""
+    """The Step for calls that write no value. An action's FAULT is in the variable's `error`."""
     cdef Job* job = <Job*>call
     cdef Variable* variable = job.variable
     if current(variable).layout != job.layout:
@@ -51,9 +53,26 @@ cdef Outcome run_action(Call* call) noexcept nogil:
     return fault(call, variable.error, variable.bytes_needed) if variable.error else ALL_PINNED
 
 
+cdef Outcome run_change(Call* call) noexcept nogil:
+    cdef Variable* variable = (<Job*>call).variable
+    begin_change(variable.readers)
+    cdef Outcome outcome = DONE
+    # Gathers read the current buffer in this mode, and only a scatter is sure to keep both.
+    if variable.shared.head & COPY_ON_READ and (<Job*>call).action != scatter:
+        outcome = wait_for_readers(call, variable.readers)
+    if outcome == DONE:
+        outcome = run_action(call)
+    end_change(variable.readers)
+    return outcome
+
+
 cdef Outcome run_repair(Call* call) noexcept nogil:
     cdef Variable* variable = (<Job*>call).variable
-    return DONE if repair(variable) else fault(call, variable.error, 0)
+    begin_change(variable.readers)
+    if not repair(variable):
+        return fault(call, variable.error, 0)
+    end_change(variable.readers)
+    return DONE
 
 
 cdef inline char* value_of(Variable* variable) noexcept nogil:
@@ -195,8 +214,24 @@ cdef inline char* row_at(Job* job, char* rows, uint64_t index) noexcept nogil:
 cdef Outcome gather(Variable* variable, Job* job) noexcept nogil:
     if not enable_copy_on_read(variable):
         return FAULT
+    return copy_rows(job, value_of(variable))
+
+
+cdef Outcome gather_unlocked(Call* call) noexcept nogil:
+    """STALE leaves it to the lock's holder to change the mode, or to map the buffer."""
+    cdef Job* job = <Job*>call
+    job.head = load64(&job.variable.shared.head)
+    cdef Buffer* buffer = &job.variable.shared.buffers[buffer_of(job.head)]
+    cdef Map* map = &job.variable.maps[buffer_of(job.head)]
+    if (job.head & COPY_ON_READ and buffer.layout == job.layout
+            and load64(&map.offset) == buffer.offset != 0):
+        return copy_rows(job, map.address)
+    return STALE
+
+
+cdef inline Outcome copy_rows(Job* job, char* value) noexcept nogil:
     cdef Piece piece = job.pieces[0]
-    cdef char* rows = value_of(variable) + piece.offset
+    cdef char* rows = value + piece.offset
     for index in range(job.index_count):
         memcpy(piece.data + index * piece.size, row_at(job, rows, index), piece.size)
     return DONE
