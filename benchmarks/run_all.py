@@ -24,6 +24,7 @@ SUITES = [
     "replay",
     "sync",
     "checkpoint",
+    "checkpointer",
     "contention",
     "scaling",
 ]

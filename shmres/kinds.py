@@ -19,6 +19,7 @@ register("shmres.replay", "ReplayBuffer")
 register("shmres.sync", "Barrier", "Counter", "Event", "Lock", "Semaphore")
 register("shmres.table", "HashTable", "MutableHashTable")
 register("shmres.variable", "SharedObject", "Variable")
+register("shmres.writer.board", "Writer")
 
 
 def attach(

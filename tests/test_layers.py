@@ -21,11 +21,16 @@ LAYERS = [
     {"kinds"},
     {"workers"},
     {"checkpoint", "datasets", "loader", "pool"},
+    {"writer"},
     {"__init__"},
     {"cli", "joblib", "torch"},
     {"__main__"},
 ]
-MAY_USE_PRIVATE_NAMES = {Path("torch/internals.py"), Path("torch/frameworks/internals.py")}
+MAY_USE_PRIVATE_NAMES = {
+    Path("torch/internals.py"),
+    Path("torch/frameworks/internals.py"),
+    Path("torch/checkpointer/internals.py"),
+}
 OWNERS_OF_CORES = {"_core.arena": "workers"}
 """Any other belongs to the package of its name."""
 DOCUMENTED = {
