@@ -52,7 +52,7 @@ def start(name):
         return (
             lambda f, items: pool.map(f, items).result(),
             lambda f, item: pool.schedule(f, (item,)).result(),
-            pool.stop,
+            lambda: (pool.close(), pool.join()),
         )
     if name.endswith("Pool"):
         pool = shmres.Pool(WORKERS, context=FORK) if "shmres" in name else FORK.Pool(WORKERS)
