@@ -181,7 +181,7 @@ class Keeper:
                 [sys.executable, "-P", "-c", _PROGRAM, "shmres-writer", given],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=(*self.slots.files, *self._bell, self._lock.fileno()),
+                pass_fds=(*self.slots.files, self._bell[0], self._lock.fileno()),
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,
             )

@@ -32,8 +32,10 @@ def run(path: str, rank: int, ranks: int, keep: int | None, **given: Any) -> Non
         if board and (saves := slots.saves()):
             synced = max((save.step for save in saves if save.is_synced), default=None)
             board.show(saves[-1].step, synced, slots.bytes_used())
-        if not write_next(slots, folder) and select.select([given["bell"]], [], [], _POLL)[0]:
-            os.read(given["bell"], 4096)
+        if write_next(slots, folder) or not select.select([given["bell"]], [], [], _POLL)[0]:
+            continue
+        if not os.read(given["bell"], 4096):  # After an `exec`, the trainer's pid lives on.
+            break
     write_the_rest(slots, folder)
     if (saves := slots.saves()) and not saves[-1].is_synced:  # There may be no call to raise it.
         reason = os.strerror(slots.cells[ERRNO])

@@ -70,6 +70,21 @@ def test_a_dead_writer_is_replaced_without_a_call_and_the_next_run_waits_for_it(
     assert next_run.result(DEADLINE) == (2, [2])
 
 
+def test_a_trainer_that_becomes_another_program_has_ended(folder):
+    def train():
+        both = trainer(folder, 1, 2)
+        both[0].wait()
+        os.execv(sys.executable, [sys.executable, "-c", "import signal; signal.pause()"])
+
+    (process := FORK.Process(target=train)).start()
+    try:
+        until(lambda: steps_in(folder) == [1, 2])
+        assert (restored(folder), process.is_alive()) == ((2, [2]), True)
+    finally:
+        process.kill()
+        process.join(DEADLINE)
+
+
 def test_when_both_die_the_last_step_on_disk_stands(folder):
     child = stuck(lambda stay: ((both := trainer(folder, 1, 2))[0].wait(), stay(), both))
     child.stop()
