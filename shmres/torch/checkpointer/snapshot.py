@@ -15,16 +15,17 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor, UntypedStorage, strided
 
 from shmres.errors import InvalidArgumentError
 from shmres.torch.checkpointer import internals
 from shmres.writer.copying import copy
+from shmres.writer.slots import Index
 
 _PROTOCOL = 2  # which `weights_only` reads
 _MARK = int.from_bytes(os.urandom(16))
 _MARK_PICKLED = pickle.dumps(_MARK, _PROTOCOL)[2:-1] + pickle.BINPERSID
-_OF_TORCH = frozenset({Tensor, torch.UntypedStorage, torch.TypedStorage})
+_OF_TORCH = frozenset({Tensor, UntypedStorage, torch.TypedStorage})
 _FREED = "a tensor's memory has been freed, so it cannot be saved; leave it out of the state"
 _LINE = 64  # bytes of the cache's, which are copied fastest whole
 
@@ -36,7 +37,7 @@ class Snapshot:
     def __init__(self, states: dict[str, Any], notes: dict[str, bytes]) -> None:
         self._tensors: list[Tensor] = []
         self._numbers: dict[Key, int] = {}
-        self._storages: dict[Key, torch.UntypedStorage] = {}  # Some have no other holder.
+        self._storages: dict[Key, UntypedStorage] = {}  # Some have no other holder.
         try:
             around = self._pickled(states).split(_MARK_PICKLED)
         except Exception as error:
@@ -47,15 +48,16 @@ class Snapshot:
         pickled = b"".join(itertools.chain(*zip(around, [*self._opcodes(), b""], strict=True)))
         small = {"data.pkl": pickled, "byteorder": sys.byteorder.encode(), "version": b"3\n"}
         self._small = small | notes
-        names = [*(f"data/{number}" for number in self._numbers.values()), *self._small]
-        sizes = [*(key[1] for key in self._numbers), *map(len, self._small.values())]
-        self._offsets = [0, *itertools.accumulate([size + -size % _LINE for size in sizes[:-1]])]
-        self.index = list(zip(names, self._offsets, sizes, strict=True))
+        self._large, at = _laid_out(tuple([key[1] for key in self._numbers]))
+        self.index = list(self._large)
+        for name, data in self._small.items():
+            self.index.append((name, at, len(data)))
+            at += len(data)
 
     def copy_to(self, memory: mmap.mmap) -> None:
         on_host = []
-        for key, at in zip(self._numbers, self._offsets, strict=False):
-            address, size, device, _ = key
+        for key, (_, at, size) in zip(self._numbers, self._large, strict=True):
+            address, _, device, _ = key
             if size and device == "cpu":
                 on_host.append((at, address, size))
             elif size:
@@ -86,7 +88,8 @@ class Snapshot:
         if kind is not Tensor:
             storage, kind, length = internals.parts_of(value)
             device = str(storage.device)
-            return "storage", kind, str(self._number(storage, device, kind)), device, length
+            number = self._number(storage, storage.nbytes(), device, kind)
+            return "storage", kind, str(number), device, length
         is_odd = value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()
         if is_odd or value.layout is not strided or value.__dict__:
             return None
@@ -96,22 +99,21 @@ class Snapshot:
         return _MARK
 
     def _opcodes(self) -> list[bytes]:
-        described = []
+        opcodes = []
         for one in self._tensors:
             storage, device = one.untyped_storage(), "cpu" if one.is_cpu else str(one.device)
-            number = self._number(storage, device, None)
-            view = one.storage_offset(), tuple(one.shape), one.stride(), one.requires_grad
             if not (size := storage.nbytes()) and one.numel():
                 raise InvalidArgumentError(_FREED)
-            described.append((number, device, size, view, one.dtype))
-        return list(itertools.starmap(_rebuilding, described))
+            number = self._number(storage, size, device, None)
+            view = one.storage_offset(), one.shape, one.stride(), one.requires_grad
+            opcodes.append(_rebuilding(number, device, size, view, one.dtype))
+        return opcodes
 
-    def _number(self, storage: torch.UntypedStorage, device: str, kind: type | None) -> int:
-        address, size = storage.data_ptr(), storage.nbytes()
-        if size and not address:
+    def _number(self, storage: UntypedStorage, size: int, device: str, kind: type | None) -> int:
+        if not (address := storage.data_ptr()) and size:
             raise InvalidArgumentError(_FREED)
         key = address or id(storage), size, device, kind
-        self._storages.setdefault(key, storage)
+        self._storages[key] = storage
         return self._numbers.setdefault(key, len(self._numbers))
 
 
@@ -119,11 +121,19 @@ class _Pickler(pickle.Pickler):
     """Only a subclass's `persistent_id` can be set."""
 
 
+@functools.lru_cache(4)
+def _laid_out(sizes: tuple[int, ...]) -> tuple[Index, int]:
+    """The storages' records, and where they end."""
+    *offsets, end = itertools.accumulate((size + -size % _LINE for size in sizes), initial=0)
+    return [(f"data/{n}", offsets[n], size) for n, size in enumerate(sizes)], end
+
+
 @functools.lru_cache(1 << 16)
 def _rebuilding(number: int, device: str, size: int, view: tuple[Any, ...], dtype: Any) -> bytes:
     """The opcodes neither use nor add to the pickle's memo, so they can stand anywhere in it."""
-    storage = _bare(("storage", torch.UntypedStorage, str(number), device, size)) + pickle.BINPERSID
-    arguments = storage + b"".join(map(_bare, (*view, OrderedDict(), dtype)))
+    storage = _bare(("storage", UntypedStorage, str(number), device, size)) + pickle.BINPERSID
+    offset, shape, *rest = view
+    arguments = storage + b"".join(map(_bare, (offset, tuple(shape), *rest, OrderedDict(), dtype)))
     return _bare(internals.rebuild_tensor) + pickle.MARK + arguments + pickle.TUPLE + pickle.REDUCE
 
 
