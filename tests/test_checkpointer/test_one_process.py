@@ -116,6 +116,18 @@ def test_torch_loads_every_kind_of_tensor(folder, mmap):
     assert loaded["state"]["large"][-1].data_ptr() % 64 == 0
 
 
+def test_the_copy_is_whole_where_no_thread_can_start(folder, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    objects = {"state": {"x": torch.rand(5_000_000)}}
+    with Checkpointer(folder, objects) as checkpoints, monkeypatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: 2)
+        patch.setattr(threading.Thread, "start", refuse)
+        checkpoints.save(1)
+    assert_same(load(folder, 1), objects)
+
+
 @needs_a_gpu
 def test_tensors_leave_the_gpu_before_save_returns_and_go_back_to_it(folder):
     last = torch.device("cuda", torch.cuda.device_count() - 1)
@@ -148,6 +160,38 @@ def test_a_dict_is_restored_in_place_and_may_grow(folder):
     assert restore(folder, {"state": fresh}) == 3
     assert_same(fresh, state)
     assert (weights.tolist(), seen) == ([1, 1], [1])
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_what_shared_memory_at_first_and_has_parted_since_comes_back_apart(folder, order):
+    def objects():
+        model, table, seen = nn.Linear(1, 1, bias=False), torch.zeros(2), []
+        best = {"weights": model.state_dict(), "tied": model.weight, "row": table[0], "seen": seen}
+        log = {"table": table, "place": table[0], "seen": seen}
+        return {"model": model, "best": best, "log": log}
+
+    saved, fresh = objects(), objects()
+    saved["best"] |= {
+        "weights": {"weight": torch.ones(1, 1)},
+        "row": torch.tensor(3.0),
+        "seen": [4],
+    }
+    saved["log"]["place"] = saved["log"]["table"][1].fill_(5)
+    save(folder, saved, 1)
+    restore(folder, dict(order(fresh.items())))
+    assert_same(fresh.pop("model").weight, saved.pop("model").weight)
+    assert_same(fresh, saved)
+
+
+def test_what_was_tied_stays_tied(folder):
+    def objects():
+        model, seen = nn.Linear(1, 1), []
+        return {"state": {"a": model.bias, "b": model.bias, "c": seen, "d": seen}, "model": model}
+
+    save(folder, objects(), 1)
+    restore(folder, fresh := objects())
+    assert fresh["state"]["a"] is fresh["state"]["b"] is fresh["model"].bias
+    assert fresh["state"]["c"] is fresh["state"]["d"]
 
 
 def test_only_the_ranks_files_beyond_keep_are_removed(folder):

@@ -43,11 +43,22 @@ def state_of(entry: Any) -> Any:
     return _unwrapped(entry).state_dict() if _is_stateful(entry) else entry
 
 
-def load(entry: Any, state: Any) -> None:
-    if _is_stateful(entry):
-        _unwrapped(entry).load_state_dict(state)
-    else:
-        trees.refilled(entry, state, set())
+def load(entries: Entries, states: dict[str, Any]) -> None:
+    """It takes their states out of `states`. A dict never overwrites weights that it only views."""
+    claims: trees.Claims = {}
+    for name, entry in entries.items():
+        if not _is_stateful(entry):
+            trees.claim(entry, states[name], claims)
+        if not (isinstance(entry, Optimizer) or is_loader(entry)):
+            saved = dict(trees.leaves(states[name]))
+            for route, live in trees.leaves(state_of(entry)):
+                if isinstance(live, torch.Tensor) and (_is_stateful(entry) or live.requires_grad):
+                    trees.claim(live, saved.get(route), claims)
+    for name, entry in entries.items():
+        if _is_stateful(entry):
+            _unwrapped(entry).load_state_dict(states.pop(name))
+        else:
+            trees.refilled(entry, states.pop(name), claims)
 
 
 def is_loader(entry: Any) -> bool:

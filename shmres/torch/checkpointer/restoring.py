@@ -107,13 +107,11 @@ class _Loading:
 
     def load_loaders(self) -> None:
         """First, since only a loader can tell whether a state fits it."""
-        for name, entry in self._objects.items():
-            if entries.is_loader(entry):
-                entries.load(entry, self._states.pop(name))
+        loaders = {name: one for name, one in self._objects.items() if entries.is_loader(one)}
+        entries.load(loaders, self._states)
 
     def load_the_rest(self) -> None:
-        for name in list(self._states):
-            entries.load(self._objects[name], self._states.pop(name))
+        entries.load({name: self._objects[name] for name in self._states}, self._states)
         # Last, since loading may draw numbers. A new rank keeps its own, and clones nobody's.
         if self._folder.rank < self._notes(0).ranks:
             self._notes(self._folder.rank).restore_generators()

@@ -1,5 +1,6 @@
 """States as trees of dicts, lists and tuples."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 
 Route = tuple[Any, ...]
 """The keys that lead to a leaf."""
+
+Claims = dict[int, int]
+"""For each piece of live memory, what it is filled from."""
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -62,11 +66,21 @@ def _is_equal(first: Any, second: Any) -> bool:
         return False
 
 
-def refilled(live: Any, saved: Any, used: set[int]) -> Any:
+def claim(live: Any, saved: Any, claims: Claims) -> bool:
+    """False if `live` shares its memory with something that `saved` had parted from."""
+    memory, source = id(live), id(saved)
+    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        with contextlib.suppress(RuntimeError, ValueError):  # Not every kind has a storage.
+            memory = live.untyped_storage().data_ptr() or memory
+            if live.data_ptr() and live.stride() == saved.stride():
+                source = saved.data_ptr() - live.data_ptr()  # All views that are still tied agree.
+    return claims.setdefault(memory, source) == source
+
+
+def refilled(live: Any, saved: Any, claims: Claims) -> Any:
     """`live` with the contents of `saved`, since others may refer to it; or else `saved`."""
-    if id(live) in used:  # It stands in two places, which may have parted since.
+    if not claim(live, saved, claims):
         return saved
-    used.add(id(live))
     is_array = isinstance(live, np.ndarray) and isinstance(saved, np.ndarray)
     if is_array or (isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor)):
         if (live.shape, live.dtype) != (saved.shape, saved.dtype):
@@ -79,7 +93,7 @@ def refilled(live: Any, saved: Any, used: set[int]) -> Any:
     old, new = children(live), children(saved)
     if old is None or new is None or isinstance(live, dict) != isinstance(saved, dict):
         return saved
-    new = {key: refilled(old[key], one, used) if key in old else one for key, one in new.items()}
+    new = {key: refilled(old[key], one, claims) if key in old else one for key, one in new.items()}
     if isinstance(live, dict):
         live.clear()
         for key, one in new.items():
