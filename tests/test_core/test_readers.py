@@ -1,12 +1,13 @@
 """Lookups and gathers take no lock, yet see each write wholly or not at all, whoever is killed."""
 
 import itertools
+import mmap
 import random
 import time
 
 import numpy as np
 import pytest
-from support import DEADLINE, Child, in_thread, ledger, quick_and_slow, until
+from support import DEADLINE, Child, in_thread, ledger, quick_and_slow, segment_path, until
 
 import shmres
 
@@ -177,3 +178,42 @@ def test_a_stopped_reader_holds_up_only_what_would_free_its_memory(kind, ending)
         reader.resume()
         until(lambda: reads[0] > before + 1)
     load.move(timeout=DEADLINE)
+
+
+def test_a_gather_gives_back_the_buffers_that_nobody_needs():
+    variable = shmres.Variable(np.zeros((len(ROWS), 64)))
+
+    def buffers_after_a_gather():
+        variable.gather([0])
+        return len(variable.stats()["buffers"])
+
+    snapshot = variable.read()
+    assert buffers_after_a_gather() == 2
+    del snapshot
+    assert buffers_after_a_gather() == 1
+    variable.assign(np.ones((len(ROWS), 64)))
+    assert buffers_after_a_gather() == 1
+
+
+@pytest.mark.parametrize("is_table", [True, False])
+def test_the_first_to_attach_empties_a_seat_that_damage_left_in_its_name(is_table):
+    if is_table:
+        resource, seat = shmres.MutableHashTable(int, int, shared_name="kept", persist=True), 320
+    else:
+        resource, seat = shmres.Variable(ROWS[:3], shared_name="kept", persist=True), 65536 + 320
+        resource.gather([0])
+
+    def frees_memory(timeout):
+        resource.clear(timeout=timeout) if is_table else resource.assign(ROWS[:3], timeout=timeout)
+
+    def seat_member(joins_from_now):
+        words = np.memmap(segment_path("kept"), np.uint32)
+        words[(mmap.PAGESIZE + seat) // 4] = words[6] + joins_from_now  # Header.last_member
+
+    seat_member(0)
+    assert times_out(frees_memory), "that was not a seat"
+    handle = resource.handle
+    resource.detach()
+    seat_member(1)
+    resource = shmres.attach(handle)
+    frees_memory(timeout=0)

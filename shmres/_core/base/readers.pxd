@@ -26,6 +26,7 @@ cdef struct Readers:
 # Here and below, `readers` is NULL for a body without them, which is read under its lock.
 cdef bint read_unlocked(Call* call, Readers* readers, Step step) except -1
 cdef Outcome wait_for_readers(Call* call, Readers* readers) noexcept nogil
+cdef void audit_seats(Call* call, Readers* readers) noexcept
 cdef Outcome run_past_readers(Call* call) except -1
 
 

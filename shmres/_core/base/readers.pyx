@@ -71,6 +71,15 @@ cdef Outcome wait_for_readers(Call* call, Readers* readers) noexcept nogil:
     return DONE
 
 
+cdef void audit_seats(Call* call, Readers* readers) noexcept:
+    """Before this member first reads. Damage may have seated it, or one that has yet to join."""
+    cdef uint32_t* seat
+    for number in range(<int>SEATS if readers != NULL else 0):
+        seat = &readers.seats[number].member
+        if not is_vacant(call, seat):
+            replace32(seat, (<Segment>call.segment).member, 0)
+
+
 cdef Outcome run_past_readers(Call* call) except -1:
     """`run_call`, for a step that may be HELD_UP. Others get the lock between its tries."""
     cdef Outcome outcome

@@ -8,7 +8,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint64_t
 
 from shmres._core.base.call cimport DONE, FAULT, Outcome, run_step_soon, start_call
 from shmres._core.base.line cimport Line
-from shmres._core.base.readers cimport Readers, read_unlocked, run_past_readers
+from shmres._core.base.readers cimport Readers, audit_seats, read_unlocked, run_past_readers
 from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.base.system cimport load32, load64
 from shmres._core.base.transfer cimport Sink, Source
@@ -154,6 +154,8 @@ cdef class TableCore:
         cdef Job job
         self.start_job(&job, NULL, NULL)
         job.call.is_long = True
+        if distrust:
+            audit_seats(&job.call, self.table.readers)
         if self.is_initialized():
             self.run(&job, steps.audit if distrust else steps.check, timeout)
 

@@ -18,7 +18,7 @@ from posix.unistd cimport pread
 from shmres._core.base cimport tokens
 from shmres._core.base.call cimport Outcome, start_call
 from shmres._core.base.line cimport Line
-from shmres._core.base.readers cimport Readers, read_unlocked, run_past_readers
+from shmres._core.base.readers cimport Readers, audit_seats, read_unlocked, run_past_readers
 from shmres._core.base.segment cimport KIND_TOKENS, Mapping, Segment, check_usable, whole_pages
 from shmres._core.base.system cimport LONG_COPY, commit32, load32, load64
 from shmres._core.base.transfer cimport Sink, Source
@@ -306,6 +306,7 @@ cdef class VariableCore:
         cdef Job job = self.new_job(self.layout(), NULL, 0)
         if distrust:
             commit32(&self.shared.lock.damaged, True)
+            audit_seats(&job.call, self.variable.readers)
         self.run(&job, steps.check, deadline, LONG_COPY)
 
     # Checkpoints.

@@ -18,6 +18,7 @@ from shmres._core.variable.state cimport (
     address_of,
     buffer_of,
     current,
+    is_pinned,
     is_sound,
     is_viewed,
     release,
@@ -218,15 +219,25 @@ cdef Outcome gather(Variable* variable, Job* job) noexcept nogil:
 
 
 cdef Outcome gather_unlocked(Call* call) noexcept nogil:
-    """STALE leaves it to the lock's holder to change the mode, or to map the buffer."""
+    """STALE leaves it to the lock's holder to change the mode, map the buffer or free others."""
     cdef Job* job = <Job*>call
     job.head = load64(&job.variable.shared.head)
     cdef Buffer* buffer = &job.variable.shared.buffers[buffer_of(job.head)]
     cdef Map* map = &job.variable.maps[buffer_of(job.head)]
     if (job.head & COPY_ON_READ and buffer.layout == job.layout
-            and load64(&map.offset) == buffer.offset != 0):
+            and load64(&map.offset) == buffer.offset != 0 and not has_surplus(job)):
         return copy_rows(job, map.address)
     return STALE
+
+
+cdef inline bint has_surplus(Job* job) noexcept nogil:
+    """Whether `trim` would give a buffer back. If only gathers follow, nothing else does."""
+    cdef Shared* shared = job.variable.shared
+    for number in range(1, <int>shared.buffer_count):
+        if (number != buffer_of(job.head) and shared.buffers[number].allocated
+                and not is_pinned(job.variable, number)):
+            return True
+    return False
 
 
 cdef inline Outcome copy_rows(Job* job, char* value) noexcept nogil:
