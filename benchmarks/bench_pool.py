@@ -43,7 +43,7 @@ def start(name):
         return (
             lambda f, items: pool.imap(f, [(one,) for one in items], chunk_size=1),
             lambda f, item: pool.apply(f, (item,)),
-            pool.terminate,
+            pool.stop_and_join,
         )
     if name == "pebble":
         from pebble import ProcessPool

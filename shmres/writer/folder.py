@@ -36,6 +36,10 @@ class Folder(NamedTuple):
         """The oldest first."""
         return [step for (step,), path in _listed(self.path, _STEP) if _listed(path, _FILE)]
 
+    def emptied_steps(self) -> list[int]:
+        """Those whose folders have no rank's file."""
+        return [step for (step,), path in _listed(self.path, _STEP) if not _listed(path, _FILE)]
+
     def file(self, step: int, rank: int) -> Path:
         return self.path / f"step-{step}" / f"rank-{rank}.pt"
 

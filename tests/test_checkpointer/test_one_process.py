@@ -421,3 +421,16 @@ def test_the_sample_of_format_1(folder):
     assert (model.weight.tolist(), log) == ([[1, 2]], {"best": 0.25})
     assert optimizer.state[model.bias]["momentum_buffer"].tolist() == [1]
     assert (random.random(), np.random.rand()) == (0.8444218515250481, 0.5488135039273248)
+
+
+def test_an_earlier_runs_step_is_never_replaced_or_passed_over_unasked(tmp_path):
+    with Checkpointer(tmp_path, {"best": {"loss": 1}}) as checkpoints:
+        checkpoints.save(5)
+    with pytest.raises(shmres.InvalidArgumentError, match="give the folder above"):
+        Checkpointer(tmp_path / "step-5", {})
+    with Checkpointer(tmp_path, {"best": {"loss": 9}}) as checkpoints:
+        with pytest.raises(shmres.FailedPreconditionError, match="go on from what restore"):
+            checkpoints.save(5)
+        (tmp_path / "step-5/rank-0.pt").unlink()
+        with pytest.raises(shmres.DataLossError, match="step 5 has no files"):
+            checkpoints.restore()

@@ -50,6 +50,11 @@ class Checkpointer:
             path = Path(os.path.realpath(os.fsdecode(folder)))
         except (TypeError, ValueError):
             raise InvalidArgumentError(f"{_LABEL}: its folder cannot be {folder!r}") from None
+        if path.name.startswith("step-") and (path.parent / ".shmres").is_dir():
+            raise InvalidArgumentError(
+                f"{_LABEL}: {path} is one step, so give the folder above it; to go back to that "
+                f"step, move the later ones away"
+            )
         self._folder = Folder(path, *rank_in_group(), keep)
         self._lock = threading.RLock()
         self._step, self._repeat = -1, 0
@@ -59,7 +64,7 @@ class Checkpointer:
 
             def take_over() -> int:
                 claimed.enter_context(claim(self._folder))
-                return max(self._folder.steps(), default=0)
+                return max(self._folder.steps(), default=-1) + 1  # unless that one is restored
 
             self._least_step = on_all(self._folder, take_over, only_first=True)[0]
             on_all(self._folder, self._start)
@@ -141,8 +146,9 @@ class Checkpointer:
     def _copy(self, slot: int, step: int, disk: bool) -> None:
         if step < self._least_step:
             raise FailedPreconditionError(
-                f"step {step} is below step {self._least_step}, which {self._folder.path} already "
-                f"has; go on from what restore() returns, or use another folder"
+                f"step {step} is below step {self._least_step}, the first that would replace "
+                f"nothing newer in {self._folder.path}; go on from what restore() returns, or use "
+                f"another folder"
             )
         self._step, self._repeat = step, self._repeat + 1 if step == self._step else 0
         snapshot = self._snapshot()

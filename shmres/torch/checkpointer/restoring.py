@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -45,6 +46,8 @@ def restore(folder: Folder, objects: Entries, allow_pickle: bool) -> int:
             break
         damaged[step] = f"in step {step}, {damage}"
     else:
+        for step in on_all(folder, folder.emptied_steps, only_first=True)[0]:
+            damaged[step] = f"step {step} has no files"
         if not damaged:
             return 0
         raise DataLossError(
@@ -154,8 +157,9 @@ class _Loading:
         except pickle.UnpicklingError as error:
             if self._allow_pickle:
                 raise
+            found = re.search(r"GLOBAL (\S+)", str(error))
             raise InvalidArgumentError(
-                f"{path} holds more than tensors and plain values; if you trust where it came "
-                f"from, pass allow_pickle=True"
+                f"{path} holds more than tensors and plain values{f' ({found[1]})' if found else ''}; "
+                f"if you trust where it came from, pass allow_pickle=True"
             ) from error
         return states
