@@ -99,7 +99,10 @@ def through_joblib(backend, size):
             return sum(read(one) > 0 for one in parallel(calls))
 
         step()
-        return rate(step, 0.6, 0.1)
+        measured = rate(step, 0.6, 0.1)
+    for worker in multiprocessing.active_children() if backend == "loky" else ():
+        worker.terminate()  # or this process would wait for loky's idle workers as it exits
+    return measured
 
 
 def comparison(work, function, item, count, tenfold=None, ours="shmres", peers=None):

@@ -3,7 +3,6 @@
 import ast
 import re
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 from support import TESTS
@@ -26,11 +25,6 @@ LAYERS = [
     {"cli", "joblib", "torch"},
     {"__main__"},
 ]
-MAY_USE_PRIVATE_NAMES = {
-    Path("torch/internals.py"),
-    Path("torch/frameworks/internals.py"),
-    Path("torch/checkpointer/internals.py"),
-}
 OWNERS_OF_CORES = {"_core.arena": "workers"}
 """Any other belongs to the package of its name."""
 DOCUMENTED = {
@@ -178,7 +172,7 @@ def private_uses(root):
         own[module.package].update(module.own_names())
     ours = set().union(*own.values())
     for module in modules:
-        is_exempt = module.path in MAY_USE_PRIVATE_NAMES
+        is_exempt = module.path.name == "internals.py"
         for line, _, parts in module.imports():
             target = module.package_of(parts)
             names = parts[2:] if parts[:2] == ["shmres", "_core"] else parts[1:]

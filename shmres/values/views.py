@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shmres.values import internals
 from shmres.values.convert import Array
 from shmres.values.pickling import Pickler, Regions
 
@@ -34,12 +35,11 @@ class ViewPickler(Pickler):
                 return self._reduce_array(cls, np.asarray(value))
             if cls is np.ma.MaskedArray:
                 masked: Any = value
-                return _masked, (masked.data, masked.mask, masked._fill_value, masked.hardmask)
+                fill_value = internals.fill_value_of(masked)
+                return _masked, (masked.data, masked.mask, fill_value, masked.hardmask)
         # pandas lets columns share memory until one is written, and a pickle forgets which do.
         if self._regions and _is_of_pandas(value):
-            own = object.__new__(cls)  # copy() may give another class, or lose a subclass's state.
-            vars(own).update(vars(value), _mgr=value._mgr.copy(deep=True))
-            return own.__reduce_ex__(5)
+            return internals.with_its_own_columns(value).__reduce_ex__(5)
         return super().reducer_override(value)
 
     def _reduce_array(self, cls: type, array: Array) -> Any:
@@ -70,5 +70,5 @@ def _array(
 
 def _masked(data: Array, mask: Any, fill_value: Any, is_hard: bool) -> Any:
     masked: Any = np.ma.MaskedArray(data, mask, hard_mask=is_hard)
-    masked._fill_value = fill_value  # The constructor would cast a default that the dtype lacks.
+    internals.set_fill_value(masked, fill_value)
     return masked

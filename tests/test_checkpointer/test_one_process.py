@@ -310,9 +310,11 @@ def test_other_objects_are_unpickled_only_when_allowed(folder):
 
 def test_a_lower_step_is_refused_and_the_same_one_replaced(folder):
     save(folder, {"state": {"run": 1}}, 5)
-    with pytest.raises(shmres.FailedPreconditionError, match="step 1 is below step 5"):
+    with pytest.raises(shmres.FailedPreconditionError, match="step 1 is below step 6"):
         save(folder, {"state": {"run": 2}}, 1)
-    save(folder, {"state": {"run": 3}}, 5)
+    with Checkpointer(folder, {"state": (state := {})}) as checkpoints:
+        step, state["run"] = checkpoints.restore(), 3
+        checkpoints.save(step)
     assert (steps_in(folder), load(folder, 5)["state"]) == ([5], {"run": 3})
 
 

@@ -12,7 +12,8 @@ def parts_of(storage: Any) -> tuple[torch.UntypedStorage, type, int]:
     """Its bytes, and the class and the length that a file gives it."""
     if isinstance(storage, torch.UntypedStorage):
         return storage, torch.UntypedStorage, storage.nbytes()
-    return storage._untyped_storage, getattr(torch, storage._pickle_storage_type()), storage._size()
+    untyped, cls = storage._untyped_storage, getattr(torch, storage._pickle_storage_type())
+    return untyped, cls, untyped.nbytes() // storage._element_size()
 
 
 def lets_ranks_drift(parallel: Any) -> bool:

@@ -158,8 +158,9 @@ class _Loading:
             if self._allow_pickle:
                 raise
             found = re.search(r"GLOBAL (\S+)", str(error))
+            example = f", such as {found[1]}" if found else ""
             raise InvalidArgumentError(
-                f"{path} holds more than tensors and plain values{f' ({found[1]})' if found else ''}; "
-                f"if you trust where it came from, pass allow_pickle=True"
+                f"{path} holds more than tensors and plain values{example}; if you trust where it "
+                f"came from, pass allow_pickle=True"
             ) from error
         return states
