@@ -67,6 +67,7 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._has_room = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
+        self._has_ended = threading.Event()
         self._feeders, self._has_abandoned = 0, False
         self._stopping: BaseException | None = None
         self._last_counts: dict[str, Any] = dict.fromkeys(COUNTS, 0) | {"working_on": []}
@@ -175,8 +176,11 @@ class Dispatcher:
 
     def join(self) -> None:
         """Ctrl-C here terminates it, as it would have reached the standard library's workers."""
+        if os.getpid() != self._pid:
+            return
         if self._thread and self._thread is not threading.current_thread():
             try:
+                self._has_ended.wait()  # An interrupted join() takes the thread for ended.
                 self._thread.join()
             except KeyboardInterrupt:
                 self.terminate()
@@ -185,6 +189,12 @@ class Dispatcher:
     # Its threads.
 
     def _run(self) -> None:
+        try:
+            self._serve_to_the_end()
+        finally:
+            self._has_ended.set()
+
+    def _serve_to_the_end(self) -> None:
         error: BaseException = BrokenWorker("the pool was shut down")
         try:
             self._serve()
