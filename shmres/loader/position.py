@@ -93,6 +93,11 @@ class Position(NamedTuple):
         """The draws that have been delivered."""
         return self.reached + sum(stop - start for start, stop in self.early)
 
+    @property
+    def is_partway(self) -> bool:
+        """Whether some of its epoch has been delivered, by this rank or by earlier ones."""
+        return self.steps > 0 or self.left is not None
+
     def followed(self, plan: Plan) -> "Position":
         """The start of the next epoch, after this one or in place of what is left of it."""
         places = tuple(place.for_next_epoch() for place in self.places if plan.keeps_workers)

@@ -21,6 +21,7 @@ from shmres.pool.worker import Worker
 from shmres.store import arguments
 from shmres.store.exiting import call_before_exit
 from shmres.values import pickling
+from shmres.workers.child import IDLE_AFTER
 from shmres.workers.cpus import available_cpus
 from shmres.workers.failures import Failure
 from shmres.workers.frames import Spares
@@ -29,7 +30,6 @@ from shmres.workers.supervisor import WATCH_INTERVAL, Supervisor
 
 _SPARES = Spares(8, 32 << 20)  # Small results come and go many at a time.
 _MOST_TASKS = "max_tasks_per_child or maxtasksperchild"
-_IDLE_AFTER = 1.0  # seconds, after which spare memory is given back
 _WHILE_ONE_RETIRES = 0.001  # seconds between looks
 _awaited_at_exit: "weakref.WeakSet[Dispatcher]" = weakref.WeakSet()
 
@@ -233,7 +233,7 @@ class Dispatcher:
                     scheduler.look_around()
                     timeout = _WHILE_ONE_RETIRES if scheduler.is_retiring() else WATCH_INTERVAL
                     workers.watch(now=timeout < WATCH_INTERVAL or not recycles)
-                    if now > last_reply + _IDLE_AFTER:
+                    if now > last_reply + IDLE_AFTER:
                         workers.free_spares()
                 if self._has_abandoned:
                     self._has_abandoned = False

@@ -31,7 +31,7 @@ from shmres.workers.failures import Failure
 
 _PARENT_HAS_CLOSED = (OutOfRangeError, CancelledError, NotFoundError, FailedPreconditionError)
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_IDLE_AFTER = 1.0  # seconds without a message, after which spare memory is given back
+IDLE_AFTER = 1.0  # seconds without a message, after which spare memory is given back
 
 
 class Assignment(NamedTuple):
@@ -106,7 +106,7 @@ def _serve(get_service: Callable[[], Service], assignment: Assignment, *, is_pro
     try:
         while True:
             try:
-                frame = messages.dequeue(timeout=_IDLE_AFTER)
+                frame = messages.dequeue(timeout=IDLE_AFTER)
             except DeadlineExceededError:
                 lender.free_spares()
                 continue

@@ -26,11 +26,11 @@ def is_needed(plan: Plan, state: Any, parts: list[Part]) -> bool:
         return True
     is_split = not plan.source.takes_keys or (plan.sampling and plan.sampling.is_given)
     has_other_ranks = len(nodes) == 1 and parts[0].saver.ranks not in (0, plan.job_rank[1])
-    return bool(has_other_ranks and is_split and _is_under_way(parts))
+    return bool(has_other_ranks and is_split and _is_any_partway(parts))
 
 
-def _is_under_way(parts: list[Part]) -> bool:
-    return any(part.position.steps or part.position.left is not None for part in parts)
+def _is_any_partway(parts: list[Part]) -> bool:
+    return any(part.position.is_partway for part in parts)
 
 
 def regrouped(plan: Plan, state: Any, parts: list[Part]) -> Position:
@@ -42,11 +42,11 @@ def regrouped(plan: Plan, state: Any, parts: list[Part]) -> Position:
     fresh = Position(first.epoch, told=first.told)
     places = [place for part in parts for place in part.position.places]
     is_cut_short = any(not end.has_ended for place in places for end in place.earlier[-1:])
-    if not plan.source.takes_keys and (_is_under_way(parts) or is_cut_short):
+    if not plan.source.takes_keys and (_is_any_partway(parts) or is_cut_short):
         fault = f"{saved_on}, and each worker's iterable chose its own samples, which no other can"
         raise fitting.refusal(first.epoch, f"{fault} take over", _AS_BEFORE)
     fitting.warn_of_lost_states(places)
-    if not _is_under_way(parts):
+    if not _is_any_partway(parts):
         return fresh
     first = next(part.position for part in parts if part.position.is_begun)
     fitting.check_order(plan, first)

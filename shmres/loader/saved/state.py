@@ -170,8 +170,8 @@ def _identity(plan: Plan) -> dict[str, Any]:
 
 
 def _check_sampler(plan: Plan, part: Part) -> None:
-    is_under_way = part.position.steps or part.position.left is not None
-    if is_under_way and part.saver.dealt_order and not (plan.sampling and plan.sampling.dealing):
+    is_dealt = plan.sampling and plan.sampling.dealing
+    if part.position.is_partway and part.saver.dealt_order and not is_dealt:
         fault = f"is of a DistributedSampler, {part.saver.dealt_order}"
         remedy = "give this loader one, with num_replicas=1 and rank=0 if it is alone"
         raise fitting.refusal(part.position.epoch, fault, remedy)
