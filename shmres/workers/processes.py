@@ -25,6 +25,13 @@ class Process:
         while self.is_alive() and time.monotonic() < deadline:
             time.sleep(_POLL)
 
+    def wait_for_its_group(self, deadline: float) -> None:
+        """Once it has been killed and reaped."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            while time.monotonic() < deadline:
+                os.killpg(self.pid, 0)
+                time.sleep(_POLL)
+
     def kill(self) -> None:
         """With its process group, which has its children even after its own death."""
         born = _look_up(self.pid)[1]

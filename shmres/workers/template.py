@@ -26,7 +26,7 @@ Run = Callable[[Assignment], None]
 _REPORT = struct.Struct("qq")
 _PID, _ERRNO, _EXIT_CODE, _NOTHING = range(4)
 _LOOK_EVERY = 0.2  # seconds
-_TIME_TO_REPORT = 0.5
+_TIME_TO_REPORT = _TIME_TO_DIE = 0.5
 _ATTEMPTS = 10
 
 
@@ -78,9 +78,10 @@ class Template:
 
     def close(self, deadline: float) -> None:
         self._process.wait(deadline)
-        if self._process.is_alive():
-            self._process.kill()
+        self._process.kill()
         self._process.reap()
+        # A dying twin still holds the parent's resources, and would never remove them.
+        self._process.wait_for_its_group(time.monotonic() + _TIME_TO_DIE)
 
     def let_go(self) -> None:
         self._socket.close()

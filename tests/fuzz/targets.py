@@ -44,7 +44,8 @@ def prepared(name):
         def run(data):
             script = Script(data)
             is_accepted = target(script.choose(seeds), script)
-            assert not [file.name for file in all_files()], "a segment was left behind"
+            left = [(file.name, file.segment.is_attended()) for file in all_files()]
+            assert not left, f"segments were left behind, attended or not: {left}"
             return is_accepted
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (LARGEST_FILE, limits[1]))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from support import START_METHODS, is_running, segment_paths, until
 
+import shmres
 from shmres.loader.board import LoaderBoard
 from shmres.values import pickling
 from shmres.workers import frames
@@ -143,6 +144,16 @@ def test_the_process_that_is_kept_for_forking_may_be_killed_too():
         others = children_of(twin)
     until(lambda: not any(map(is_running, [twin, *others])))
     assert not multiprocessing.active_children()
+
+
+@pytest.mark.parametrize("is_template_killed", [False, True])
+def test_a_twin_that_is_slow_to_leave_keeps_no_resource_alive(is_template_killed):
+    ballast = np.ones(100 << 20, "uint8")  # so that dying takes a while
+    with shmres.Variable([1]), with_its_templates(ballast) as (_, template, twin):
+        if is_template_killed:
+            kill(template)
+        os.kill(twin, signal.SIGSTOP)
+    assert (is_running(twin), segment_paths()) == (False, [])
 
 
 def test_if_both_are_killed_at_once_no_worker_starts_from_anything_else():
