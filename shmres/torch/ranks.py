@@ -27,7 +27,7 @@ def guessed_workers() -> GuessedCount:
 class JobRanks:
     """Found at their first use, since a loader may be built before the process group."""
 
-    def __init__(self, is_distributed: bool, group: Any = None) -> None:
+    def __init__(self, is_distributed: bool, group: Any) -> None:
         self.is_distributed = is_distributed
         self.regroup(group)
 
@@ -35,6 +35,7 @@ class JobRanks:
         return JobRanks, (self.is_distributed, self.group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        memo[id(self.group)] = self.group  # It cannot be copied, and is also `loader.group`.
         return type(self)(self.is_distributed, self.group)
 
     def regroup(self, group: Any) -> None:

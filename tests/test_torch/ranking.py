@@ -13,9 +13,9 @@ from test_torch.comparing import torch
 dist = torch.distributed
 
 
-def on_ranks(nodes, folder, function, *arguments, backend="gloo"):
+def on_ranks(nodes, folder, function, *arguments, backend="gloo", store_name=None):
     """What it returns on each. `nodes` has the node of each rank."""
-    path = str(folder / f"store-{uuid.uuid4().hex}")
+    path = str(folder / f"store-{store_name or uuid.uuid4().hex}")
 
     def run(rank):
         os.environ.update(GLOO_SOCKET_IFNAME="lo", GROUP_RANK=str(nodes[rank]))

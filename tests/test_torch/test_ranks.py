@@ -1,6 +1,8 @@
 """Resuming on other ranks, groups, and equal steps on streams."""
 
 import collections
+import copy
+import datetime
 import itertools
 import json
 import os
@@ -212,6 +214,41 @@ def test_ranks_of_different_groups_get_the_same_batches(tmp_path):
         {(*wholes[0],)},
     )
     assert sorted(map(int, halves[0][5:] + halves[2][5:])) == list(range(20))
+
+
+def test_a_loader_of_a_group_can_be_copied(tmp_path):
+    def run():
+        group = dist.new_group([0, 1])
+        loader = DataLoader(range(8), 2, True, distributed=True, group=group)
+        twin = copy.deepcopy(loader)
+        assert (twin.group, flat(twin)) == (group, flat(loader))
+
+    on_ranks([0, 0], tmp_path, run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut_short", ["building", "saving"])
+def test_a_restart_may_keep_the_store(cut_short, tmp_path):
+    """As torchrun's does. In the first attempt, rank 0 gets a call further than rank 1."""
+
+    def attempt(number):
+        torch.manual_seed(2 * number + dist.get_rank())
+        group = dist.new_subgroups(1)[0] if cut_short == "building" else None
+        if number or dist.get_rank() == 0 or cut_short == "saving":
+            loader = DataLoader(range(20), 5, True, distributed=True, group=group)
+        if number:
+            return flat(loader), loader.state_dict()["seed"]
+        if cut_short == "saving" and dist.get_rank() == 0:
+            dist.distributed_c10d._get_default_store().set_timeout(datetime.timedelta(seconds=1))
+            with pytest.raises(shmres.WorkerError, match="another rank did not answer"):
+                loader.state_dict()
+        return None
+
+    for number in range(2):
+        results = on_ranks([0, 0], tmp_path, attempt, number, backend="fake", store_name="kept")
+    (first, seed), (second, other_seed) = results
+    assert seed == other_seed
+    assert first == second if cut_short == "building" else sorted(first + second) == list(range(20))
 
 
 @pytest.mark.parametrize("distributed", [None, True])
