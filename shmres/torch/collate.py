@@ -80,10 +80,14 @@ def stack_into_the_arena() -> None:
             functions[cls] = ours
 
 
-def stacks_tensors_as_torch_does() -> bool:
-    """The program may have put its own function in the map."""
-    function = internals.collate_map().get(torch.Tensor)
-    return function in (internals.own_collate_function("tensor"), _stack_tensors)
+def collates_rows_as_torch_does() -> bool:
+    """A row is a tuple of tensors. The program may have put a function in the map for either."""
+    functions = internals.collate_map()
+    stacks = functions.get(torch.Tensor) in (
+        internals.own_collate_function("tensor"),
+        _stack_tensors,
+    )
+    return stacks and not isinstance((), tuple(functions))
 
 
 def _storage(size: int) -> Any:

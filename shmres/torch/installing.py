@@ -55,11 +55,14 @@ def _make_iterator(loader: Any) -> Any:
     skips = installed_limits.get("max_skipped") and not isinstance(loader.dataset, IterableDataset)
     has_workers = loader.num_workers and (loader.prefetch_factor or 0) > 0  # as torch demands
     is_ours = has_workers and can_replace(loader.multiprocessing_context)
-    is_quicker = loader.batch_sampler is not None and are_selectable(
-        loader.dataset, loader.collate_fn
-    )
-    if not (is_ours or ((skips or is_quicker) and not loader.num_workers)):
+    if not (is_ours or (not loader.num_workers and (skips or _is_quicker_here(loader)))):
         return _torchs_own[0](loader)
     loader.check_worker_number_rationality()
     engine = Engine(None, vars(loader).setdefault("_shmres_skips", Skips()) if skips else None)
     return LoaderIterator(loader, engine, lambda loader: Plan(**stock_settings(loader)))
+
+
+def _is_quicker_here(loader: Any) -> bool:
+    """With no workers. torch then refuses a timeout."""
+    is_batched = loader.batch_sampler is not None
+    return is_batched and not loader.timeout and are_selectable(loader.dataset, loader.collate_fn)

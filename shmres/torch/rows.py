@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils import data
+from torch.utils.data import dataset as torchs_datasets
 
 from shmres.loader.collate import stacking
-from shmres.torch.collate import collate_leniently, stacks_tensors_as_torch_does
+from shmres.torch.collate import collate_leniently, collates_rows_as_torch_does
 from shmres.values.tensors import is_plain_memory, tensor_in
 
 
 def are_selectable(dataset: Any, collate: Any) -> bool:
     """Only of the exact types, since a subclass may do anything."""
-    while type(dataset) is data.Subset:
+    while _is_torchs(dataset, data.Subset):
         dataset = dataset.dataset
     is_default = collate is data.default_collate or collate is collate_leniently
-    return type(dataset) is data.TensorDataset and is_default and stacks_tensors_as_torch_does()
+    return _is_torchs(dataset, data.TensorDataset) and is_default and collates_rows_as_torch_does()
 
 
 def select(dataset: Any, keys: Any) -> list[torch.Tensor] | None:
@@ -32,6 +33,15 @@ def select(dataset: Any, keys: Any) -> list[torch.Tensor] | None:
             rows = torch.from_numpy(indices)
             return [_rows_of(tensor, rows) for tensor in dataset.tensors]
     return None
+
+
+def _is_torchs(dataset: Any, cls: type) -> bool:
+    """The program may have given it, or its class, another way to fetch."""
+    return type(dataset) is cls and all(
+        getattr(method, "__globals__", None) is vars(torchs_datasets)
+        for name in ("__getitem__", "__getitems__")
+        if (method := getattr(dataset, name, None))
+    )
 
 
 def _as_indices(keys: Any) -> Any:

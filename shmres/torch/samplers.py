@@ -19,6 +19,7 @@ from shmres.torch.shuffles import draw_seed, in_arrays, lean
 from shmres.torch.workers import seed_data_pipe
 
 _SHUFFLES = data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler
+_DRAWN_AT_ONCE = range, data.SequentialSampler, data.DistributedSampler, data.WeightedRandomSampler
 
 
 def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
@@ -64,9 +65,10 @@ def with_counters(sampling: Sampling, known: dict[int, Counters]) -> Sampling:
 
 
 def _is_unseen(sampler: Any) -> bool:
+    """Not a SubsetRandomSampler, which looks into the program's indices at each draw."""
     if type(sampler) is data.RandomSampler:  # It draws from a given generator again, at its end.
         return sampler.generator is None
-    return type(sampler) in (range, data.SequentialSampler, data.DistributedSampler, *_SHUFFLES)
+    return type(sampler) in _DRAWN_AT_ONCE
 
 
 def _wrapped_by(sampler: Any, depth: int = 0) -> Iterator[Any]:

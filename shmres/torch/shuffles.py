@@ -49,14 +49,18 @@ def _rounds(sampler: Any) -> Iterator[Array]:
     if type(sampler) is data.SequentialSampler:
         yield from (np.arange(at, min(at + _LONG, length)) for at in range(0, length, _LONG))
         return
-    generator, (rounds, rest) = sampler.generator, divmod(sampler.num_samples, length)
-    # torch shuffles once more even for a rest of 0, which only a shared generator shows.
-    counts = [length] * rounds + [rest] * bool(rest or generator is not None)
-    if generator is None:
-        generator = torch.Generator().manual_seed(draw_seed(None))
+    generator = sampler.generator or torch.Generator().manual_seed(draw_seed(None))
+    for _ in range(sampler.num_samples // length):
+        yield _shuffled(length, generator)
+    # The dataset may have grown by now. Even for a rest of 0, torch draws from a given generator.
+    if (rest := sampler.num_samples % length) or generator is sampler.generator:
+        yield _shuffled(length, generator)[:rest]
+
+
+def _shuffled(length: int, generator: torch.Generator) -> Array:
     shuffle = functools.partial(torch.randperm, length, generator=generator, dtype=torch.int32)
-    for count in counts:
-        yield (_in_a_thread(shuffle) if length >= _LONG else shuffle()).numpy()[:count]
+    order: Array = (_in_a_thread(shuffle) if length >= _LONG else shuffle()).numpy()
+    return order
 
 
 def _arrays(sampler: Any, size: int) -> Iterator[Array]:

@@ -15,6 +15,7 @@ import shmres
 from test_torch.comparing import assert_like_torch, data, installed, random_numbers, torch
 
 DataLoader = shmres.torch.DataLoader
+default_collate_fn_map = data._utils.collate.default_collate_fn_map
 
 
 class Doubled(data.TensorDataset):
@@ -88,10 +89,49 @@ def test_a_tensor_dataset_gives_torchs_batches_errors_and_random_numbers(seed):
 
 @pytest.mark.parametrize("cls", [DataLoader, data.DataLoader])
 def test_no_row_is_fetched_alone(cls, monkeypatch):
-    monkeypatch.setattr(data.TensorDataset, "__getitem__", None)
+    monkeypatch.setattr(torch, "stack", None)
     part, _ = data.random_split(data.TensorDataset(torch.arange(20)), [10, 10])
     with installed():
         assert sorted(flat(one for (one,) in cls(part, 4, shuffle=True))) == sorted(part.indices)
+
+
+def test_every_layout_gives_torchs_strides():
+    def program(cls):
+        shapes = [shape for rank in range(5) for shape in itertools.product((1, 2), repeat=rank)]
+        tensors = [torch.rand(3, *shape) for shape in shapes]
+        tensors += [one.movedim(-1, 1) for one in tensors[1:]]
+        return [list(cls(data.TensorDataset(one), 2)) for one in tensors]
+
+    assert_like_torch(program)
+
+
+@pytest.mark.parametrize("patched", ["class", "instance", "collation"])
+def test_what_the_program_has_patched_is_honoured(patched, monkeypatch):
+    dataset = data.TensorDataset(torch.arange(4))
+    if patched == "class":
+        monkeypatch.setattr(data.TensorDataset, "__getitem__", lambda _, index: -index)
+    elif patched == "instance":
+        dataset.__getitems__ = lambda indices: [-index for index in indices]
+    else:
+        monkeypatch.setitem(default_collate_fn_map, tuple, lambda rows, **_: len(rows))
+    assert_like_torch(
+        lambda cls: [list(cls(one, 2)) for one in (dataset, data.Subset(dataset, [1]))]
+    )
+
+
+def test_a_subset_that_grows_in_an_epoch_is_shuffled_as_by_torch():
+    def program(cls):
+        part = data.Subset(data.TensorDataset(torch.arange(9)), list(range(6)))
+        first = next(batches := iter(cls(part, 2, True)))
+        part.indices += [6, 7]
+        return first, list(batches)
+
+    assert_like_torch(program)
+
+
+def test_install_leaves_torch_to_refuse_a_timeout_with_no_workers():
+    with installed(), pytest.raises(AssertionError):
+        iter(data.DataLoader(data.TensorDataset(torch.arange(4)), timeout=1))
 
 
 def test_a_tensor_dataset_resumes():
@@ -119,6 +159,21 @@ def test_running_ahead_leaves_torchs_batches_across_a_kill_and_a_resume():
     assert_like_torch(program)
 
 
+@pytest.mark.slow
+def test_indices_that_change_in_an_epoch_are_read_when_torch_reads_them():
+    def sample(key):
+        time.sleep(0.05 * (key < 20 and data.get_worker_info().id == 0))
+        return key
+
+    def program(cls):
+        sampler = data.SubsetRandomSampler(indices := list(range(20)))
+        first = next(batches := iter(cls(Numbers(40, sample), sampler=sampler, num_workers=2)))
+        indices[:] = range(20, 40)
+        return first, list(batches)
+
+    assert_like_torch(program)
+
+
 @pytest.mark.parametrize(
     ("options", "size", "made"),
     [
@@ -126,6 +181,7 @@ def test_running_ahead_leaves_torchs_batches_across_a_kill_and_a_resume():
         ({}, 40 << 20, 3),
         ({"prefetch_factor": 2}, 1, 2),
         ({"persistent_workers": True}, 1, 2),
+        ({"timeout": 60}, 1, 2),
         ({"sampler": itertools.count()}, 1, 2),
     ],
 )

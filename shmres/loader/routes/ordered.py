@@ -37,10 +37,9 @@ class OrderedRoute(HealingRoute):
         self._filling: Task | None = None
         self._has_ordered = False
         self._in_order = self.plan.in_order or self.plan.gathers  # whose marks follow from a count
-        plan, self._largest = self.plan, 0
-        # Workers that outlast an epoch that is left early would have drawn more random numbers.
-        is_traceless = plan.source.takes_keys and not plan.persistent and order.is_unseen()
-        self._may_run_ahead = plan.may_run_ahead and self._in_order and is_traceless
+        self._may_run_ahead = self.plan.may_run_ahead and self._in_order and _is_traceless(order)
+        self._largest = 0
+        """The bytes of the largest batch that has waited behind a slow one."""
 
     def start(self) -> None:
         for slot, place in enumerate(self.position.places):
@@ -171,3 +170,13 @@ class OrderedRoute(HealingRoute):
         for task in (*self._due, self._filling):
             if task and task.slot == slot and task.frame is None:
                 self.workers.send_again(task)
+
+
+def _is_traceless(order: Order) -> bool:
+    """Whether running ahead changes nothing that the program can see.
+
+    Workers that outlast an epoch that is left early would have drawn more random numbers, and each
+    batch that came would put off a timeout.
+    """
+    plan = order.plan
+    return plan.source.takes_keys and not (plan.persistent or plan.timeout) and order.is_unseen()
