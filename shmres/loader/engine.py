@@ -16,7 +16,7 @@ from shmres.loader.meter import Meter, Record, between
 from shmres.loader.orders import Order, SampledOrder, order_for
 from shmres.loader.orders.sampled import sampler_epoch, tell_samplers
 from shmres.loader.place import Place
-from shmres.loader.plan import MOST_PREFETCHED, Plan
+from shmres.loader.plan import MOST_PREFETCHED, Pinning, Plan
 from shmres.loader.position import Position, SamplerPlace
 from shmres.loader.routes.inline import InlineRoute, restore_held_generators
 from shmres.loader.routes.ordered import OrderedRoute
@@ -31,8 +31,6 @@ from shmres.workers import lifetimes
 from shmres.workers.frames import Spares
 from shmres.workers.launching import THREADS
 from shmres.workers.supervisor import Supervisor
-
-Pin = Callable[[bool], Callable[[Any], Any]]
 
 
 class Engine:
@@ -246,7 +244,7 @@ class Engine:
         self._started.add(workers)
         return workers
 
-    def _start(self, plan: Plan, workers: Supervisor | None) -> Pin | None:
+    def _start(self, plan: Plan, workers: Supervisor | None) -> Pinning | None:
         """Returns what pins a batch, if the trainer's own thread is to."""
         if workers:
             context = plan.context if plan.workers else THREADS
@@ -271,7 +269,7 @@ class Engine:
         pool = self._pool, self._pool_runs, self._assembler.types or {}
         return PooledRoute(order, workers, self._replaced, self._skips, *pool)
 
-    def _batch_finisher(self, plan: Plan, pinning: Pin | None) -> Callable[[Any], Any] | None:
+    def _batch_finisher(self, plan: Plan, pinning: Pinning | None) -> Callable[[Any], Any] | None:
         assembler, pin = self._assembler, pinning(False) if pinning else None
         if plan.collate is not None:
             return pin

@@ -8,7 +8,7 @@ from shmres.loader.plan import Plan
 from shmres.workers.board import STARTING
 
 
-def key_of(in_hand: int, keys: Any = None) -> Any:
+def key_of(in_hand: int, keys: Any) -> Any:
     """None unless it is on one sample alone. `keys` are those of its batch."""
     if in_hand <= UNNUMBERED:
         with contextlib.suppress(TypeError, IndexError):
@@ -27,7 +27,7 @@ def first_key_of(in_hand: int, keys: Any = None) -> Any:
     return key_of(in_hand, keys)
 
 
-def in_words(plan: Plan, in_hand: int, keys: Any = None) -> str:
+def in_words(plan: Plan, in_hand: int, keys: Any) -> str:
     """For the end of a sentence about a worker."""
     if in_hand == STARTING:
         return " while starting"

@@ -44,6 +44,11 @@ def states_of(whole: Any, iterator: Any = None, *, may_fail: bool = False) -> St
         return None
 
 
+def load_whole(states: States | None, whole: Any) -> None:
+    if states:
+        load_part(states.opened(), "whole", whole)
+
+
 def load_part(states: dict[str, Any], name: str, part: Any) -> None:
     if name in states:
         part.load_state_dict(states[name])

@@ -18,6 +18,9 @@ from shmres.workers.launching import starts_processes
 MOST_PREFETCHED = 4096
 """Batches for each worker. An endless source would be asked for any number of them at once."""
 
+Pinning = Callable[[bool], Callable[[Any], Any]]
+"""It gives what pins a batch, when told whether the calling thread is just for that."""
+
 
 class Dealing(NamedTuple):
     """A sampler that deals one order out to the ranks in turn, which any of them can work out."""
@@ -103,13 +106,12 @@ class Plan:
     context: Any = None
     prefetch: int = 2
     may_run_ahead: bool = False
-    """Of `prefetch`, which the user has not chosen."""
+    """Whether idle workers may get more batches than `prefetch`, as the user did not choose it."""
     persistent: bool = True
     in_order: bool = True
     timeout: float | None = None
-    pinning: Callable[[], Callable[[bool], Callable[[Any], Any]] | None] | None = None
-    """Asked once the workers run. Its answer gives the function that pins a batch, when told
-    whether the calling thread is there just for that."""
+    pinning: Callable[[], Pinning | None] | None = None
+    """Asked once the workers run."""
 
     # Recovery.
     replay: bool | None = None
@@ -167,6 +169,7 @@ class Plan:
 
     @functools.cached_property
     def shortcut(self) -> Callable[[Any], Any] | None:
+        """What makes a collated batch straight from its keys, if anything does."""
         is_untouched = self.is_batched and not self.transform
         return (
             self.framework.shortcut_for(self.source.given, self.collate) if is_untouched else None

@@ -23,8 +23,8 @@ def number_for(key: Any) -> int:
 
 
 class Skips:
-    def __init__(self, known: Iterable[Skip] = ()) -> None:
-        self._by_number = {skip.number: skip for skip in known}
+    def __init__(self) -> None:
+        self._by_number: dict[int, Skip] = {}
         self._length: int | None = None
 
     def all(self) -> tuple[Skip, ...]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
+from shmres.loader.plan import Pinning
 from shmres.torch import internals
-
-Pinning = Callable[[bool], Callable[[Any], Any]]
 
 
 def pinning_for(loader: Any) -> Callable[[], Pinning | None] | None:

@@ -15,7 +15,7 @@ from shmres.loader.fetchers.sieve import Bad, NothingSound, Sieve
 from shmres.loader.fetchers.tracker import Attributes
 from shmres.loader.fingerprint import number_of
 from shmres.loader.generators import Saved, Seeds
-from shmres.loader.own_states import is_stateful, load_part, states_of
+from shmres.loader.own_states import is_stateful, load_whole, states_of
 from shmres.loader.place import Note, Place
 from shmres.values.transforming import transformed
 
@@ -92,7 +92,7 @@ class KeyedFetcher(Fetcher):
         owned = Saved()
         for snapshot in place.snapshots:
             tracker.take_as_known(tracker.all())
-            load_part(snapshot.states.opened(), "whole", self.source.given)
+            load_whole(snapshot.states, self.source.given)
             owned = tracker.moved()  # The dataset's own state has the last word.
             tracker.restore(snapshot.generators, but_for=owned)
             for keys, numbers in place.keys:
@@ -107,16 +107,16 @@ class KeyedFetcher(Fetcher):
 
         It sets an attribute to remember that. The batch was then only a rehearsal.
         """
-        self._unrehearsed, tracker, trainers = None, self.tracker, generators.the_globals()
-        before, saved = tracker.attributes(), generators.save(trainers)
+        self._unrehearsed, tracker, the_globals = None, self.tracker, generators.the_globals()
+        before, saved = tracker.attributes(), generators.save(the_globals)
         pristine = None if place.snapshots else states_of(self.source.given, may_fail=True)
         with contextlib.suppress(Exception):  # It is raised below.
             batch = self._make(keys, numbers)
             if not tracker.has_set_any(before) and place.generators.keys() <= tracker.all().keys():
                 return batch
         self.sieve.raised.clear()
-        generators.restore(saved, trainers)
-        load_part(pristine.opened() if pristine else {}, "whole", self.source.given)
+        generators.restore(saved, the_globals)
+        load_whole(pristine, self.source.given)
         tracker.unmake(attributes, but_for=seeded | place.generators)
         tracker.supply(place.generators)
         self._go_to(place, seeded)
@@ -136,7 +136,7 @@ class KeyedFetcher(Fetcher):
             try:
                 yield
             finally:
-                load_part(states.opened() if states else {}, "whole", self.source.given)
+                load_whole(states, self.source.given)
 
     def _is_skippable(self, error: Exception) -> bool:
         return self.plan.workers > 0 or not is_from_a_signal_handler(error)

@@ -10,7 +10,7 @@ from shmres.loader.fetchers import hugging_face
 from shmres.loader.fetchers.fetcher import END, Fetcher, Part, Start
 from shmres.loader.fingerprint import fingerprint
 from shmres.loader.generators import Saved
-from shmres.loader.own_states import States, is_stateful, load_part, states_of
+from shmres.loader.own_states import States, is_stateful, load_part, load_whole, states_of
 from shmres.loader.place import Note, Opening, Place, Snapshot
 from shmres.loader.sources import Stream
 from shmres.values.transforming import transformed
@@ -202,8 +202,8 @@ class StreamFetcher(Fetcher):
         for snapshot in ways:
             self.tracker.unmake(attributes)
             if snapshot is None:
-                if pristine and not hugging_face.is_stream(self.source.given):
-                    load_part(pristine.opened(), "whole", self.source.given)
+                if not hugging_face.is_stream(self.source.given):
+                    load_whole(pristine, self.source.given)
                 self._pass_through(place.earlier, place.opening.traits)
                 self.tracker.unmake(attributes, but_for=place.opening.generators)
                 self.tracker.supply(place.opening.generators)

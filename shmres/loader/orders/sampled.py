@@ -66,7 +66,7 @@ class SampledOrder(Order):
     def _open(self) -> None:
         """A batch sampler asks for its sampler's iterator only with the first batch."""
         sampling, before = self._sampling, self._place.before
-        if not before and self.plan.snapshot_every * self._sampling.is_saved:
+        if not before and self.plan.snapshot_every and sampling.is_saved:
             self._cursor = Cursor(states_of(sampling.sampler, may_fail=True))
         self._place = SamplerPlace(
             self._cursor,
@@ -98,11 +98,10 @@ class SampledOrder(Order):
         return self._upcoming
 
     def _allow_snapshots(self) -> None:
-        if is_stateful(self._sampling.sampler) or is_stateful(self._iterator):
+        sampling = self._sampling
+        if sampling.is_saved and (is_stateful(sampling.sampler) or is_stateful(self._iterator)):
             # The first is due at once: a new sampler could not tell where this epoch began.
-            self._snapshot_every = self._unsaved = (
-                self.plan.snapshot_every * self._sampling.is_saved
-            )
+            self._snapshot_every = self._unsaved = self.plan.snapshot_every
 
     # Its batches.
 

@@ -98,9 +98,9 @@ class RecordFiles(Source):
         return ends, np.cumsum(parts.stops - parts.starts)
 
     def _all_pieces(self, shuffle_with: tuple[int, int] | None) -> Pieces:
-        numbers: Sequence[int] = range(len(self._counts))
         if shuffle_with is None:
             return self._starts[1:], self._starts[1:]
+        numbers: Sequence[int] = range(len(self._counts))
         if self.is_compressed:  # It can only be read forwards.
             numbers = permutation(len(self._counts), *shuffle_with).tolist()
         spans = [self._starts[number : number + 2] for number in numbers]

@@ -7,7 +7,7 @@ from shmres.torch.groups import gather, rank_in_group
 _KEY = "of every rank"
 
 
-def with_every_ranks(state: dict[str, Any], own_keys: tuple[str, ...] = ()) -> dict[str, Any]:
+def with_every_ranks(state: dict[str, Any], own_keys: tuple[str, ...]) -> dict[str, Any]:
     """Every rank must call it. A distributed loader's states differ only in `own_keys`."""
     if rank_in_group()[1] == 1:
         return state

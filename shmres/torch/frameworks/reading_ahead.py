@@ -27,14 +27,14 @@ class ReadingAhead:
     def __init__(self, most: int | None = None) -> None:
         self._moments: collections.deque[_Moment] = collections.deque(maxlen=most)
         self.to_make_again: list[PlainGenerators] = []
-        self.has_workers = False
+        self._has_workers = False
 
     def __len__(self) -> int:
         return len(self._moments)
 
     def start(self, loader: Any) -> None:
         """With each iterator."""
-        self.has_workers = loader.num_workers > 0
+        self._has_workers = loader.num_workers > 0
         self.forget()
 
     def forget(self) -> None:
@@ -56,6 +56,6 @@ class ReadingAhead:
         return moments[0].position, tuple(one.generators for one in moments if one.generators)
 
     def _take(self, engine: Engine, next_batch: Callable[[], Any]) -> Any:
-        saved = {} if self.has_workers else generators.save(generators.the_globals())
+        saved = {} if self._has_workers else generators.save(generators.the_globals())
         self._moments.append(_Moment(engine.position, tuple(saved.items())))
         return next_batch()
