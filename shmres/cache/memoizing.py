@@ -90,11 +90,19 @@ def _description(function: Any) -> Any:
 
 def _settings_of(function: Any) -> list[Any]:
     """The constants of its module that it reads, such as a size."""
-    steps = list(dis.get_instructions(function))
+    steps = list(_steps_of(function.__code__))
     changed = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
     names = sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"} - changed)
     values = map(function.__globals__.get, names)
     return [_key(one) for one in values if isinstance(one, str | int | float | tuple | os.PathLike)]
+
+
+def _steps_of(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """With those of its comprehensions, lambdas and inner functions."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _steps_of(constant)
 
 
 def _code_of(code: types.CodeType) -> Iterator[Any]:

@@ -61,6 +61,19 @@ def test_programs_share_a_function_until_it_is_edited():
     assert cache.stats()["hits"] == 1
 
 
+FACTOR = 2
+
+
+def scaled(numbers):
+    return sum(number * FACTOR for number in numbers)
+
+
+def test_a_constant_counts_though_only_inner_code_reads_it(cache, monkeypatch):
+    assert cache.memoize(scaled)([1, 2]) == 6
+    monkeypatch.setitem(globals(), "FACTOR", 3)
+    assert cache.memoize(scaled)([1, 2]) == 9
+
+
 def test_a_decorated_function_pickles_with_its_cache(cache, monkeypatch):
     monkeypatch.setitem(globals(), "describe", memoized := cache.memoize(describe))
     assert memoized.__name__ == "describe"
