@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def attach_by_handle(
     handle: ResourceHandle, container: str, timeout: float | None, cls: "type[Resource] | None"
 ) -> "Resource":
-    """With a `cls`, as for a pickle, the wait for the gate has no limit."""
+    """A `cls` means that a pickle is being loaded, whose wait for the gate has no limit."""
     identity = Identity.existing(handle.container or container, handle.name)
     label = identity.label("resource")
     deadline = deadline_after(timeout, label)
@@ -38,10 +38,16 @@ def attach_by_handle(
     if handle.device:
         sweep()  # Its maker may have been killed, leaving more that was meant for this process.
     origin = f" (its handle was made on host {handle.device!r})" if handle.device else ""
+    place = f"on host {os.uname().nodename!r}{origin}"
+    if cls:
+        raise NotFoundError(
+            f"this value refers to {identity.label(cls._kind.name)}, which is not {place}; "
+            f"sending or storing a resource passes on only its name, and it ends with its last "
+            f"process, so keep its sender running, or give it persist=True, or restore it too"
+        )
     raise NotFoundError(
-        f"there is no {label} on host {os.uname().nodename!r}{origin}; a resource lasts only "
-        f"while a process is attached, such as its sender, unless persist=True or shmres.save() "
-        f"keeps it, and timeout= waits for one to appear"
+        f"there is no {label} {place}; a resource lasts only while a process is attached, unless "
+        f"persist=True or shmres.save() keeps it, and timeout= waits for one to appear"
     )
 
 

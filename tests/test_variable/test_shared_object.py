@@ -157,6 +157,17 @@ def test_a_resource_in_a_value_lasts_as_long_as_the_object():
     until(lambda: not segment_paths())
 
 
+def test_a_resource_that_ended_with_its_setter_is_named_and_a_persistent_one_stays():
+    shared = SharedObject()
+    Child(lambda: shared.set([shmres.Counter(3, shared_name="steps")])).process.join()
+    with pytest.raises(shmres.NotFoundError, match=r"refers to Counter 'steps'.*persist=True"):
+        shared.get()
+    Child(lambda: shared.set([shmres.Counter(3, persist=True)])).process.join()
+    [steps] = shared.get()
+    assert steps.value == 3
+    steps.destroy()
+
+
 def test_a_deep_copy_is_private():
     shared = SharedObject([np.ones(2)])
     twin = copy.deepcopy(shared)
