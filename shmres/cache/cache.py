@@ -15,12 +15,12 @@ from shmres.store.resource import IfExists
 from shmres.store.sending import OrElse
 from shmres.store.spec import Settings
 from shmres.values.any_value import AnyValue
+from shmres.values.mappings import ABSENT, Items, Values
 
 K = TypeVar("K")
 V = TypeVar("V")
 D = TypeVar("D")
 
-_ABSENT: Any = object()
 _LONGEST_VERSION = 255
 
 
@@ -100,13 +100,13 @@ class Cache(Mutable, MutableMapping[K, V]):
 
     def setdefault(self, key: K, default: Any = None) -> Any:
         """The key's value, after storing `default` if it was absent. Racing callers all get one."""
-        if (value := self._core.get(key, _ABSENT)) is not _ABSENT:
+        if (value := self._core.get(key, ABSENT)) is not ABSENT:
             return value
         return default if self._core.put_if_absent(key, default) else self._core.peek(key, default)
 
-    def pop(self, key: K, default: Any = _ABSENT, *, timeout: float | None = None) -> Any:
+    def pop(self, key: K, default: Any = ABSENT, *, timeout: float | None = None) -> Any:
         """Remove the key, and give only one caller its value."""
-        if (value := self._core.pop(key, default, timeout)) is _ABSENT:
+        if (value := self._core.pop(key, default, timeout)) is ABSENT:
             raise KeyError(key)
         return value
 
@@ -121,8 +121,8 @@ class Cache(Mutable, MutableMapping[K, V]):
         self._core.clear(timeout)
 
     def __getitem__(self, key: K) -> V:
-        value: V = self._core.get(key, _ABSENT)
-        if value is _ABSENT:
+        value: V = self._core.get(key, ABSENT)
+        if value is ABSENT:
             raise KeyError(key)
         return value
 
@@ -145,10 +145,10 @@ class Cache(Mutable, MutableMapping[K, V]):
 
     def items(self) -> ItemsView[K, V]:
         """A pass leaves out the keys that go meanwhile, and counts as no use of the rest."""
-        return _Items(self)
+        return Items(self, self._pairs)
 
     def values(self) -> ValuesView[V]:
-        return _Values(self)
+        return Values(self, self._pairs)
 
     # By identity, as for any resource: a comparison of contents would be stale at once.
     __eq__ = object.__eq__
@@ -170,7 +170,7 @@ class Cache(Mutable, MutableMapping[K, V]):
 
     def _pairs(self) -> Iterator[tuple[K, V]]:
         for key in self:
-            if (value := self._core.peek(key, _ABSENT)) is not _ABSENT:
+            if (value := self._core.peek(key, ABSENT)) is not ABSENT:
                 yield key, value
 
     def _declare(
@@ -196,20 +196,3 @@ class Cache(Mutable, MutableMapping[K, V]):
         self._core = ComputingCore(
             segment, AnyValue(self._label, self.handle), max_bytes, evicts, create
         )
-
-
-class _Items(ItemsView[K, V]):
-    _mapping: Cache[K, V]
-
-    def __iter__(self) -> Iterator[tuple[K, V]]:
-        return self._mapping._pairs()
-
-
-class _Values(ValuesView[V]):
-    _mapping: Cache[Any, V]
-
-    def __iter__(self) -> Iterator[V]:
-        return (value for _, value in self._mapping._pairs())
-
-    def __contains__(self, value: object) -> bool:
-        return any(own == value for own in self)

@@ -14,9 +14,9 @@ from shmres.store import arguments
 from shmres.store.resource import Resource
 from shmres.store.spec import Settings
 from shmres.table.entries import Dims, EntryType, KeyType
-from shmres.table.views import ABSENT, Items, Values
 from shmres.values import dtypes
 from shmres.values.convert import Array
+from shmres.values.mappings import ABSENT, Items, Values
 from shmres.values.value_type import declare_type
 
 
@@ -101,11 +101,11 @@ class Table(Resource):
 
     def values(self) -> ValuesView[Any]:
         """A view, as a dict's is. Each pass over it sees one moment."""
-        return Values(self)
+        return Values(self, self._pairs)
 
     def items(self) -> ItemsView[Any, Any]:
         """A view, as a dict's is. Each pass over it sees one moment, unlike `dict(table)`."""
-        return Items(self)
+        return Items(self, self._pairs)
 
     # Unlike other mappings, a table is equal only to itself, and can be a key.
     __eq__ = object.__eq__

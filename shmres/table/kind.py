@@ -3,12 +3,13 @@
 from shmres._core.base.transfer import Sink, Source
 from shmres.store.arguments import check_counts
 from shmres.store.kind import Kind
-from shmres.store.line import Line, Reading, counted
+from shmres.store.line import Line, Reading
 from shmres.store.spec import Settings
 from shmres.table.base import Table
 from shmres.table.entries import EntryType
 from shmres.table.mutable import MutableHashTable
 from shmres.table.static import HashTable
+from shmres.wording import counted
 
 
 class TableKind(Kind[Table]):

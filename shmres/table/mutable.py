@@ -11,7 +11,7 @@ from shmres.store import arguments
 from shmres.store.copying import Mutable
 from shmres.store.resource import IfExists
 from shmres.table.base import Table
-from shmres.table.views import ABSENT
+from shmres.values.mappings import ABSENT
 
 _LAST_ID = 2**64 - 1
 

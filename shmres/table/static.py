@@ -12,7 +12,7 @@ from shmres.store.copying import Frozen
 from shmres.store.resource import IfExists
 from shmres.table.base import Table
 from shmres.table.text_file import LINE_NUMBER, WHOLE_LINE, TextFile
-from shmres.table.views import ABSENT
+from shmres.values.mappings import ABSENT
 from shmres.wording import counted
 
 
