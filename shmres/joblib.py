@@ -13,12 +13,13 @@ from joblib.externals.loky.backend.process import LokyProcess
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 from shmres.pool.dispatcher import Dispatcher, settings_for
-from shmres.pool.jobs import BrokenWorker, Outcome, Task, describe_call
+from shmres.pool.jobs import BrokenWorker, Task, describe_call
 from shmres.pool.results import Gathered
 from shmres.pool.worker import STAR
 
 __all__ = ["register"]
 _OPTIONS = {"initializer": None, "initargs": (), "max_attempts": 3, "task_timeout": None}
+_STOPPED = functools.partial(BrokenWorker, "the backend's workers have been stopped")
 
 
 def register() -> None:
@@ -50,7 +51,8 @@ class _Workers:
             )
         limits = None, options["max_attempts"], options["task_timeout"]
         context = _Context(environment)
-        self.dispatcher = Dispatcher(settings_for("joblib", count, context, start, (), *limits))
+        settings = settings_for("joblib", count, context, start, (), *limits)
+        self.dispatcher = Dispatcher(settings, _STOPPED)
         self.dispatcher.end_with(self)
 
     @classmethod
@@ -99,14 +101,12 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         assert self._workers
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         future.add_done_callback(callback)
-
-        def end(outcome: Outcome) -> None:
-            future.set_result(outcome)
-
-        batch = _Batch(functools.partial(_call, self.get_nested_backend()), STAR, len(func), end)
-        self._batches.add(batch)
-        if not self._workers.dispatcher.add(Task(batch, 0, func.items)):
-            end(BrokenWorker(str(self._workers.dispatcher.broken)))
+        function = functools.partial(_call, self.get_nested_backend())
+        self._batches.add(batch := _Batch(function, STAR, len(func), future.set_result))
+        try:
+            self._workers.dispatcher.add(Task(batch, 0, func.items))
+        except BrokenWorker as error:
+            future.set_result(error)
         return future
 
     def retrieve_result_callback(self, future: concurrent.futures.Future[Any]) -> Any:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from shmres.store.kind import Kind
-from shmres.store.line import Line, Reading, counted
+from shmres.store.line import Line, Reading
+from shmres.wording import counted
 from shmres.workers import stacks
 from shmres.workers.board import FIRST_FREE_CELL, STACK_OF, Board
 

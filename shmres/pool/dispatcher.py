@@ -62,8 +62,9 @@ def settings_for(
 class Dispatcher:
     """It never refers to the object that its user holds, so that one can be collected."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._pid = settings, os.getpid()
+    def __init__(self, settings: Settings, closed_error: Callable[[], Exception]) -> None:
+        """`closed_error` makes what its interface raises for a task that comes too late."""
+        self._settings, self._closed_error, self._pid = settings, closed_error, os.getpid()
         self._lock = threading.RLock()
         self._has_room = threading.Condition(self._lock)
         self._thread: threading.Thread | None = None
@@ -108,26 +109,24 @@ class Dispatcher:
 
     # Tasks.
 
-    def add(self, tasks: Task | Rest | None, *, is_fed: bool = False) -> bool:
-        """False if it is closed, or has broken."""
-        if os.getpid() != self._pid:
-            raise RuntimeError("a pool can be used only by the process that made it")
-        with self._lock:
-            if self.broken or (self.is_closed and not is_fed):
-                return False
-            self.start()
-            self._scheduler.backlog.extend([tasks] if tasks else ())
-            self._scheduler.send_to_the_free()
-        return True
+    def check_open(self) -> None:
+        if self.is_closed:
+            raise self._closed_error()
 
-    def feed(self, tasks: Iterator[Task], on_end: Callable[[BaseException | None], None]) -> bool:
-        """From a thread of its own, as quickly as they are taken, since `tasks` may wait."""
+    def add(self, tasks: Task | Rest) -> None:
+        """It raises if it is closed, and `BrokenWorker` if it has broken."""
+        self._check_process()
         with self._lock:
-            if not self.add(None):
-                return False
+            self._get_ready()
+            self._scheduler.add(tasks)
+
+    def feed(self, tasks: Iterator[Task], on_end: Callable[[BaseException | None], None]) -> None:
+        """As `add`, from a thread of its own and as they are taken, since `tasks` may wait."""
+        self._check_process()
+        with self._lock:
+            self._get_ready()
             self._feeders += 1
         threading.Thread(target=self._feed, args=(tasks, on_end), daemon=True).start()
-        return True
 
     def has_begun(self, task: Task) -> bool:
         with self._lock:
@@ -136,7 +135,7 @@ class Dispatcher:
     def withdraw(self, task: Task) -> bool:
         """Cancel its job, unless it has begun."""
         with self._lock:
-            if task.slot >= 0 and task.frame is None and not self.broken:
+            if task.slot >= 0 and not self.broken:
                 self._scheduler.take_back(task.slot)
             task.job.is_cancelled |= task.slot < 0 and not task.deaths
             return task.job.is_cancelled
@@ -155,6 +154,18 @@ class Dispatcher:
             if not self._thread or self.broken:
                 return {"worker_pids": []} | self._last_counts
             return {"worker_pids": self._workers.pids} | counts_on(self._workers.board)
+
+    def _check_process(self) -> None:
+        """Before the lock, which a forked child may have from another thread."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("a pool can be used only by the process that made it")
+
+    def _get_ready(self) -> None:
+        self.check_open()
+        if self.broken:
+            raise BrokenWorker(str(self.broken))
+        if not self._thread:
+            self.start()
 
     # The end.
 
@@ -205,15 +216,16 @@ class Dispatcher:
             error = BrokenWorker(f"the pool cannot go on: {cause!r}")
             error.__cause__ = cause
         with self._lock:
-            self._count_for_the_last_time()
+            self._keep_the_counts()
             self.broken = error
             self._scheduler.give_up_all(error)
             self._has_room.notify_all()
         self._deliver()
-        self._count_for_the_last_time()
+        self._keep_the_counts()
         self._workers.close()
 
-    def _count_for_the_last_time(self) -> None:
+    def _keep_the_counts(self) -> None:
+        """For `stats`, once there is no board."""
         self._last_counts = counts_on(self._workers.board) | {"working_on": []}
 
     def _serve(self) -> None:
@@ -254,7 +266,7 @@ class Dispatcher:
                 reply = task.frame.open(pickling.loads)
             except BaseException as error:
                 reply = Failure.of(error, "the pool's parent, as a result arrived")
-            task.frame = True  # A future may keep the task, and must not keep its memory.
+            task.frame = None  # A future may keep the task, and must not keep its memory.
             if isinstance(task, Task):
                 replies.append(
                     (task, task.job.error_of(reply) if type(reply) is Failure else reply)
@@ -285,8 +297,11 @@ class Dispatcher:
         scheduler, error = self._scheduler, None
         try:
             for task in tasks:
-                if not self.add(task, is_fed=True):
-                    task.job.finish(task.index, len(task.items), self.broken or CancelledError())
+                with self._lock:
+                    if not (broken := self.broken):
+                        scheduler.add(task)
+                if broken:
+                    task.job.finish(task.index, len(task.items), broken)
                     break
                 del task
                 with self._has_room:

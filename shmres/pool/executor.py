@@ -1,6 +1,7 @@
 """ProcessPoolExecutor: that of concurrent.futures, on workers that heal."""
 
 import concurrent.futures
+import functools
 import itertools
 import time
 import weakref
@@ -9,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from shmres.errors import InvalidArgumentError
 from shmres.pool.dispatcher import Dispatcher, settings_for
-from shmres.pool.jobs import BrokenWorker, Job, Outcome, Rest, Task
+from shmres.pool.jobs import Job, Outcome, Rest, Task
 from shmres.pool.results import Streamed
 from shmres.pool.worker import CALL, STAR
 from shmres.store import arguments
@@ -18,6 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _LABEL = "ProcessPoolExecutor"
 _END = object()
+_SHUT_DOWN = functools.partial(RuntimeError, "cannot schedule new futures after shutdown")
 
 
 class ProcessPoolExecutor(concurrent.futures.Executor):
@@ -49,7 +51,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         limits = max_tasks_per_child, max_attempts, task_timeout
         settings = settings_for(_LABEL, max_workers, mp_context, initializer, initargs, *limits)
         self._max_workers = settings.workers  # Dask reads it.
-        self._dispatcher = Dispatcher(settings)
+        self._dispatcher = Dispatcher(settings, _SHUT_DOWN)
         self._dispatcher.finish_before_exit()
         weakref.finalize(self, self._dispatcher.close).atexit = False
 
@@ -59,7 +61,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         """Schedule `fn(*args, **kwargs)`. It can be cancelled until a worker begins it."""
         future: _Future = _Future(self._dispatcher)
         future.task = Task(_Submitted(fn, future), 0, [(args, kwargs)])
-        self._add(future.task)
+        self._dispatcher.add(future.task)
         return future
 
     def map(
@@ -83,7 +85,7 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         def give(count: int | None) -> bool:
             nonlocal given
             if some := list(itertools.islice(items, count)):
-                self._add(Rest(job, some, size, given))
+                self._dispatcher.add(Rest(job, some, size, given))
             given += len(some)
             if is_over := count is None or len(some) < count:
                 job.end(given)
@@ -129,13 +131,6 @@ class ProcessPoolExecutor(concurrent.futures.Executor):
         if kind and issubclass(kind, KeyboardInterrupt):  # which does not reach the workers
             self.kill_workers()
         self.shutdown()
-
-    def _add(self, tasks: Task | Rest) -> None:
-        if self._dispatcher.add(tasks):
-            return
-        if self._dispatcher.is_closed:
-            raise RuntimeError("cannot schedule new futures after shutdown")
-        raise BrokenWorker(str(self._dispatcher.broken))
 
 
 class _Future(concurrent.futures.Future[Any]):

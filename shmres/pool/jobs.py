@@ -65,6 +65,9 @@ class Task(supervisor.Task):
     def singles(self) -> list["Task"]:
         return [Task(self.job, self.index + at, [item]) for at, item in enumerate(self.items)]
 
+    def given_up(self) -> "Task":
+        return self
+
 
 class Rest:
     """Items of a job that are yet to be made into tasks. Reading them never waits."""

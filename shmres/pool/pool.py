@@ -1,5 +1,6 @@
 """Pool: that of multiprocessing, on workers that heal."""
 
+import functools
 import itertools
 import multiprocessing
 import multiprocessing.pool
@@ -10,7 +11,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from shmres.errors import WorkerError
 from shmres.pool.dispatcher import Dispatcher, settings_for
-from shmres.pool.jobs import BrokenWorker, Job, Outcome, Rest, Task
+from shmres.pool.jobs import Job, Outcome, Rest, Task
 from shmres.pool.results import Gathered, Streamed
 from shmres.pool.worker import CALL, IN_SENDING, ONE, STAR
 from shmres.store import arguments
@@ -20,6 +21,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 Callback = Callable[[T], object] | None
 _END = object()
+_NOT_RUNNING = functools.partial(ValueError, "Pool not running")
 
 
 class AsyncResult(Generic[T]):
@@ -106,7 +108,7 @@ class Pool:
     ) -> None:
         limits = maxtasksperchild, max_attempts, task_timeout
         settings = settings_for("Pool", processes, context, initializer, initargs, *limits)
-        self._processes, self._dispatcher = settings.workers, Dispatcher(settings)
+        self._processes, self._dispatcher = settings.workers, Dispatcher(settings, _NOT_RUNNING)
         self._dispatcher.start()
         self._dispatcher.end_with(self)
 
@@ -188,7 +190,7 @@ class Pool:
         return self._dispatcher.stats()
 
     def __enter__(self) -> Self:
-        self._check(not self._dispatcher.is_closed)
+        self._dispatcher.check_open()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -200,13 +202,13 @@ class Pool:
     def _gather(
         self, function: Any, form: int, iterable: Any, size: int | None, *callbacks: Any
     ) -> AsyncResult[Any]:
-        self._check(not self._dispatcher.is_closed)
+        self._dispatcher.check_open()
         items = list(iterable)
         size = max(1, -(-len(items) // (4 * self._processes))) if size is None else size
         size = arguments.integer("Pool", "chunksize", size, 1 if items else 0)
         result: AsyncResult[Any] = AsyncResult(self, callbacks[0], callbacks[1], form == CALL)
         job = _Gathered(function, form, len(items), result._set)
-        self._check(self._dispatcher.add(Rest(job, items, size)))
+        self._dispatcher.add(Rest(job, items, size))
         if not items:
             result._set([])
         return result
@@ -214,7 +216,7 @@ class Pool:
     def _stream(self, job: Streamed, iterable: Iterable[Any], size: int) -> IMapIterator[Any]:
         size, given = arguments.integer("Pool", "chunksize", size, 1), 0
 
-        def counted() -> Iterator[Task]:
+        def chunks() -> Iterator[Task]:
             nonlocal given
             items = iter(iterable)
             while chunk := list(itertools.islice(items, size)):
@@ -227,17 +229,11 @@ class Pool:
             job.end(given + (error is not None))
 
         if isinstance(iterable, list | tuple | range) and type(iterable) in (list, tuple, range):
-            self._check(self._dispatcher.add(Rest(job, iterable[:], size)))
+            self._dispatcher.add(Rest(job, iterable[:], size))
             job.end(len(iterable))
         else:
-            self._check(self._dispatcher.feed(counted(), end))
+            self._dispatcher.feed(chunks(), end)
         return IMapIterator(self, job)
-
-    def _check(self, is_running: bool) -> None:
-        if not is_running and self._dispatcher.is_closed:
-            raise ValueError("Pool not running")
-        if not is_running:
-            raise BrokenWorker(str(self._dispatcher.broken))
 
 
 class _WithPoolsErrors(Job):

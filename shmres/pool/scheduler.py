@@ -15,6 +15,7 @@ from shmres.errors import DeadlineExceededError, ResourceExhaustedError
 from shmres.pool import shipping
 from shmres.pool.board import ITEM, REPLACED
 from shmres.pool.jobs import BrokenWorker, Outcome, Rest, Task
+from shmres.store.sending import undo_all
 from shmres.wording import counted
 from shmres.workers.board import IN_HAND
 from shmres.workers.frames import needs_blocks
@@ -66,7 +67,7 @@ class Scheduler:
         self._slots[number].room, self._failed_starts[number] = DEPTH, 0
 
     def has_begun(self, task: Task) -> bool:
-        if task.deaths or task.lent_frame or task.frame is not None:
+        if task.deaths or task.lent_frame:
             return True
         if task.slot < 0:
             return False
@@ -76,8 +77,9 @@ class Scheduler:
 
     # Sending.
 
-    def send_to_the_free(self) -> None:
-        """Any thread may call it. If it is interrupted, that worker is killed and replaced."""
+    def add(self, tasks: Task | Rest) -> None:
+        """From any thread. Free workers are sent one now, and killed if that is interrupted."""
+        self.backlog.append(tasks)
         for slot in self._slots:
             if slot.room and not slot.owed and self.backlog:
                 try:
@@ -123,49 +125,60 @@ class Scheduler:
             return True
         while task := self._first():
             try:
-                if task.job.is_cancelled:
-                    raise CancelledError
-                packed = task.packed = task.packed or self._pack(task, slot)
-                if isinstance(packed, tuple):
-                    if slot.owed:
-                        return False
-                    task.packed = None
-                    packed = task.lent_frame = self._workers.frame_for(slot.number, packed)
+                frame = self._frame_of(task, slot)
             except Exception as error:
-                self._give_up_sending(self.backlog.popleft(), error)  # type: ignore[arg-type]
-                continue
-            self.backlog.popleft()
-            task.slot, slot.given = slot.number, slot.given + 1
-            try:
-                self._workers.post(task, packed)
-            except ResourceExhaustedError as error:
-                slot.given -= 1
+                self.backlog.popleft()
                 self._give_up_sending(task, error)
+                continue
+            if frame is None:
+                return False
+            self.backlog.popleft()
+            self._post(task, frame, slot)
             return True
         return False
 
     def _first(self) -> Task | None:
+        """It stays in the backlog. The cancelled before it are dropped."""
         backlog = self.backlog
-        while backlog and isinstance(rest := backlog[0], Rest):
-            if rest.job.is_cancelled:
-                self.finished.append((rest.given_up(), CancelledError()))
-                backlog.popleft()
-            elif task := rest.next_task():
+        while backlog:
+            first = backlog[0]
+            if first.job.is_cancelled:
+                self._give_up_sending(backlog.popleft().given_up(), CancelledError())
+            elif isinstance(first, Task):
+                return first
+            elif task := first.next_task():
                 backlog.appendleft(task)
             else:
                 backlog.popleft()
-        return backlog[0] if backlog else None  # type: ignore[return-value]
+        return None
 
-    def _pack(self, task: Task, slot: _Slot) -> Any:
-        job = task.job
-        message = job.reference, job.form, task.items  # The task keeps its resources alive.
-        pickled = shipping.dumps(message, None, task.undo, like_loky=job.is_like_loky)
-        self.was_last_large = needs_blocks(*pickled)
-        return pickled if self.was_last_large else self._workers.frame_for(slot.number, pickled)
+    def _frame_of(self, task: Task, slot: _Slot) -> bytes | None:
+        """None if it is large, and that worker is not free."""
+        if task.packed is None:
+            job = task.job
+            message = job.reference, job.form, task.items  # The task keeps its resources alive.
+            pickled = shipping.dumps(message, None, task.undo, like_loky=job.is_like_loky)
+            is_large = self.was_last_large = needs_blocks(*pickled)
+            task.packed = pickled if is_large else self._workers.frame_for(slot.number, pickled)
+        if isinstance(task.packed, bytes):
+            return task.packed
+        if slot.owed:
+            return None
+        pickled, task.packed = task.packed, None
+        task.lent_frame = self._workers.frame_for(slot.number, pickled)
+        return task.lent_frame
+
+    def _post(self, task: Task, frame: bytes, slot: _Slot) -> None:
+        task.slot, slot.given = slot.number, slot.given + 1
+        try:
+            self._workers.post(task, frame)
+        except ResourceExhaustedError as error:
+            slot.given -= 1
+            self._give_up_sending(task, error)
 
     def _give_up_sending(self, task: Task, error: Exception) -> None:
-        while task.undo:
-            task.undo.pop()()
+        """A chunk is tried item by item, if the fault may lie with one."""
+        undo_all(task.undo)
         task.slot = -1
         if len(task.items) > 1 and not isinstance(error, CancelledError | ResourceExhaustedError):
             self._put_first(task.singles())
@@ -204,7 +217,7 @@ class Scheduler:
         self.finished += [(task, error) for task in self._empty_the_backlog()]
 
     def _empty_the_backlog(self) -> list[Task]:
-        tasks = [one.given_up() if isinstance(one, Rest) else one for one in self.backlog]
+        tasks = [one.given_up() for one in self.backlog]
         self.backlog.clear()
         return tasks
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from shmres import importing
 from shmres._core.elements.plain import dumps_plain
-from shmres.store.sending import Post, Receiver
+from shmres.store.sending import Post, Receiver, undo_all
 from shmres.values import pickling
 from shmres.values.message import MessageReducer
 from shmres.workers.frames import Pickled
@@ -23,20 +23,20 @@ def dumps(
     value: Any, receiver: Receiver | None, undo: list[Any], *, like_loky: bool = False
 ) -> Pickled:
     """loky's workers never import the main module, so what that defines must be sent along."""
-    if not like_loky and (plain := dumps_plain(value, None)):  # A reducer would cost it more.
+    if like_loky:
+        return _dumps(value, _LikeLoky(Post(receiver, undo=undo)))
+    if plain := dumps_plain(value, None):  # A reducer would cost it more.
         return plain
-    if not like_loky:
-        with contextlib.suppress(Exception):
-            return _dumps(value, MessageReducer(Post(receiver, undo=undo)))
-    return _dumps(value, (_LikeLoky if like_loky else _ByValue)(Post(receiver, undo=undo)))
+    with contextlib.suppress(Exception):
+        return _dumps(value, MessageReducer(Post(receiver, undo=undo)))
+    return _dumps(value, _ByValue(Post(receiver, undo=undo)))
 
 
 def _dumps(value: Any, reducer: MessageReducer) -> Pickled:
     try:
         return pickling.dumps(value, reducer)
     except Exception:
-        while reducer.post.undo:
-            reducer.post.undo.pop()()
+        undo_all(reducer.post.undo)
         raise
 
 

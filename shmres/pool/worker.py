@@ -7,7 +7,7 @@ from typing import Any
 
 from shmres.pool import shipping
 from shmres.pool.board import ITEM
-from shmres.store.sending import Anyone
+from shmres.store.sending import ANYONE
 from shmres.values import pickling
 from shmres.workers import frames
 from shmres.workers.board import IN_HAND, IS_STARTING, SINCE
@@ -17,7 +17,6 @@ from shmres.workers.failures import Failure
 ONE, STAR, CALL = range(3)
 """What an item is: the one argument, all of them, or a pair of them and the keywords."""
 IN_SENDING = "sending its result"
-_ANYONE = Anyone()
 
 
 class Worker:
@@ -34,12 +33,13 @@ class Worker:
             results = self._run(message) if self._taken else self._initialize()  # type: ignore[func-returns-value]
         except BaseException as error:
             return frames.dumps(self._failure(error, None))
-        return shipping.dumps(results, _ANYONE, [])
+        return shipping.dumps(results, ANYONE, [])
 
     def failure(self, error: Exception) -> Failure:
         return self._failure(error, IN_SENDING)
 
     def note(self) -> None:
+        """It has none. But the result has been pickled by now, so the task's time ends here."""
         self._row[SINCE] = 0
 
     def close(self) -> None:

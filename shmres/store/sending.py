@@ -27,9 +27,12 @@ class Receiver(Protocol):
         """Whether it could yet unpickle what was sent."""
 
 
-class Anyone(NamedTuple):
+class _Anyone:
     def may_come(self) -> bool:
         return True
+
+
+ANYONE = _Anyone()
 
 
 class Carrier(NamedTuple):
@@ -77,6 +80,11 @@ class Post:
             _post.reset(token)
 
 
+def undo_all(undo: list[Callable[[], object]]) -> None:
+    while undo:
+        undo.pop()()
+
+
 class Sendable:
     """Its pickle depends on the `Post`."""
 
@@ -121,12 +129,12 @@ def tell_multiprocessing(cls: type) -> None:
     """So that an instance can tell multiprocessing's pickles from plain ones."""
     from multiprocessing.reduction import ForkingPickler
 
-    ForkingPickler.register(cls, lambda value: (post() or Post(Anyone())).reduce(value))
+    ForkingPickler.register(cls, lambda value: (post() or Post(ANYONE)).reduce(value))
 
 
 def send(owner: object, attachment: Attachment) -> int:
     """Keep the attachment for the pickle that is being made. Returns who is owed a receipt."""
-    how, file = post() or Post(Anyone()), attachment.file
+    how, file = post() or Post(ANYONE), attachment.file
     if how.receiver is None or file is None or how.receiver == Carrier(file.name):
         return 0
     if not (attachment.awaited or attachment.readers):

@@ -6,7 +6,7 @@ from typing import Any
 from shmres.errors import DeadlineExceededError, OutOfRangeError
 from shmres.store.handle import ResourceHandle
 from shmres.store.identity import Identity
-from shmres.store.sending import Anyone, Carrier, Post
+from shmres.store.sending import ANYONE, Carrier, Post, undo_all
 from shmres.values import pickling, reducers
 from shmres.values.value_type import ValueType
 
@@ -23,7 +23,7 @@ class AnyValue(ValueType):
         super().__init__(label, "object", ())
         self.type_name = "pickle"
         self._receiver = (
-            Carrier(Identity(carrier.container, carrier.name).file_name) if carrier else Anyone()
+            Carrier(Identity(carrier.container, carrier.name).file_name) if carrier else ANYONE
         )
 
     def dumps(self, value: Any) -> tuple[bytes, list[memoryview], list[Callable[[], object]]]:
@@ -32,8 +32,7 @@ class AnyValue(ValueType):
         try:
             return *self.pickled(value, post), post.undo
         except BaseException:
-            for undo in post.undo:
-                undo()
+            undo_all(post.undo)
             raise
 
     def pickled(self, value: Any, post: Post) -> tuple[bytes, list[memoryview]]:

@@ -8,12 +8,10 @@ from typing import Any, NamedTuple
 from shmres._core.arena import blocks
 from shmres._core.arena.lender import needs_blocks as needs_blocks
 from shmres._core.base.segment import Segment
-from shmres.store.sending import Anyone, Post
+from shmres.store.sending import ANYONE, Post
 from shmres.values import pickling, reducers
 
 Pickled = tuple[bytes, list[Any]]
-
-_ANYONE = Anyone()
 
 
 class Spares(NamedTuple):
@@ -56,7 +54,7 @@ def new_arena(title: str) -> Segment:
 
 
 def dumps(value: Any) -> Pickled:
-    return pickling.dumps(value, reducers.Lasting(Post(_ANYONE)))
+    return pickling.dumps(value, reducers.Lasting(Post(ANYONE)))
 
 
 def dumps_note(note: Any) -> bytes:

@@ -18,6 +18,7 @@ import pytest
 from support import (
     DEADLINE,
     START_METHODS,
+    Child,
     is_running,
     quick_and_slow,
     run_with_small_shm,
@@ -119,6 +120,26 @@ def test_an_initializer_that_keeps_failing_breaks_the_pool(initializer, message)
             executor.submit(abs, 1).result()
         with pytest.raises(BrokenProcessPool, match=message):
             executor.submit(abs, 1)
+
+
+@pytest.mark.parametrize("items", [[1], iter([1])], ids=["list", "iterator"])
+def test_a_broken_pool_says_why_until_it_is_closed(items):
+    with Pool(1, divmod) as pool:
+        with pytest.raises(BrokenProcessPool, match="TypeError"):
+            pool.apply(int)
+        with pytest.raises(BrokenProcessPool, match="TypeError"):
+            pool.imap(abs, items)
+    with pytest.raises(ValueError, match="Pool not running"):
+        pool.imap(abs, items)
+
+
+def test_a_forked_child_is_refused_though_another_thread_had_the_lock():
+    with Pool(1) as pool, concurrent.futures.ThreadPoolExecutor(1) as other:
+        other.submit(pool._dispatcher._lock.acquire).result()
+        child = Child(pool.imap, abs, iter([1]))
+        other.submit(pool._dispatcher._lock.release).result()
+        with pytest.raises(RuntimeError, match="only by the process that made it"):
+            child.result()
 
 
 def slowly_doubled(number):
