@@ -134,9 +134,8 @@ class SharedList(Frozen, Sequence[T]):
             ) from None
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
-        self._schema = Schema(self._label, self._spec.attributes)
-        if not self._schema.is_typed:
-            self._schema.components = [AnyValue(self._label, self.handle)]
+        untyped = AnyValue(self._label, self.handle)
+        self._schema = Schema(self._label, self._spec.attributes, untyped)
         if create:
             building.build(segment, self._schema, self._iterable())
         self._core = ListCore(segment, self._schema)

@@ -278,9 +278,7 @@ class QueueCalls(Resource):
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         attributes = self._spec.attributes
-        self._schema = Schema(self._label, attributes)
-        if not self._schema.is_typed:
-            self._schema.components = [Element(self._label, self.handle)]
+        self._schema = Schema(self._label, attributes, Element(self._label, self.handle))
         geometry = with_room_to_set_aside(self._schema, attributes, self._spec.details)
         self._core = QueueCore(segment, self._schema, attributes, geometry, create)
 

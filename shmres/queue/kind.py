@@ -10,13 +10,12 @@ from shmres.queue.geometry import check_cells, plan_cells
 from shmres.queue.queues import FIFOQueue, RandomShuffleQueue
 from shmres.store import arguments
 from shmres.store.kind import Kind
-from shmres.store.line import Line, Reading
+from shmres.store.line import NOTABLE_WAIT, Line, Reading
 from shmres.store.segment_file import SegmentFile, rewrite
 from shmres.store.spec import Settings, Spec
 from shmres.values.schema import Schema
 from shmres.wording import naming
 
-_NOTABLE_WAIT = 0.05  # seconds of waiting in each second
 _NEARLY = 0.9
 
 
@@ -106,7 +105,7 @@ def _bottleneck(reading: Reading) -> str:
         reading.rate(key) or 0
         for key in ("enqueued", "dequeued", "enqueue_wait_seconds", "dequeue_wait_seconds")
     )
-    if max(producers_wait, consumers_wait) > _NOTABLE_WAIT:
+    if max(producers_wait, consumers_wait) > NOTABLE_WAIT:
         return "consumers" if producers_wait > consumers_wait else "producers"
     if not (enqueued or dequeued):
         return "consumers" if stats["leased"] else "closed" if stats["closed"] else "idle"

@@ -178,8 +178,7 @@ class Queue(Resource, Generic[Value]):
 
     def _bind(self, segment: Segment, *, create: bool) -> None:
         settings = self._settings(self._spec.attributes)
-        schema = Schema(self._label, settings)
-        schema.components = [Message(self._label, self.handle)]
+        schema = Schema(self._label, settings, Message(self._label, self.handle))
         self._core = QueueCore(segment, schema, settings, self._spec.details, create)
 
     def _on_last_detach(self) -> Callable[[], None]:

@@ -6,8 +6,9 @@ from shmres.reader.reader import FixedLengthRecordReader as Reader
 from shmres.reader.state import Position
 from shmres.store import arguments
 from shmres.store.kind import Kind
-from shmres.store.line import Line, Reading, counted
+from shmres.store.line import Line, Reading
 from shmres.store.spec import Settings
+from shmres.wording import counted
 
 
 class ReaderKind(Kind[Reader]):

@@ -5,10 +5,8 @@ from shmres.replay.buffer import ReplayBuffer
 from shmres.replay.declaration import declare
 from shmres.store import arguments
 from shmres.store.kind import Kind
-from shmres.store.line import Line, Reading
+from shmres.store.line import NOTABLE_WAIT, Line, Reading
 from shmres.store.spec import Settings
-
-_NOTABLE_WAIT = 0.05  # seconds of waiting in each second
 
 
 class ReplayKind(Kind[ReplayBuffer]):
@@ -55,7 +53,7 @@ def _bottleneck(reading: Reading) -> str:
         reading.rate(key) or 0
         for key in ("added", "sampled", "add_wait_seconds", "sample_wait_seconds")
     )
-    if max(actors_wait, learners_wait) > _NOTABLE_WAIT:
+    if max(actors_wait, learners_wait) > NOTABLE_WAIT:
         return "learners" if actors_wait > learners_wait else "actors"
     if added or sampled:
         return "neither"

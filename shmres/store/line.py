@@ -33,3 +33,4 @@ class Line(NamedTuple):
 
 
 NO_BOTTLENECK = ("neither", "idle", "closed")
+NOTABLE_WAIT = 0.05  # seconds of waiting in each second, which make the other side the bottleneck

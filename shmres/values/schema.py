@@ -22,12 +22,13 @@ class _Object(ValueType):
 
 
 class Schema:
-    def __init__(self, label: str, attributes: Settings) -> None:
+    def __init__(self, label: str, attributes: Settings, untyped: AnyValue | None = None) -> None:
+        """`untyped` is the one component if there are no dtypes. It is needed to store values."""
         self.label = label
         self.names: tuple[str, ...] | None = attributes["names"]
         self.is_typed = attributes["dtypes"] is not None
         self.keys = self.names or range(len(attributes["dtypes"]) if self.is_typed else 1)
-        self.components: list[ValueType] = [AnyValue(label)]
+        self.components: list[ValueType] = [untyped or AnyValue(label)]
         if self.is_typed:
             types = zip(self.keys, attributes["dtypes"], attributes["shapes"], strict=True)
             self.components = [
