@@ -29,9 +29,11 @@ def fitted(plan: Plan, position: Position, state: Any, saver: Saver) -> Position
     if position.is_begun:
         check_order(plan, position)
     plan = plan.narrowed_to(position.left)
-    check_counts(plan, position, state)
+    check_position(plan, position, state)
     if plan.node_share and position.is_begun:
-        position = position._replace(marks=_marks(plan, position, state))
+        # A gathered order goes on as it was.
+        marks_of = _counted_marks if plan.gathers else marks_of_a_pool
+        position = position._replace(marks=marks_of(plan, position, state))
     position = for_these_workers(plan, position)
     if len(plan.ranks) == 1 and state["saved by"] != plan.job_rank[0]:
         if position.steps and not saver.is_in_order:
@@ -49,7 +51,7 @@ def fitted(plan: Plan, position: Position, state: Any, saver: Saver) -> Position
     return position._replace(turn=position.turn % plan.slots)
 
 
-def check_counts(plan: Plan, position: Position, state: Any) -> None:
+def check_position(plan: Plan, position: Position, state: Any) -> None:
     edges = [position.reached, *itertools.chain(*position.early)]
     if edges != sorted(edges) or (position.delivered and not position.is_begun):
         raise ValueError("its counts contradict each other")
@@ -76,11 +78,6 @@ def check_order(plan: Plan, position: Position) -> None:
     if (theirs is None) != (ours is None) or (theirs != ours and plan.source.takes_keys):
         fault = f"was saved in {name(theirs)}, but this loader has {name(ours)}"
         raise refusal(position.epoch, fault, "make it the same")
-
-
-def _marks(plan: Plan, position: Position, state: Any) -> Marks:
-    """A gathered order goes on as it was."""
-    return (_counted_marks if plan.gathers else marks_of_a_pool)(plan, position, state)
 
 
 def marks_of_a_pool(plan: Plan, position: Position, state: Any) -> Marks:

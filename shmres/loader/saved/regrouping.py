@@ -19,18 +19,14 @@ from shmres.wording import counted
 _AS_BEFORE = "resume on the same ranks"
 
 
-def is_needed(plan: Plan, state: Any, parts: list[Part]) -> bool:
+def is_needed(plan: Plan, state: Any, first: Part) -> bool:
     """Nodes matter only to a pool, and to the marks that stand in for one."""
     nodes = tuple(state["nodes of ranks"])
     if len(nodes) != len(plan.ranks) or (nodes != plan.ranks.nodes and plan.shuffle_size):
         return True
     is_split = not plan.source.takes_keys or (plan.sampling and plan.sampling.is_given)
-    has_other_ranks = len(nodes) == 1 and parts[0].saver.ranks not in (0, plan.job_rank[1])
-    return bool(has_other_ranks and is_split and _is_any_partway(parts))
-
-
-def _is_any_partway(parts: list[Part]) -> bool:
-    return any(part.position.is_partway for part in parts)
+    has_other_ranks = len(nodes) == 1 and first.saver.ranks not in (0, plan.job_rank[1])
+    return bool(has_other_ranks and is_split and first.position.is_partway)
 
 
 def regrouped(plan: Plan, state: Any, parts: list[Part]) -> Position:
@@ -42,14 +38,16 @@ def regrouped(plan: Plan, state: Any, parts: list[Part]) -> Position:
     fresh = Position(first.epoch, told=first.told)
     places = [place for part in parts for place in part.position.places]
     is_cut_short = any(not end.has_ended for place in places for end in place.earlier[-1:])
-    if not plan.source.takes_keys and (_is_any_partway(parts) or is_cut_short):
+    is_partway = any(part.position.is_partway for part in parts)
+    if not plan.source.takes_keys and (is_partway or is_cut_short):
         fault = f"{saved_on}, and each worker's iterable chose its own samples, which no other can"
         raise fitting.refusal(first.epoch, f"{fault} take over", _AS_BEFORE)
     fitting.warn_of_lost_states(places)
-    if not _is_any_partway(parts):
+    if not is_partway:
         return fresh
-    first = next(part.position for part in parts if part.position.is_begun)
-    fitting.check_order(plan, first)
+    if not (begun := [part.position for part in parts if part.position.is_begun]):
+        raise ValueError("it is partway through an epoch that no rank has begun")
+    fitting.check_order(plan, first := begun[0])
     if first.sampler:
         left = _left_by_a_sampler(plan, parts[0], saved_on)
         fresh = fresh._replace(sampler=SamplerPlace(epoch=first.sampler.epoch))
@@ -88,7 +86,7 @@ def _left_in_our_order(plan: Plan, state: Any, parts: list[Part], left: bytes | 
     whole = dataclasses.replace(plan, asked_remainder=state["remainder"]).narrowed_to(left)
     for rank, position in enumerate(part.position for part in parts):
         theirs = dataclasses.replace(whole, ranks=Ranks(rank, nodes))
-        fitting.check_counts(theirs, position, state)
+        fitting.check_position(theirs, position, state)
         if not theirs.shuffle_size:
             spans.append(theirs.share.start + np.array([(0, position.reached), *position.early]))
         elif rank == theirs.ranks.local.start:

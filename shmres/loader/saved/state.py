@@ -1,8 +1,9 @@
 """The state of all the ranks that share an epoch, and the checks that one passes on loading."""
 
+import functools
 import reprlib
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shmres.errors import DataLossError, InvalidArgumentError
@@ -97,20 +98,24 @@ def from_state(plan: Plan, state: Any) -> Loaded:
     try:
         state = _in_todays_format(plan, state)
         check_counts(state["seed"] or 0, state["epoch"], state["saved by"], *state["delivered"])
-        everyone = _unpacked(state)
-        _check_sampler(plan, everyone[0])
+        _check_parts(state)
+        part_of = functools.cache(functools.partial(_unpacked, state))
+        everyone = range(len(state["parts"]))
+        _check_sampler(plan, part_of(0))
         _check_identity(plan, state)
-        if regrouping.is_needed(plan, state, everyone):
-            position, own = regrouping.regrouped(plan, state, everyone), everyone[0]
+        if regrouping.is_needed(plan, state, part_of(0)):
+            position = regrouping.regrouped(plan, state, list(map(part_of, everyone)))
+            own = part_of(0)
         else:
-            position, own = _own_position(plan, state, everyone), everyone[plan.ranks.rank]
+            position, own = _own_position(plan, state, part_of), part_of(plan.ranks.rank)
         for name in (own.types or {}).values():
             dtypes.numpy_dtype(name)
-        skips = [skip for part in everyone for skip in part.skips]
+        with_skips = everyone if plan.max_skipped else ()
+        skips = [skip for rank in with_skips for skip in part_of(rank).skips]
         return Loaded(position, state["seed"], own.types, skips)
     except InvalidArgumentError:
         raise
-    except (*MALFORMED, RecursionError, SyntaxError, zlib.error) as error:
+    except (*MALFORMED, ArithmeticError, RecursionError, SyntaxError, zlib.error) as error:
         raise DataLossError(
             f"Loader: the state is damaged, or not from state_dict(): {error!r}"
         ) from None
@@ -123,26 +128,26 @@ def restore_generators(plan: Plan, state: Any, saved: dict[str, str]) -> None:
     generators.restore(saved, generators.the_globals() | of_the_sampler)
 
 
-def _unpacked(state: Any) -> list[Part]:
+def _check_parts(state: Any) -> None:
     if None in state["parts"]:
         fault = "was saved while other ranks were busy, and only they knew their samples"
         raise fitting.refusal(state["epoch"], fault, "load an earlier one")
-    everyone = []
-    for packed, delivered, _ in zip(
-        state["parts"], state["delivered"], state["nodes of ranks"], strict=True
-    ):
-        part = parts.unpack(packed)
-        position = part.position._replace(epoch=state["epoch"], delivered=delivered)
-        everyone.append(part._replace(position=position))
-    return everyone
+    if not len(state["parts"]) == len(state["delivered"]) == len(state["nodes of ranks"]):
+        raise ValueError("its lists are not all of the same ranks")
 
 
-def _own_position(plan: Plan, state: Any, everyone: list[Part]) -> Position:
+def _unpacked(state: Any, rank: int) -> Part:
+    part = parts.unpack(state["parts"][rank])
+    position = part.position._replace(epoch=state["epoch"], delivered=state["delivered"][rank])
+    return part._replace(position=position)
+
+
+def _own_position(plan: Plan, state: Any, part_of: Callable[[int], Part]) -> Position:
     _check_same(state, "remainder", plan.remainder)
-    position, saver = everyone[plan.ranks.rank].position, everyone[plan.ranks.rank].saver
+    position = (own := part_of(plan.ranks.rank)).position
     if plan.node_share:
-        position = position._replace(marks=everyone[plan.ranks.local.start].position.marks)
-    return fitting.fitted(plan, position, state, saver)
+        position = position._replace(marks=part_of(plan.ranks.local.start).position.marks)
+    return fitting.fitted(plan, position, state, own.saver)
 
 
 def _in_todays_format(plan: Plan, state: Any) -> Any:
