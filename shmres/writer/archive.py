@@ -46,10 +46,21 @@ def write(path: Path, records: Iterable[tuple[str, memoryview]]) -> None:
         os.fsync(file.fileno())
 
 
+def is_sealed(path: Path) -> bool:
+    """Whether it ends as ours do. Any other file may be the user's."""
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        file.seek(max(path.stat().st_size - len(_SEAL + _BLANK), 0))
+        return file.read(len(_SEAL)) == _SEAL
+
+
 def damage(path: Path) -> str | None:
     """What is wrong with the file, if anything."""
     if not path.exists():
         return f"{path.name} is missing"
+    if not is_sealed(path):
+        return f"{path.name} is cut short or does not come from a Checkpointer"
     total, chunk = xxhash.xxh3_128(), memoryview(bytearray(_CHUNK))
     with open(path, "rb") as file:
         size = path.stat().st_size - len(_BLANK)
@@ -57,10 +68,19 @@ def damage(path: Path) -> str | None:
             total.update(chunk[: file.readinto(chunk[: size - at])])
         total.update(_BLANK)
         if file.read() != total.hexdigest().encode():
-            return f"{path.name} is cut short or does not match its checksum"
+            return f"{path.name} does not match its checksum"
     return None
 
 
 def read(path: Path, name: str) -> bytes:
-    with zipfile.ZipFile(path) as archive:
-        return archive.read(_ROOT + name)
+    """It raises ValueError unless `write` could have made the archive, and with that record."""
+    size = path.stat().st_size
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for one in archive.infolist():  # Whoever reads one first allocates what it claims.
+                is_inside = 0 <= one.header_offset <= size - one.file_size
+                if one.compress_type or one.compress_size != one.file_size or not is_inside:
+                    raise ValueError(f"{one.filename!r} is compressed, or lies outside the file")
+            return archive.read(_ROOT + name)
+    except (zipfile.BadZipFile, EOFError, KeyError, RuntimeError) as error:
+        raise ValueError(str(error)) from None

@@ -16,7 +16,7 @@ from shmres.writer.slots import Save
 
 _NUMBER = "(0|[1-9][0-9]*)"
 _STEP, _FILE = f"step-{_NUMBER}", rf"rank-{_NUMBER}\.pt"
-_DRAFT, _WHOLE = (f"{kind}-{_NUMBER}-{_NUMBER}-{_NUMBER}" for kind in ("draft", "whole"))
+_DRAFT, _WHOLE = (f"{kind}-{_NUMBER}-{_NUMBER}-([1-9][0-9]*)" for kind in ("draft", "whole"))
 
 
 class Folder(NamedTuple):
@@ -34,11 +34,11 @@ class Folder(NamedTuple):
 
     def steps(self) -> list[int]:
         """The oldest first."""
-        return [step for (step,), path in _listed(self.path, _STEP) if _listed(path, _FILE)]
+        return [step for (step,), path in _listed(self.path, _STEP) if _files(path)]
 
     def emptied_steps(self) -> list[int]:
         """Those whose folders have no rank's file."""
-        return [step for (step,), path in _listed(self.path, _STEP) if not _listed(path, _FILE)]
+        return [step for (step,), path in _listed(self.path, _STEP) if not _files(path)]
 
     def file(self, step: int, rank: int) -> Path:
         return self.path / f"step-{step}" / f"rank-{rank}.pt"
@@ -71,6 +71,8 @@ class Folder(NamedTuple):
                 partial.replace(draft / f"rank-{self.rank}.pt")
                 sync_folder(draft)
                 self._settle()
+                if not draft.exists():  # A step that was only found there may be damaged.
+                    self._prune()
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
@@ -82,21 +84,20 @@ class Folder(NamedTuple):
 
     def withdraw(self, save: Save) -> None:
         with self._changing():
-            _remove(self._draft(save))
+            _discard(self._draft(save))
 
     def recover(self) -> None:
         """Once no writer is left. What they did not complete must not mix with a new run's."""
         with self._changing():
             self._settle()
             for _, draft in _listed(self.own, _DRAFT):
-                _remove(draft)
+                _discard(draft)
             for _, partial in _listed(self.own, rf"rank-{_NUMBER}\.partial"):
                 partial.unlink()
 
     def set_aside(self, step: int) -> None:
-        names = (self.path / (f"step-{step}" + ".damaged" * n) for n in itertools.count(1))
         with self._changing():
-            self.file(step, 0).parent.rename(next(name for name in names if not name.exists()))
+            _move_aside(self.file(step, 0).parent, ".damaged")
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
@@ -109,17 +110,19 @@ class Folder(NamedTuple):
     def _settle(self) -> None:
         """It finishes what a killed one began."""
         for (*_, ranks), draft in _listed(self.own, _DRAFT):
-            if len(_listed(draft, _FILE)) == ranks:  # Its files may have to leave one by one.
+            if len(_files(draft)) == ranks:  # Its files may have to leave one by one.
                 draft.replace(draft.with_name(draft.name.replace("draft", "whole")))
         for (step, _, ranks), whole in _listed(self.own, _WHOLE):
             self._publish(whole, step, ranks)
             for (older, *_), draft in _listed(self.own, _DRAFT):
                 if older < step:  # Every rank has gone past it.
-                    _remove(draft)
-            self._prune()
+                    _discard(draft)
 
     def _publish(self, whole: Path, step: int, ranks: int) -> None:
+        """What the user has put in its way is renamed. After a kill, the next one goes on."""
         target = self.file(step, 0).parent
+        if target.is_symlink() or target.is_file():
+            _move_aside(target, ".replaced")
         try:
             whole.rename(target)
         except OSError as error:  # The step is saved again, and may hold the user's files too.
@@ -127,21 +130,26 @@ class Folder(NamedTuple):
                 raise
             sync_folder(self.own)
             for (rank,), old in _listed(target, _FILE):
-                if rank >= ranks:
+                if not _is_ours(old):
+                    _move_aside(old, ".replaced")
+                elif rank >= ranks:
                     old.unlink()
-            for _, new in _listed(whole, _FILE):
+            for new in _files(whole):
                 new.replace(target / new.name)
             sync_folder(target)
             whole.rmdir()
         sync_folder(self.path)
 
     def _prune(self) -> None:
-        """Only after a new step, since one that was found there may be damaged."""
+        """The user's files neither go nor count."""
         if self.keep:
-            oldest = min(self.steps()[-self.keep :], default=0)
-            for (step,), path in _listed(self.path, _STEP):
-                if step < oldest:
-                    _remove(path)
+            steps = _listed(self.path, _STEP)
+            ours = [step for step, path in steps if any(_our_files(path))]
+            oldest = min(ours[-self.keep :], default=())
+            for step, path in steps:
+                # A link is the user's, and so is what it leads to.
+                if step < oldest and not path.is_symlink():
+                    _remove(path, _our_files(path))
 
 
 def _listed(folder: Path, pattern: str) -> list[tuple[tuple[int, ...], Path]]:
@@ -153,10 +161,34 @@ def _listed(folder: Path, pattern: str) -> list[tuple[tuple[int, ...], Path]]:
     return sorted((tuple(map(int, one.groups())), folder / one[0]) for one in matches if one)
 
 
-def _remove(folder: Path) -> None:
-    """Only the ranks' files. A link is the user's, and so is what it leads to."""
-    if not folder.is_symlink():
-        for _, file in _listed(folder, _FILE):
-            file.unlink()
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+def _files(folder: Path) -> list[Path]:
+    return [file for _, file in _listed(folder, _FILE)]
+
+
+def _our_files(folder: Path) -> Iterator[Path]:
+    return filter(_is_ours, _files(folder))
+
+
+def _is_ours(file: Path) -> bool:
+    try:
+        return not file.is_symlink() and archive.is_sealed(file)
+    except OSError:
+        return False
+
+
+def _remove(folder: Path, files: Iterable[Path]) -> None:
+    """The folder stays if it holds more."""
+    for file in files:
+        file.unlink()
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def _discard(draft: Path) -> None:
+    if not draft.is_symlink():
+        _remove(draft, _files(draft))
+
+
+def _move_aside(path: Path, suffix: str) -> None:
+    names = (path.with_name(path.name + suffix * n) for n in itertools.count(1))
+    path.rename(next(name for name in names if not os.path.lexists(name)))

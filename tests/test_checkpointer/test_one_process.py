@@ -234,7 +234,7 @@ def test_a_damaged_step_is_passed_over_but_never_the_last_one(folder, harm):
     save(folder, objects := {"state": {"x": torch.ones(99)}}, 1, 3)
     damage(3)
     with Checkpointer(folder, objects) as checkpoints:
-        with pytest.warns(RuntimeWarning, match="in step 3, rank-0.pt is cut short or does not"):
+        with pytest.warns(RuntimeWarning, match="in step 3, rank-0.pt (is cut|does not match)"):
             assert checkpoints.restore() == 1
         checkpoints.save(2)
     assert (folder / "step-3.damaged" / "rank-0.pt").exists()
@@ -251,6 +251,7 @@ def test_what_does_not_fit_is_refused_before_anything_changes(folder):
         return {
             "model": model,
             "optimizer": optimizer,
+            "scaler": torch.amp.GradScaler("cpu", enabled=width > 3),
             "table": {"x": torch.ones(width)},
             "loader": loader,
         }
@@ -264,6 +265,8 @@ def test_what_does_not_fit_is_refused_before_anything_changes(folder):
         ("model", wrong["model"], r"model\['weight'\] has shape \(2, 4\) here, but \(2, 3\)"),
         ("model", longer, r"model\['extra.*is here, but not in the checkpoint"),
         ("optimizer", wrong["optimizer"], r"has shape \[2, 4\] here, but \[2, 3\]"),
+        ("optimizer", torch.optim.Adam(saved["model"].parameters()), "class Adam here, but SGD"),
+        ("scaler", wrong["scaler"], "scaler is enabled here, but not in the checkpoint"),
         ("table", wrong["table"], r"table\['x'\] has shape \(4,\) here, but \(3,\)"),
         ("loader", wrong["loader"], "Loader"),
     ]:

@@ -1,6 +1,7 @@
 """DDP and FSDP2 on gloo."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -99,9 +100,12 @@ def test_ranks_that_die_a_step_apart_go_on_from_the_common_one(folder, ahead):
     assert (writers_of(folder), list(folder.glob(".shmres/*/*"))) == ([], [])
 
 
-@pytest.mark.filterwarnings("ignore:.*in step 2, rank-1.pt is missing")
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_all_pass_over_a_step_that_lacks_a_file(folder, ranks):
+@pytest.mark.filterwarnings("ignore:.*in step 2, rank-1.pt (is missing|was saved as)")
+@pytest.mark.parametrize(
+    ("ranks", "stand_in"),
+    [(1, None), (2, None), (3, None), (2, "step-1/rank-1.pt"), (2, "step-2/rank-0.pt")],
+)
+def test_all_pass_over_a_step_that_lacks_a_file(folder, ranks, stand_in):
     def save(folder):
         with Checkpointer(folder, {"state": (state := {})}) as checkpoints:
             for state["step"] in (1, 2):
@@ -111,4 +115,6 @@ def test_all_pass_over_a_step_that_lacks_a_file(folder, ranks):
 
     run(2, folder, save)
     (folder / "step-2" / "rank-1.pt").unlink()
+    if stand_in:
+        shutil.copy(folder / stand_in, folder / "step-2" / "rank-1.pt")
     assert run(ranks, folder, restore) == [(1, {"step": 1})] * ranks

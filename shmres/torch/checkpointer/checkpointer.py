@@ -14,7 +14,7 @@ from shmres.errors import FailedPreconditionError, InvalidArgumentError
 from shmres.store import arguments
 from shmres.torch.checkpointer import entries, restoring, shards
 from shmres.torch.checkpointer.deferring import signals_deferred
-from shmres.torch.checkpointer.notes import Notes, saved_generators
+from shmres.torch.checkpointer.notes import Notes, name_in_folder, saved_generators
 from shmres.torch.checkpointer.restoring import on_all
 from shmres.torch.checkpointer.snapshot import Snapshot
 from shmres.torch.groups import rank_in_group
@@ -151,7 +151,7 @@ class Checkpointer:
                 f"another folder"
             )
         self._step, self._repeat = step, self._repeat + 1 if step == self._step else 0
-        snapshot = self._snapshot()
+        snapshot = self._snapshot(step)
         filling = self._keeper.slots.filling(slot, snapshot.index, step, self._repeat, disk)
         with explained(f"step {step} could not be copied to shared memory"), filling as memory:
             snapshot.copy_to(memory)
@@ -159,12 +159,20 @@ class Checkpointer:
         if disk:
             self._keeper.ring()
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self, step: int) -> Snapshot:
         states, layouts, shapes = {}, {}, {}
         shared = entries.same_on_all(self._objects)
         for name, entry in self._objects.items():
             if self._folder.rank == 0 or name not in shared:
                 states[name], layouts[name] = shards.as_local(entries.state_of(entry))
                 shapes[name] = entries.parameter_shapes(entry)
-        notes = Notes(self._folder.ranks, shared, layouts, shapes, saved_generators())
+        notes = Notes(
+            ranks=self._folder.ranks,
+            shared=shared,
+            layouts=layouts,
+            parameter_shapes=shapes,
+            generators=saved_generators(),
+            optimizers=entries.optimizer_classes(self._objects),
+            saved_as=name_in_folder(self._folder.file(step, self._folder.rank)),
+        )
         return Snapshot(states, notes.as_records())

@@ -11,7 +11,9 @@ from torch.utils import data
 
 from shmres.errors import InvalidArgumentError
 from shmres.loader.loader import Loader
+from shmres.loader.own_states import is_stateful
 from shmres.torch.checkpointer import internals, shards, trees
+from shmres.torch.checkpointer.notes import Notes
 from shmres.torch.groups import rank_in_group
 from shmres.torch.internals import has_own_loading
 
@@ -25,13 +27,13 @@ def checked(objects: Any) -> Entries:
             f"{type(objects).__name__}"
         )
     for name, one in objects.items():
-        if not (_is_stateful(one) or isinstance(one, dict)):
+        if not (is_stateful(one) or isinstance(one, dict)):
             raise InvalidArgumentError(
                 f"Checkpointer: {name!r} is of type {type(one).__name__}, which has no "
                 f"state_dict() and load_state_dict(); keep it in a dict, which is restored in place"
             )
-        for route, leaf in () if _is_stateful(one) else trees.leaves(one):
-            if _is_stateful(leaf):
+        for route, leaf in () if is_stateful(one) else trees.leaves(one):
+            if is_stateful(leaf):
                 raise InvalidArgumentError(
                     f"Checkpointer: {name}{trees.in_words(route)} has a state_dict(), so give it a "
                     f"name of its own"
@@ -40,22 +42,22 @@ def checked(objects: Any) -> Entries:
 
 
 def state_of(entry: Any) -> Any:
-    return _unwrapped(entry).state_dict() if _is_stateful(entry) else entry
+    return _unwrapped(entry).state_dict() if is_stateful(entry) else entry
 
 
 def load(entries: Entries, states: dict[str, Any]) -> None:
     """It takes their states out of `states`. A dict never overwrites weights that it only views."""
     claims: trees.Claims = {}
     for name, entry in entries.items():
-        if not _is_stateful(entry):
+        if not is_stateful(entry):
             trees.claim(entry, states[name], claims)
         if not (isinstance(entry, Optimizer) or is_loader(entry)):
             saved = dict(trees.leaves(states[name]))
             for route, live in trees.leaves(state_of(entry)):
-                if isinstance(live, torch.Tensor) and (_is_stateful(entry) or live.requires_grad):
+                if isinstance(live, torch.Tensor) and (is_stateful(entry) or live.requires_grad):
                     trees.claim(live, saved.get(route), claims)
     for name, entry in entries.items():
-        if _is_stateful(entry):
+        if is_stateful(entry):
             _unwrapped(entry).load_state_dict(states.pop(name))
         else:
             trees.refilled(entry, states.pop(name), claims)
@@ -70,6 +72,11 @@ def parameter_shapes(entry: Any) -> list[list[list[int]]] | None:
     if not isinstance(entry, Optimizer):
         return None
     return [[list(one.shape) for one in group["params"]] for group in entry.param_groups]
+
+
+def optimizer_classes(entries: Entries) -> dict[str, str]:
+    """An optimizer would load the state of another class, and fail only at its next step."""
+    return {name: _class_of(one) for name, one in entries.items() if isinstance(one, Optimizer)}
 
 
 def tensors_in(entries: Entries) -> Iterator[Any]:
@@ -98,9 +105,14 @@ def same_on_all(entries: Entries) -> list[str]:
     ]
 
 
-def check_fit(name: str, entry: Any, saved: Any, shapes: Any) -> None:
-    """`shapes` are what `parameter_shapes` gave when it was saved."""
-    if shapes != (now := parameter_shapes(entry)):
+def check_fit(name: str, entry: Any, saved: Any, notes: Notes) -> None:
+    """The notes are those of the file that `saved` is from."""
+    cls = (notes.optimizers or {}).get(name)
+    if isinstance(entry, Optimizer) and cls not in (None, _class_of(entry)):
+        _refuse(f"{name} is of class {_class_of(entry)} here, but {cls}")
+    if isinstance(entry, torch.amp.GradScaler) and entry.is_enabled() and not saved:
+        _refuse(f"{name} is enabled here, but not")
+    if (shapes := notes.parameter_shapes.get(name)) != (now := parameter_shapes(entry)):
         old, new = dict(trees.leaves(shapes)), dict(trees.leaves(now))
         at = next((key[:2] for key in (*old, *new) if old.get(key) != new.get(key)), ())
         was, here = ([n for key, n in one.items() if key[:2] == at] for one in (old, new))
@@ -145,8 +157,10 @@ def _adapts(module: Module, key: str) -> bool:
     return has_own_loading(owner) and not (is_stock or is_parameter)
 
 
-def _is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+def _class_of(optimizer: Optimizer) -> str:
+    """Without the wrapper that Lightning or Accelerate puts around it."""
+    inner = getattr(optimizer, "optimizer", None)
+    return _class_of(inner) if isinstance(inner, Optimizer) else type(optimizer).__name__
 
 
 def _parameters(optimizer: Optimizer) -> list[Any]:

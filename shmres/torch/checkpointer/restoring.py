@@ -1,16 +1,18 @@
 """Finding the newest sound step, and loading it. Ranks agree at each stage, and fail together."""
 
+import contextlib
 import functools
 import pickle
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from shmres.checkpoint.files import explained
-from shmres.errors import DataLossError, InvalidArgumentError, ShmresError
+from shmres.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, ShmresError
 from shmres.loader.loader import Loader
 from shmres.torch.checkpointer import entries, shards, trees
 from shmres.torch.checkpointer.entries import Entries
@@ -55,8 +57,12 @@ def restore(folder: Folder, objects: Entries, allow_pickle: bool) -> int:
             f"move them away or use another folder"
         )
     loading = _Loading(folder, step, objects, allow_pickle)
-    for stage in (loading.read_and_check, loading.load_loaders, loading.load_the_rest):
-        on_all(folder, stage)
+    for stage, outcome in [
+        (loading.read_and_check, "nothing was changed"),
+        (loading.load_loaders, "the loaders may be partly restored"),
+        (loading.load_the_rest, "the objects may be partly restored"),
+    ]:
+        on_all(folder, _explaining(folder, step, outcome)(stage))
     for bad, damage in damaged.items():
         message = f"{folder.path}: {damage}, so it is set aside, and step {step} is restored"
         warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -67,15 +73,35 @@ def restore(folder: Folder, objects: Entries, allow_pickle: bool) -> int:
 def _damage(folder: Folder, step: int) -> str | None:
     """The ranks share the files out."""
 
-    def in_first() -> str | int:
-        return archive.damage(first := folder.file(step, 0)) or Notes.read(first).ranks
-
     def in_others() -> str | None:
-        mine = range(folder.rank or folder.ranks, int(found), folder.ranks)
-        return next(filter(None, (archive.damage(folder.file(step, one)) for one in mine)), None)
+        for rank in range(folder.rank or folder.ranks, int(first), folder.ranks):
+            if (found := _ranks_or_damage(path := folder.file(step, rank))) != first:
+                return found if isinstance(found, str) else f"{path.name} is of another job"
+        return None
 
-    found = on_all(folder, in_first, only_first=True)[0]
-    return found if isinstance(found, str) else next(filter(None, on_all(folder, in_others)), None)
+    first = on_all(folder, lambda: _ranks_or_damage(folder.file(step, 0)), only_first=True)[0]
+    return first if isinstance(first, str) else next(filter(None, on_all(folder, in_others)), None)
+
+
+def _ranks_or_damage(path: Path) -> int | str:
+    try:
+        return archive.damage(path) or Notes.read(path).ranks
+    except DataLossError as error:
+        return str(error)
+
+
+@contextlib.contextmanager
+def _explaining(folder: Folder, step: int, outcome: str) -> Iterator[None]:
+    """The step is not passed over, since the fault may be this job's, such as a full GPU."""
+    try:
+        yield
+    except ShmresError:
+        raise
+    except Exception as error:
+        raise FailedPreconditionError(
+            f"step {step} in {folder.path} matches its checksums but does not load, and {outcome}: "
+            f"{error!r}. Mend that, or move the step away to go back to an earlier one"
+        ) from error
 
 
 class _Loading:
@@ -83,12 +109,17 @@ class _Loading:
         self._folder, self._step, self._objects = folder, step, objects
         self._allow_pickle = allow_pickle
         self._states: dict[str, Any] = {}
+        self._own_notes: Notes | None = None
+        """A new rank has none, so it keeps its own generators, and clones nobody's."""
 
     def read_and_check(self) -> None:
         """It changes no object."""
         first, rank = self._notes(0), self._folder.rank
         is_resized = first.ranks != self._folder.ranks
         home = 0 if is_resized else rank
+        if rank < first.ranks:
+            self._own_notes = self._notes(rank)
+            self._own_notes.try_generators()
         notes, states = self._notes(home), self._read(home)
         if home and first.shared:
             states |= {name: one for name, one in self._read(0).items() if name in first.shared}
@@ -104,8 +135,7 @@ class _Loading:
             if layouts := notes.layouts.get(name):
                 live = entries.tensors_in(self._objects)
                 state = shards.as_distributed(name, state, layouts, live)
-            shapes = (first if name in first.shared else notes).parameter_shapes.get(name)
-            entries.check_fit(name, entry, state, shapes)
+            entries.check_fit(name, entry, state, first if name in first.shared else notes)
             self._states[name] = state
 
     def load_loaders(self) -> None:
@@ -115,9 +145,8 @@ class _Loading:
 
     def load_the_rest(self) -> None:
         entries.load({name: self._objects[name] for name in self._states}, self._states)
-        # Last, since loading may draw numbers. A new rank keeps its own, and clones nobody's.
-        if self._folder.rank < self._notes(0).ranks:
-            self._notes(self._folder.rank).restore_generators()
+        if self._own_notes:  # Last, since loading may draw numbers.
+            self._own_notes.restore_generators()
 
     def _check_resizing(self, first: Notes, states: dict[str, Any]) -> None:
         """All get the first rank's states, which must then be as good as any other's."""
