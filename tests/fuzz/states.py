@@ -1,5 +1,6 @@
 """The states of readers and loaders. PyTorch's orders are among them if it is installed."""
 
+import dataclasses
 import importlib.util
 import json
 import random
@@ -14,6 +15,8 @@ import numpy as np
 import shmres
 from fuzz.resources import attempt
 from fuzz.script import pack, replaced, unpack
+from shmres.loader.ranks import Ranks
+from shmres.loader.sources.records import _SHORTEST_GATHERED as LONG_RECORD
 
 SAVED = Path(__file__).parents[1] / "saved"
 
@@ -41,12 +44,61 @@ class Stream(Stateful):
         return range(20)
 
 
+class Flawed(Dataset):
+    def __getitem__(self, key):
+        if key in (1, 6):
+            raise ValueError("a bad sample")
+        return key
+
+
 def noisy(worker, workers):
     return (number + random.random() + np.random.random() for number in range(20))
 
 
 def reader():
     return shmres.FixedLengthRecordReader(["a.bin", "b.bin"], 2)
+
+
+class Gathering(shmres.Loader):
+    """Its records are so long that their indices are shuffled, and there is no pool."""
+
+    def __init__(self):
+        self.reader = shmres.FixedLengthRecordReader(["long.bin"], LONG_RECORD)
+        super().__init__(self.reader, 2, num_workers=0, shuffle=True, shuffle_buffer=8)
+
+    def close(self):
+        super().close()
+        self.reader.destroy()  # Its order would hold it until the next collection.
+
+
+def among(nodes, make):
+    """The first of some ranks, which all say what it says, as ranks that are in step would."""
+    loader, ranks = make(), Ranks(0, nodes, lambda value: [value] * len(nodes))
+    loader._settings = dataclasses.replace(loader._settings, ranks=ranks, job_rank=(0, len(nodes)))
+    return loader
+
+
+def dealt(ranks):
+    from torch.utils.data import DistributedSampler
+
+    from shmres.torch import DataLoader
+
+    return DataLoader(range(30), 2, sampler=DistributedSampler(range(30), ranks, 0))
+
+
+def regroupings():
+    """Functions that make a loader, and then one of other ranks."""
+    loader = partial(shmres.Loader, batch_size=2, num_workers=0)
+    for make in [
+        partial(loader, range(31), shuffle=True),
+        partial(loader, Flawed(), max_skipped=3),
+        lambda: loader(reader(), shuffle=True, shuffle_buffer=8),
+        Gathering,
+    ]:
+        yield partial(among, (0, 1), make), make
+        yield partial(among, (0, 1), make), partial(among, (0, 1, 2), make)
+    if importlib.util.find_spec("torch"):
+        yield partial(dealt, 2), partial(dealt, 3)
 
 
 def loaders():
@@ -59,19 +111,29 @@ def loaders():
     yield partial(loader, lambda worker, workers: range(20), replay=True)
     yield partial(forking, Stream(), num_workers=2)
     yield partial(loader, noisy)
+    yield partial(loader, Flawed(), batch_size=1, max_skipped=3)
+    yield partial(among, (0, 1), partial(loader, range(30), shuffle=True))
+    yield partial(among, (0, 0), partial(loader, Stream()))
+    yield partial(among, (0, 0), Gathering)
     yield partial(forking, noisy, num_workers=1, shuffle=True, shuffle_buffer=8)
     yield lambda: loader(reader())
     yield lambda: loader(reader(), shuffle=True, shuffle_buffer=8)
     yield lambda: forking(reader(), shuffle=True, shuffle_buffer=8, num_workers=1)
     if importlib.util.find_spec("torch"):
+        import torch
+
         from shmres.torch import DataLoader
 
+        rows = torch.utils.data.TensorDataset(torch.arange(20))  # Its keys are drawn as arrays.
+        yield partial(DataLoader, rows, 4, shuffle=True)
+        yield lambda: DataLoader(rows, 4, shuffle=True, generator=torch.Generator())
         yield partial(DataLoader, Dataset(), 4, shuffle=True)
         yield partial(DataLoader, range(20), batch_sampler=[[0, 1], [2], [3, 4]])
 
 
 def seeds():
     Path("a.bin").write_bytes(bytes(range(30))), Path("b.bin").write_bytes(bytes(10))
+    Path("long.bin").write_bytes(bytes(24 * LONG_RECORD))
     with reader() as source:
         source.read_up_to(3)
         made = [(_reader_state, source.serialize_state())] * 2
@@ -80,6 +142,13 @@ def seeds():
             for count in (2, None):  # in an epoch, and after one
                 list(islice(loader, count))
                 made.append((partial(_loader_state, make), loader.state_dict()))
+    for before, after in regroupings():
+        with before() as first, after() as second:
+            list(islice(first, 2))
+            second.load_state_dict(plain := first.state_dict())
+            list(islice(second, 1))
+            made.append((partial(_loader_state, after), plain))
+            made += [(partial(_loader_state, one), second.state_dict()) for one in (before, after)]
     for path in sorted(SAVED.glob("loader_states_*.json")):
         make = partial(shmres.Loader, range(1000), 400, num_workers=0, shuffle=True)
         state = json.loads(path.read_text())["dataset shuffled"]["state"]
@@ -112,14 +181,14 @@ def _reader_state(data, script):
 
 
 def _with_a_text_changed(plain, script):
-    """The position, or the state of a generator."""
-    texts = plain["parts"][0]
+    """A rank's position, or the state of a generator."""
+    texts = plain["parts"][rank := script.choose(range(len(plain["parts"])))]
     number = script.choose([0] * len(texts) + list(range(len(texts))))
     try:
         changed = script.changed_value(unpack(b64decode(texts[number])))
     except ValueError:  # A pool's marks are no msgpack.
         return plain
-    return replaced(plain, ("parts", 0, number), [b64encode(pack(changed)).decode()])
+    return replaced(plain, ("parts", rank, number), [b64encode(pack(changed)).decode()])
 
 
 def _loader_state(make, plain, script):

@@ -6,6 +6,7 @@ was accepted. Any exception, crash, hang or leftover segment is a finding.
 
 import contextlib
 import os
+import pkgutil
 import resource
 import tempfile
 import warnings
@@ -14,15 +15,15 @@ from unittest import mock
 import numpy as np
 
 import shmres
-from fuzz import handles, states, stored
 from fuzz.script import Script
 from shmres.store.segment_file import all_files
 
-TARGETS = {
-    "checkpoints": (stored.checkpoint_seeds, stored.checkpoint),
-    "segments": (stored.segment_seeds, stored.segment),
-    "handles": (handles.seeds, handles.handle),
-    "states": (states.seeds, states.state),
+TARGETS = {  # By name, so that only those that use PyTorch import it.
+    "checkpoints": ("stored:checkpoint_seeds", "stored:checkpoint"),
+    "segments": ("stored:segment_seeds", "stored:segment"),
+    "handles": ("handles:seeds", "handles:handle"),
+    "states": ("states:seeds", "states:state"),
+    "folders": ("folders:seeds", "folders:folder"),
 }
 LARGEST_FILE = 16 << 20  # so that a made-up size cannot fill the machine
 
@@ -30,7 +31,7 @@ LARGEST_FILE = 16 << 20  # so that a made-up size cannot fill the machine
 @contextlib.contextmanager
 def prepared(name):
     """Gives a function of an input, and the inputs that choose a seed and leave it whole."""
-    make_seeds, target = TARGETS[name]
+    make_seeds, target = (pkgutil.resolve_name(f"fuzz.{one}") for one in TARGETS[name])
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     with (
         tempfile.TemporaryDirectory() as folder,

@@ -1,6 +1,7 @@
 """The fuzz targets still work, and what they have found stays mended."""
 
 import io
+import json
 import mmap
 import random
 import struct
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 from fuzz import states, stored, targets
 from fuzz.script import pack, replaced, unpack
-from support import Child, run_script, segment_path, segment_paths
+from support import Child, quick_and_slow, run_script, segment_path, segment_paths
 
 import shmres
 from shmres import DataLossError
@@ -31,8 +32,12 @@ def folder(tmp_path, monkeypatch):
     Path("records.bin").write_bytes(b"aabbccdd")
 
 
-@pytest.mark.parametrize("name", targets.TARGETS)
+@pytest.mark.parametrize(
+    "name", quick_and_slow(sorted(targets.TARGETS.keys() - {"folders"}), ["folders"])
+)
 def test_a_target_accepts_its_seeds_and_refuses_some_damage(name):
+    if name == "folders":
+        pytest.importorskip("torch")
     chance = random.Random(0)
     with targets.prepared(name) as (run, seeds):
         assert [seed for seed in seeds if not run(seed)] == []
@@ -290,6 +295,39 @@ def test_a_loaders_state_with_a_wrong_field(path, value):
     state = state_after_two_batches(stream_loader, path, value)
     with stream_loader() as loader, pytest.raises(DataLossError, match="the state is damaged"):
         loader.load_state_dict(state)
+
+
+def test_a_state_of_other_ranks_that_is_partway_and_not_begun():
+    make = partial(shmres.Loader, range(9), 2, num_workers=0)
+    state = state_after_two_batches(partial(states.among, (0, 0), make), "position.is_begun", False)
+    with make() as loader, pytest.raises(DataLossError, match="no rank has begun"):
+        loader.load_state_dict(state | {"parts": state["parts"] * 2})
+
+
+def test_an_older_state_of_no_ranks():
+    state = json.loads((states.SAVED / "loader_states_1.json").read_text())["dataset shuffled"]
+    loader = shmres.Loader(range(1000), 400, num_workers=0, shuffle=True)
+    with pytest.raises(DataLossError, match="the state is damaged"):
+        loader.load_state_dict(state["state"] | {"nodes of ranks": []})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "max_skipped", "is_needed"), [((0, 0), 0, False), ((0, 0), 1, True), ((0,), 0, True)]
+)
+def test_another_ranks_part_is_unpacked_only_for_skips_or_a_regrouping(
+    nodes, max_skipped, is_needed
+):
+    make = partial(shmres.Loader, range(8), 2, num_workers=0, max_skipped=max_skipped)
+    with states.among((0, 0), make) as loader:
+        next(iter(loader))
+        state = changed(loader.state_dict(), "parts.1", ["damaged"])
+    with states.among(nodes, make) as loader:
+        if is_needed:
+            with pytest.raises(DataLossError, match="the state is damaged"):
+                loader.load_state_dict(state)
+        else:
+            loader.load_state_dict(state)
+            assert [batch.tolist() for batch in loader] == [[2, 3]]
 
 
 @pytest.mark.parametrize("epoch", [2**32 - 1, 2**64 - 1])
