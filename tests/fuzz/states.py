@@ -59,16 +59,10 @@ def reader():
     return shmres.FixedLengthRecordReader(["a.bin", "b.bin"], 2)
 
 
-class Gathering(shmres.Loader):
+def gathering():
     """Its records are so long that their indices are shuffled, and there is no pool."""
-
-    def __init__(self):
-        self.reader = shmres.FixedLengthRecordReader(["long.bin"], LONG_RECORD)
-        super().__init__(self.reader, 2, num_workers=0, shuffle=True, shuffle_buffer=8)
-
-    def close(self):
-        super().close()
-        self.reader.destroy()  # Its order would hold it until the next collection.
+    source = shmres.FixedLengthRecordReader(["long.bin"], LONG_RECORD)
+    return shmres.Loader(source, 2, num_workers=0, shuffle=True, shuffle_buffer=8)
 
 
 def among(nodes, make):
@@ -93,7 +87,7 @@ def regroupings():
         partial(loader, range(31), shuffle=True),
         partial(loader, Flawed(), max_skipped=3),
         lambda: loader(reader(), shuffle=True, shuffle_buffer=8),
-        Gathering,
+        gathering,
     ]:
         yield partial(among, (0, 1), make), make
         yield partial(among, (0, 1), make), partial(among, (0, 1, 2), make)
@@ -114,7 +108,7 @@ def loaders():
     yield partial(loader, Flawed(), batch_size=1, max_skipped=3)
     yield partial(among, (0, 1), partial(loader, range(30), shuffle=True))
     yield partial(among, (0, 0), partial(loader, Stream()))
-    yield partial(among, (0, 0), Gathering)
+    yield partial(among, (0, 0), gathering)
     yield partial(forking, noisy, num_workers=1, shuffle=True, shuffle_buffer=8)
     yield lambda: loader(reader())
     yield lambda: loader(reader(), shuffle=True, shuffle_buffer=8)

@@ -1,6 +1,7 @@
 """Shuffled raw records that go straight from their files into batches."""
 
 import dataclasses
+import gc
 import itertools
 import json
 import operator
@@ -11,7 +12,7 @@ import signal
 import numpy as np
 import pytest
 from loader_sources import flat
-from support import FORK, Child
+from support import FORK, Child, segment_paths
 
 from shmres import (
     DataLossError,
@@ -66,6 +67,17 @@ def test_each_epoch_has_every_record_once_in_a_new_order(batch_size, workers, tm
     assert sorted(first) == sorted(second) == list(range(3001))
     assert first != second
     assert numbers(kept) == first
+
+
+def test_a_dropped_loader_lets_go_of_its_reader_at_once(tmp_path):
+    gc.disable()
+    try:
+        with shuffled(wide_files(tmp_path), num_workers=0) as loader:
+            next(iter(loader))
+        del loader
+        assert segment_paths() == []
+    finally:
+        gc.enable()
 
 
 def test_headers_footers_and_gaps_are_skipped(tmp_path):
@@ -140,6 +152,7 @@ def join_ranks(loader, number, nodes, ends, **changes):
 @pytest.mark.parametrize(
     ("remainder", "total"), [("uneven", 3001), ("repeat", 3002), ("drop", 3000)]
 )
+@pytest.mark.slow
 def test_ranks_share_an_epoch_across_resumes(nodes, remainder, total, tmp_path):
     reader, ends = wide_files(tmp_path), FORK.Pipe()
 

@@ -27,8 +27,8 @@ class GatheredOrder(Order):
         window = _POOLS_IN_A_WINDOW * plan.shuffle_size // plan.batch_size * plan.batch_size
         marks = marks._replace(window=marks.window or window)
         super().__init__(plan, position._replace(marks=marks), seed)
-        self._marks, self._counts = marks, marks.counts or [0] * len(plan.ranks)
-        self._ordered, self._batches = position.delivered, self._drawn_in_turn()
+        self._shuffle = _Shuffle(self.plan, self.position, seed)
+        self._ordered, self._batches = position.delivered, self._shuffle.batches()
 
     def next(self) -> Ticket | None:
         if not (size := self.plan.next_size(start := self._ordered)):
@@ -41,6 +41,17 @@ class GatheredOrder(Order):
 
     def marks_after(self, delivered: Sequence[int]) -> Array:
         """The node's, once each rank has delivered that many."""
+        return self._shuffle.marks_after(delivered)
+
+
+class _Shuffle:
+    """Apart from the order, which would keep its reader alive if its own generator held it."""
+
+    def __init__(self, plan: Plan, position: Position, seed: int) -> None:
+        self.plan, self.position, self.seed = plan, position, seed
+        self._marks, self._counts = position.marks, position.marks.counts or [0] * len(plan.ranks)
+
+    def marks_after(self, delivered: Sequence[int]) -> Array:
         marks = bits.from_text(self._marks.bits, len(self.plan.node_share))
         for rank in self.plan.ranks.local:
             left = delivered[rank] - self._counts[rank]
@@ -52,7 +63,7 @@ class GatheredOrder(Order):
                 left -= len(window)
         return marks
 
-    def _drawn_in_turn(self) -> Iterator[bytes]:
+    def batches(self) -> Iterator[bytes]:
         """The indices of the records in each batch, or in as much of it as a window has."""
         plan, source, rank = self.plan, self.plan.source, self.plan.ranks.rank
         assert isinstance(source, RecordFiles)
