@@ -5,7 +5,8 @@ from typing import Any
 from shmres.loader.in_hand import first_key_of
 from shmres.loader.meter import Meter, between
 from shmres.store.kind import Kind
-from shmres.store.line import Line, Reading, counted
+from shmres.store.line import Line, Reading
+from shmres.wording import counted
 from shmres.workers import stacks
 from shmres.workers.board import IN_HAND, Board
 

@@ -60,8 +60,10 @@ class Sampling:
     dealing: Dealing | None = None
     is_unseen: bool = False
     """Whether, after its first draw, nobody can tell when it is asked for more."""
-    in_arrays: Callable[[int], Iterator[Any]] | None = None
-    """Its very draws, in arrays of a given size. The last is shorter, or empty."""
+    in_arrays: Callable[[Callable[[], int]], Iterator[Any]] | None = None
+    """Its very draws, in arrays whose sizes a function gives. The last is shorter, or empty."""
+    group_now: Callable[[], int] | None = None
+    """If the program may change `group` in the middle of an epoch."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

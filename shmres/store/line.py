@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 from shmres.store.spec import Settings
-from shmres.wording import counted as counted  # for the kinds' lines
 
 
 class Reading(NamedTuple):

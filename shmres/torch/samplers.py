@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -48,7 +48,14 @@ def sampling_of(loader: Any, index_sampler: Any) -> Sampling:
         dealing=dealing_of(sampler),
         is_unseen=_is_unseen(sampler),
         in_arrays=in_arrays(sampler),
+        group_now=_group_now(loader, index_sampler) if group else None,
     )
+
+
+def _group_now(loader: Any, batch_sampler: Any) -> Callable[[], int] | None:
+    """torch reads it for each batch. With workers, a kill could change when it is read."""
+    is_fixed = loader.num_workers or batch_sampler.drop_last
+    return None if is_fixed else functools.partial(getattr, batch_sampler, "batch_size")
 
 
 def with_counters(sampling: Sampling, known: dict[int, Counters]) -> Sampling:

@@ -30,7 +30,7 @@ def lean(sampler: Any) -> Any:
     return _LongShuffle(sampler) if is_long else sampler
 
 
-def in_arrays(sampler: Any) -> Callable[[int], Iterator[Array]] | None:
+def in_arrays(sampler: Any) -> Callable[[Callable[[], int]], Iterator[Array]] | None:
     is_known = type(sampler) is data.SequentialSampler or _is_a_shuffle(sampler)
     return functools.partial(_arrays, sampler) if is_known else None
 
@@ -63,14 +63,15 @@ def _shuffled(length: int, generator: torch.Generator) -> Array:
     return order
 
 
-def _arrays(sampler: Any, size: int) -> Iterator[Array]:
+def _arrays(sampler: Any, next_size: Callable[[], int]) -> Iterator[Array]:
     held: Array = np.zeros(0, np.int64)
     for order in _rounds(sampler):
         order = np.concatenate([held, order]) if len(held) else order
-        whole = len(order) - len(order) % size
-        for start in range(0, whole, size):
-            yield order[start : start + size].astype(np.int64)
-        held = order[whole:].astype(np.int64)
+        start = 0
+        while (stop := start + next_size()) <= len(order):
+            yield order[start:stop].astype(np.int64)
+            start = stop
+        held = order[start:].astype(np.int64)
         del order
     yield held
 

@@ -129,6 +129,19 @@ def test_a_subset_that_grows_in_an_epoch_is_shuffled_as_by_torch():
     assert_like_torch(program)
 
 
+@pytest.mark.parametrize("dataset", [data.TensorDataset(torch.arange(30)), range(30)])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_batch_size_that_changes_in_an_epoch_is_read_when_torch_reads_it(dataset, drop_last):
+    def program(cls):
+        loader, seen = cls(dataset, 2, True, drop_last=drop_last), []
+        for batch in loader:
+            seen.append(batch)
+            loader.batch_sampler.batch_size += 1
+        return seen
+
+    assert_like_torch(program)
+
+
 def test_install_leaves_torch_to_refuse_a_timeout_with_no_workers():
     with installed(), pytest.raises(AssertionError):
         iter(data.DataLoader(data.TensorDataset(torch.arange(4)), timeout=1))

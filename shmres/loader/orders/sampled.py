@@ -36,6 +36,7 @@ class SampledOrder(Order):
         """None until the sampler is first asked."""
         self._arrays: Iterator[Any] | None = None
         """In place of those, for a source that needs no list of keys."""
+        self._next_size = sampling.group_now or itertools.repeat(sampling.group or 1).__next__
         self._gives_batches = plan.is_batched and not sampling.group
         self._lists_keys = sampling.is_saved and not sampling.repeats
         self._snapshot_every = self._unsaved = 0
@@ -93,7 +94,7 @@ class SampledOrder(Order):
             self._place = self._place._replace(epoch=sampler_epoch(self._sampling))
             self._iterate()
             if self._sampling.in_arrays and self.plan.shortcut and not self.plan.max_skipped:
-                self._arrays = self._sampling.in_arrays(self._sampling.group)
+                self._arrays = self._sampling.in_arrays(self._next_size)
         self._allow_snapshots()
         return self._upcoming
 
@@ -110,7 +111,7 @@ class SampledOrder(Order):
             return super().next()
         if self._draws is None:
             self._draws = self._ask_first()
-        group = self._sampling.group or 1
+        group = self._next_size()
         keys: Any = (
             next(self._arrays) if self._arrays else list(itertools.islice(self._draws, group))
         )

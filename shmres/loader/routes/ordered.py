@@ -69,7 +69,7 @@ class OrderedRoute(HealingRoute):
                 elif len(self._due) <= self.plan.prefetch * self.workers.size:
                     self._send_in_turn()
             self._pass(self._due.pop(task), task.slot, task.note)
-            task.frame = True  # `_followed` must not keep its memory.
+            task.frame = None  # `_followed` must not keep its memory.
             if has_ended:
                 self._due = {t: ticket for t, ticket in self._due.items() if t.slot != task.slot}
                 self.is_sound = True
