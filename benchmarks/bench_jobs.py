@@ -16,7 +16,7 @@ from bench_data_loader import megabytes_in_use
 from harness import Comparison, Suite, children, isolated, main, rate, with_tuned_malloc
 from PIL import Image
 
-PHOTOS, BATCH = 1024, 32
+PHOTOS, BATCH, ROWS = 1024, 32, 100_000
 
 
 def loader_class(library):
@@ -48,20 +48,20 @@ def tensors(shape, length, batch_size, is_subset, library):
 
 
 class Table:
-    def __init__(self):
-        self.rows = np.ones((100_000, 1000), "float32")
+    def __init__(self, count):
+        self.rows = np.ones((count, 1000), "float32")
 
     def __len__(self):
-        return len(self.rows)
+        return ROWS
 
     def __getitem__(self, index):
-        return self.rows[index]
+        return self.rows[index % len(self.rows)]
 
 
-def fresh_workers(library, is_weighed=False):
+def fresh_workers(library, is_weighed=False, count=ROWS):
     """One epoch, with the start of its workers; or the memory that they add to the machine's."""
     options = {"num_workers": 4, "multiprocessing_context": "forkserver"}
-    loader = loader_class(library)(table := Table(), 256, shuffle=True, **options)
+    loader = loader_class(library)(table := Table(count), 256, shuffle=True, **options)
     before, started = megabytes_in_use(), time.perf_counter()
     for step, _ in enumerate(loader):
         if is_weighed and step == 300:
@@ -69,9 +69,14 @@ def fresh_workers(library, is_weighed=False):
     return len(table) / (time.perf_counter() - started)
 
 
-def memory_of_fresh_workers():
-    ours, theirs = (isolated(partial(fresh_workers, one, True)) for one in ("shmres", "torch"))
-    return f"{ours:,.0f} MB, where torch's add {theirs:,.0f} MB"
+def copies_of_the_array():
+    """The trainer's own, and what the workers add beyond those of a table with one row."""
+
+    def copies(library):
+        whole, bare = (isolated(partial(fresh_workers, library, True, n)) for n in (ROWS, 1))
+        return 1 + (whole - bare) / (ROWS * 4000 / 1e6)
+
+    return f"{copies('shmres'):.1f}, where torch has {copies('torch'):.1f}"
 
 
 class Uneven:
@@ -93,7 +98,7 @@ def stragglers(library):
 
 
 @contextlib.contextmanager
-def photos():
+def photos(count=PHOTOS):
     """Of 500x375, and about as large in bytes as ImageNet's."""
     chance = np.random.default_rng(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -102,7 +107,7 @@ def photos():
             pixels = coarse.resize((500, 375)) + chance.integers(-25, 25, (375, 500, 3))
             first = Path(folder, f"{number}.jpg")
             Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(first, quality=90)
-            for copy in range(1, PHOTOS // 16):
+            for copy in range(1, count // 16):
                 os.link(first, first.with_stem(f"{number}-{copy}"))
         yield folder
 
@@ -154,7 +159,14 @@ def jpegs(library, is_shrunk=False):
         return epochs(lambda: loader, len(dataset))
 
 
-def samples_alone():
+def one_long_epoch(library):
+    with photos(8 * PHOTOS) as folder:
+        loader = loader_class(library)(Photos(folder), BATCH, shuffle=True, num_workers=2)
+        started = time.perf_counter()
+        return sum(len(labels) for _, labels in loader) / (time.perf_counter() - started)
+
+
+def samples_alone(seconds=2):
     """Two processes that make the samples and drop them."""
     import torch
 
@@ -170,8 +182,8 @@ def samples_alone():
         dataset = with_tuned_malloc(partial(Photos, folder))
         with children(work, 2):
             time.sleep(0.5)
-            before, _ = counts.sum(), time.sleep(2)
-            return (counts.sum() - before) / 2
+            before, _ = counts.sum(), time.sleep(seconds)
+            return (counts.sum() - before) / seconds
 
 
 def with_spdl(threads):
@@ -229,6 +241,7 @@ SUITE = Suite(
             SPDL=[partial(with_spdl, threads=count) for count in (2, 4)],
             Grain=[partial(with_grain, processes=count) for count in (0, 2)],
         ),
+        row("The same in an epoch of 8,192", one_long_epoch, partial(samples_alone, 8)),
         row("Later epochs of JPEGs, with decoding memoized", partial(jpegs, is_shrunk=True)),
         row("One sample in 100 takes 0.5 s, 8 workers", stragglers),
         row("Four workers by forkserver, on a 400 MB array", fresh_workers),
@@ -237,7 +250,7 @@ SUITE = Suite(
         row("TensorDataset of 1x28x28, 128", partial(tensors, (1, 28, 28), 60_000, 128, False)),
     ],
     ["torch", "pillow", "spdl", "grain"],
-    {"Memory that those four workers add": memory_of_fresh_workers},
+    {"Copies of that array": copies_of_the_array},
 )
 
 if __name__ == "__main__":
