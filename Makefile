@@ -42,7 +42,7 @@ soak: $(TEST_VENV)/ready
 sanitize:
 	.ci/sanitize $(PYTHON) $(TESTS)
 
-# That many seconds for each of four targets.
+# That many seconds for each of five targets.
 SECONDS ?= 600
 fuzz:
 	.ci/fuzz $(PYTHON) $(SECONDS)
