@@ -88,6 +88,12 @@ def small_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+def pytest_collection_finish():
+    # Or each full collection, here and in every forked child, would walk through all of torch.
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         # On a busy machine a slow test takes several times as long.

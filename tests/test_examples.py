@@ -45,6 +45,7 @@ def test_the_demo_reads_every_fashion_record_with_its_own_label(monkeypatch):
 
 
 @needs_fashion
+@pytest.mark.slow
 def test_the_demo_learns_fashion_and_kills_change_no_weight(capfd):
     text = output(start("train_classifier.py", FASHION))
     assert "synthetic" not in text
@@ -53,6 +54,7 @@ def test_the_demo_learns_fashion_and_kills_change_no_weight(capfd):
     assert text.endswith("The weights are the same, bit for bit.\n")
 
 
+@pytest.mark.slow
 def test_without_data_the_demo_says_that_it_is_synthetic():
     text = output(start("train_classifier.py", "--epochs=1"))
     assert "synthetic" in text
@@ -71,17 +73,20 @@ def test_words_become_ids(tmp_path):
     assert text == "3 lines, 2,012 tokens, 10 outside the 2,000 words\n"
 
 
+@pytest.mark.slow
 def test_actors_follow_the_learner():
     payouts = re.findall(r"payout ([\d.]+)", output(start("learner_and_actors.py")))
     assert float(payouts[0]) < 0.5 < 0.8 < float(payouts[-1])
 
 
+@pytest.mark.slow
 def test_the_embeddings_loss_falls():
     losses = re.findall(r"loss ([\d.]+)", output(start("train_embeddings.py")))
     assert float(losses[-1]) < float(losses[0]) / 10
 
 
 @needs_fashion
+@pytest.mark.slow
 def test_jpegs_are_decoded_in_the_first_epoch_only():
     text = output(start("train_on_jpegs.py", "--count=1000"))
     assert re.findall(r"([\d,]+) decoded", text) == ["1,000", "0", "0"]

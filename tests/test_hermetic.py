@@ -39,10 +39,12 @@ BYSTANDER = f"""
 """
 
 
+@pytest.mark.slow
 def test_a_program_in_another_namespace_is_left_alone():
     run_script(BYSTANDER)
 
 
+@pytest.mark.slow
 def test_a_program_in_no_namespace_is_left_alone():
     """It has a /dev/shm of its own, since it would sweep the user's."""
     run_with_small_shm(BYSTANDER, env=os.environ | {"SHMRES_NAMESPACE": ""})
@@ -58,6 +60,7 @@ def test_no_namespace_is_part_of_another(monkeypatch):
     assert len(segment_paths()) == 1
 
 
+@pytest.mark.slow
 def test_a_process_that_outlives_its_test_fails_it(tmp_path):
     shutil.copy(TESTS / "conftest.py", tmp_path)
     (tmp_path / "test_leak.py").write_text(

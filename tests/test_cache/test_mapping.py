@@ -245,6 +245,7 @@ def test_the_hit_rate_on_zipf_keys_is_near_exact_lrus(exponent):
     assert abs(cache.stats()["hits"] - exact.cache_info().hits) < 0.02 * len(trace)
 
 
+@pytest.mark.slow
 def test_readers_see_whole_values_and_never_miss_a_key_that_is_overwritten():
     cache, done, reads = Cache(8 * MB, evict=None), FORK.Event(), ledger(1)
     cache.update((key, np.zeros(1, int)) for key in range(4))

@@ -198,6 +198,7 @@ def test_a_closed_spawn_loader_over_a_reader_leaves_nothing(tmp_path):
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
+@pytest.mark.slow
 def test_10_000_batches_can_be_kept_with_few_descriptors_and_torch_is_not_imported():
     run_script(
         """
@@ -211,6 +212,7 @@ def test_10_000_batches_can_be_kept_with_few_descriptors_and_torch_is_not_import
     )
 
 
+@pytest.mark.slow
 def test_128_workers_start_in_a_dev_shm_of_64_mb():
     source = """
         import functools, multiprocessing

@@ -80,6 +80,7 @@ def test_a_daemon_thread_that_runs_loaders_leaves_nothing_at_exit():
     assert segment_paths() == []
 
 
+@pytest.mark.slow
 def test_ignoring_sigchld_leaks_no_descriptors():
     def run():
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 60,) * 2)

@@ -95,7 +95,7 @@ def executor_step(executor, chance):
     return states, [outcome(future.result) for future in futures]
 
 
-@pytest.mark.parametrize("seed", quick_and_slow(range(20), range(20, 400)))
+@pytest.mark.parametrize("seed", quick_and_slow(range(8), range(8, 400)))
 def test_a_drawn_program_gives_what_the_standard_library_gives(seed):
     def run(make, step):
         chance = random.Random(seed)

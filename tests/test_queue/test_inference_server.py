@@ -43,6 +43,7 @@ def test_the_successor_of_a_killed_actor_gets_its_own_answer(example):
     assert Child(example.ask, *queues, 0, observation_for(example, 2)).result() == 2
 
 
+@pytest.mark.slow
 def test_the_program_kills_each_process_and_goes_on():
     command = [sys.executable, EXAMPLES / "inference_server.py", "--kills=6", "--steps=50"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=2 * DEADLINE)

@@ -15,11 +15,11 @@ def steps_in(text):
     return [int(count.replace(",", "")) for count in re.findall(r"([\d,]+) steps", text)]
 
 
-@pytest.mark.parametrize("goal", [60, pytest.param(400, marks=pytest.mark.slow)])
-def test_it_learns_on_after_a_kill_and_resumes(goal, tmp_path):
+@pytest.mark.slow
+def test_it_learns_on_after_a_kill_and_resumes(tmp_path):
     pytest.importorskip("gymnasium")
     arguments = "dqn_cartpole.py", "--actors=1", f"--checkpoint={tmp_path / 'dqn.ckpt'}"
-    run = start(*arguments, f"--goal={goal}")
+    run = start(*arguments, "--goal=400")
     actor = int(run.stdout.readline().split()[1])
     (buffer,) = (
         shmres.attach(handle)
@@ -30,7 +30,7 @@ def test_it_learns_on_after_a_kill_and_resumes(goal, tmp_path):
     os.kill(actor, signal.SIGKILL)
     text = output(run)
     assert "started" in text
-    assert int(re.search(r"mean return (\d+)", text)[1]) >= goal
+    assert int(re.search(r"mean return (\d+)", text)[1]) >= 400
 
     resumed = output(start(*arguments, "--goal=30"))
     assert "resuming" in resumed

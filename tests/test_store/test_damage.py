@@ -119,6 +119,7 @@ def with_one_field_wrong(entry, field, draw):
 
 
 @pytest.mark.filterwarnings("ignore:.*nothing ever dequeued")
+@pytest.mark.slow
 def test_wrong_contents_under_right_checksums_cannot_crash(container):
     entries, outcomes = read_manifest(io.BytesIO(CHECKPOINT), ""), Counter()
     fields = ["attributes", "state", "state", "body", "kind", "length"]

@@ -279,6 +279,7 @@ def test_another_pid_namespace_shares_and_its_death_is_noticed():
             queue.dequeue(timeout=DEADLINE)
 
 
+@pytest.mark.slow
 def test_fork_while_other_threads_are_inside_calls():
     queue, table = FIFOQueue(None, int, (None,)), MutableHashTable(int, int)
     variable, stop = Variable(np.zeros((200, 200), int)), threading.Event()

@@ -83,6 +83,7 @@ def restoring():
     "scenario",
     [creating, joining, replacing, being_refused, attaching, detaching, destroying, restoring],
 )
+@pytest.mark.slow
 def test_no_gate_stays_held(scenario, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shmres.save("file", [make()])

@@ -36,6 +36,7 @@ def make(name="q", capacity=64, **options):
     return FIFOQueue(capacity, "int64", (), shared_name=name, **options)
 
 
+@pytest.mark.slow
 def test_a_name_never_has_two_live_copies_under_churn_and_kills():
     rounds = ledger(1)
 

@@ -44,6 +44,7 @@ def test_over_a_thousand_processes_wait_on_one_queue():
 
 
 @pytest.mark.unsanitary
+@pytest.mark.slow
 def test_waiting_calls():
     queue = FIFOQueue(9, int, ())
 

@@ -43,6 +43,7 @@ BRIM = 288_000  # entries, just before the buckets double, when a table has the 
     ("key_dtype", "value_dtype", "shift"),
     [(int, int, 1), (str, int, 1), (int, str, 0), (str, str, 1)],
 )
+@pytest.mark.slow
 def test_steady_churn_peaks_below_two_and_a_half_times_the_built_size(
     key_dtype, value_dtype, shift
 ):

@@ -223,7 +223,7 @@ def run_drawn_program(seed, loader_class):
     return seen
 
 
-@pytest.mark.parametrize("seed", quick_and_slow(range(10), range(10, 40)))
+@pytest.mark.parametrize("seed", quick_and_slow(range(5), range(5, 40)))
 def test_a_drawn_program(seed):
     assert_like_torch(lambda loader_class: run_drawn_program(seed, loader_class))
 

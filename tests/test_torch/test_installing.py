@@ -94,6 +94,7 @@ sys.exit(3 * (sys.argv[1:] != ["child"]))
 
 
 @pytest.mark.parametrize("program", quick_and_slow([["train.py"]], [["-m", "train"]]))
+@pytest.mark.slow
 def test_run_changes_nothing_but_the_loaders_of_a_program_and_its_children(program, tmp_path):
     (tmp_path / "train.py").write_text(PROGRAM)
     (tmp_path / "site").mkdir()
@@ -109,6 +110,7 @@ def test_run_changes_nothing_but_the_loaders_of_a_program_and_its_children(progr
     assert result.returncode == 3
 
 
+@pytest.mark.slow
 def test_16_workers_deliver_batches_of_38_mb_in_a_dev_shm_of_64_mb():
     source = """
         import torch, shmres.torch

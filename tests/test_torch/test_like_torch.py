@@ -13,6 +13,7 @@ import types
 import numpy as np
 import pytest
 from loader_sources import Numbers
+from support import quick_and_slow
 
 from test_torch.comparing import assert_like_torch, data, random_numbers, torch
 
@@ -134,7 +135,6 @@ def copies_of_a_loader(loader):
     return list(made), list(copy.deepcopy(made)), list(pickle.loads(pickle.dumps(made)))
 
 
-@program
 def workers_that_are_spawned(loader):
     options = {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}
     made = loader(Numbers(4, with_random_numbers), 2, True, **options)
@@ -259,6 +259,6 @@ def out_of_order(loader):
     return sorted(torch.cat(list(loader(range(20), 3, num_workers=2, in_order=False))).tolist())
 
 
-@pytest.mark.parametrize("one", PROGRAMS, ids=lambda one: one.__name__)
+@pytest.mark.parametrize("one", quick_and_slow(PROGRAMS, [workers_that_are_spawned]))
 def test_it_is_like_torch(one):
     assert_like_torch(one)

@@ -137,7 +137,7 @@ def through_a_file(state):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", quick_and_slow(range(8), range(8, 30)))
 def test_the_rest_of_an_epoch_is_torchdatas(seed):
     def rest(cls):
         dice, make = draw_loader(seed, like_torchdata=True)
@@ -182,7 +182,7 @@ def check_drawn_stops(seed):
 
 
 # In 153, a worker's stream has ended.
-@pytest.mark.parametrize("seed", quick_and_slow([*range(8), 153], range(8, 30)))
+@pytest.mark.parametrize("seed", quick_and_slow([*range(4), 153], range(4, 30)))
 def test_a_job_that_is_resumed_again_and_again_is_the_uninterrupted_one(seed):
     check_drawn_stops(seed)
 

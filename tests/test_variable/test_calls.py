@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from numpy.testing import assert_array_equal
-from support import DEADLINE, Child, in_thread, recorded_cases, recorded_error
+from support import DEADLINE, Child, in_thread, quick_and_slow, recorded_cases, recorded_error
 
 import shmres
 from shmres import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError, Variable
@@ -52,7 +52,7 @@ def test_recorded_case(case):
             assert variable.copy_on_read == step["copy_on_read"]
 
 
-@pytest.mark.parametrize("dtype", ["int16", "float32"])
+@pytest.mark.parametrize("dtype", quick_and_slow(["float32"], ["int16"]))
 def test_agrees_with_numpy_and_no_value_once_read_changes(dtype):
     numbers = st.integers(-300, 300).filter(bool)
 

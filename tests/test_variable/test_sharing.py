@@ -125,6 +125,7 @@ def test_sparse_training_needs_one_buffer():
         assert variable.stats()["bytes"] < 1.1 * 100_000 * 64 * 4
 
 
+@pytest.mark.slow
 def test_too_many_pinned_versions_is_an_error():
     variable, held = Variable(np.zeros(LARGE)), []
     for number in range(1, 1023):

@@ -149,11 +149,14 @@ def test_the_process_that_is_kept_for_forking_may_be_killed_too():
 @pytest.mark.parametrize("is_template_killed", [False, True])
 def test_a_twin_that_is_slow_to_leave_keeps_no_resource_alive(is_template_killed):
     ballast = np.ones(100 << 20, "uint8")  # so that dying takes a while
-    with shmres.Variable([1]), with_its_templates(ballast) as (_, template, twin):
+    variable = shmres.Variable([1])
+    with with_its_templates(ballast) as (workers, template, twin):
         if is_template_killed:
             kill(template)
         os.kill(twin, signal.SIGSTOP)
-    assert (is_running(twin), segment_paths()) == (False, [])
+        workers.close()
+        variable.detach()
+        assert (is_running(twin), segment_paths()) == (False, [])
 
 
 def test_if_both_are_killed_at_once_no_worker_starts_from_anything_else():
