@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import unittest.mock
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,46 @@ def test_programs_share_a_function_until_it_is_edited():
     assert [
         int(run_script(source.format(*both)).stdout) for both in [(3, 0), (3, 0), (4, 0), (3, 1)]
     ] == [6, 6, 8, 7]
+    assert cache.stats()["hits"] == 1
+
+
+SETTINGS = {
+    "an object": ("args = argparse.Namespace(size={})", "args.size", True),
+    "a dict": ("ALL = dict(size={})", "ALL['size']", True),
+    "a dict's method": ("ALL = dict(size={})", "ALL.get('size')", True),
+    "a class": ("class All: size = {}", "All.size", True),
+    "a module": ("config = types.ModuleType('config'); config.size = {}", "config.size", True),
+    "a library's setting": ("sys.argv[:] = ['{}']", "int(sys.argv[0])", True),
+    "a library's functions": ("SIZE = {}", "int(np.abs(np.float32(SIZE)) + floor(0.5))", True),
+    "a helper": ("def size(): return {}", "size()", True),
+    "helpers in a ring": ("def size(n): return scale(n) if n else {}", "size(0)", True),
+    "an array": ("sizes = np.array([{}])", "sizes.sum()", False),
+    "an object's method": ("sizes = collections.deque([{}])", "sizes.pop()", False),
+    "a whole object": ("args = argparse.Namespace(size={})", "vars(args)['size']", False),
+    "a closure": ("size = (lambda n: lambda: n)({})", "size()", False),
+}
+
+
+@pytest.mark.parametrize(("setting", "reading", "is_shared"), SETTINGS.values(), ids=SETTINGS)
+def test_a_program_with_other_settings_gets_its_own_results(cache, setting, reading, is_shared):
+    def run(size):
+        source = [
+            "import argparse, collections, sys, types, numpy as np",
+            "from math import floor",
+            f"@cache.memoize\ndef scale(number): return number * {reading}",
+            setting.format(size),
+        ]
+        exec("\n".join(source), program := {"__name__": "__main__", "cache": cache})
+        return program["scale"](2)
+
+    with unittest.mock.patch("sys.argv", []):
+        assert [run(3), run(4), run(3)] == [6, 8, 6]
+    assert cache.stats()["hits"] == is_shared
+
+
+def test_forked_processes_share_a_function_that_programs_cannot(cache):
+    memoized = cache.memoize(lambda number: 2 * number)
+    assert [Child(memoized, 1, method="fork").result() for _ in range(2)] == [2, 2]
     assert cache.stats()["hits"] == 1
 
 
