@@ -327,6 +327,8 @@ def test_a_lower_step_is_refused_and_the_same_one_replaced(folder):
         (nn.Linear(1, 1), 1, "give the objects by name"),
         ({"step": 3}, 1, "keep it in a dict"),
         ({"all": {"model": nn.Linear(1, 1)}}, 1, "give it a name of its own"),
+        ({"loader": torch.utils.data.DataLoader([1])}, 1, "import DataLoader from shmres.torch"),
+        ({"all": {"it": torch.utils.data.DataLoader([1])}}, 1, r"all\['it'\] is torch's Data"),
         ({}, 0, "keep must be at least 1"),
     ],
 )

@@ -27,18 +27,29 @@ def checked(objects: Any) -> Entries:
             f"{type(objects).__name__}"
         )
     for name, one in objects.items():
-        if not (is_stateful(one) or isinstance(one, dict)):
+        if is_stateful(one):
+            continue
+        for route, leaf in trees.leaves(one):
+            _check_leaf(name + trees.in_words(route), leaf)
+        if not isinstance(one, dict):
             raise InvalidArgumentError(
                 f"Checkpointer: {name!r} is of type {type(one).__name__}, which has no "
-                f"state_dict() and load_state_dict(); keep it in a dict, which is restored in place"
+                f"state_dict() and load_state_dict(); keep it in a dict and use it from there, "
+                f"since restore() replaces a dict's values"
             )
-        for route, leaf in () if is_stateful(one) else trees.leaves(one):
-            if is_stateful(leaf):
-                raise InvalidArgumentError(
-                    f"Checkpointer: {name}{trees.in_words(route)} has a state_dict(), so give it a "
-                    f"name of its own"
-                )
     return dict(objects)
+
+
+def _check_leaf(where: str, leaf: Any) -> None:
+    if is_stateful(leaf):
+        raise InvalidArgumentError(
+            f"Checkpointer: {where} has a state_dict(), so give it a name of its own"
+        )
+    if isinstance(leaf, data.DataLoader):
+        raise InvalidArgumentError(
+            f"Checkpointer: {where} is torch's DataLoader, which cannot save its place in an "
+            f"epoch; import DataLoader from shmres.torch, and give it a name of its own"
+        )
 
 
 def state_of(entry: Any) -> Any:
