@@ -16,10 +16,15 @@ from shmres.values.tensors import is_plain_memory, tensor_in
 
 def are_selectable(dataset: Any, collate: Any) -> bool:
     """Only of the exact types, since a subclass may do anything."""
+    is_default = collate is data.default_collate or collate is collate_leniently
+    is_tensors = _is_torchs(inside_subsets(dataset), data.TensorDataset)
+    return is_tensors and is_default and collates_rows_as_torch_does()
+
+
+def inside_subsets(dataset: Any) -> Any:
     while _is_torchs(dataset, data.Subset):
         dataset = dataset.dataset
-    is_default = collate is data.default_collate or collate is collate_leniently
-    return _is_torchs(dataset, data.TensorDataset) and is_default and collates_rows_as_torch_does()
+    return dataset
 
 
 def select(dataset: Any, keys: Any) -> list[torch.Tensor] | None:

@@ -30,11 +30,13 @@ class Torch(TorchStyle, Framework):
         return self.worker_init_fn is not None
 
     def getitems_of(self, dataset: Any) -> Callable[[Any], Any] | None:
-        """A Subset's is only a loop, which would hide which sample is slow or fails."""
-        inner = dataset
-        while type(inner) is data.Subset:
-            inner = inner.dataset
-        return super().getitems_of(dataset) if hasattr(inner, "__getitems__") else None
+        """A Subset's is only a loop, which would hide which sample is slow or fails.
+
+        A tensor's row is neither, so it keeps torch's loop, and with it torch's errors.
+        """
+        inner = rows.inside_subsets(dataset)
+        is_used = hasattr(inner, "__getitems__") or type(inner) is data.TensorDataset
+        return super().getitems_of(dataset) if is_used else None
 
     def shortcut_for(self, dataset: Any, collate: Any) -> Callable[[Any], Any] | None:
         is_fit = rows.are_selectable(dataset, collate)

@@ -199,7 +199,8 @@ def test_healing_gives_the_same_samples(kind, persistent):
     def run(kills):
         seed_all(0)
         options = {"num_workers": 2, "persistent_workers": persistent, "snapshot_every_n_steps": 4}
-        loader, seen = DataLoader(kind(60), 3, **options), []
+        # A worker that had run ahead to its end would need no replacement.
+        loader, seen = DataLoader(kind(60), 3, prefetch_factor=2, **options), []
         for _ in range(3):
             for step, batch in enumerate(loader):
                 seen.append(batch.tolist())

@@ -67,6 +67,11 @@ def drawn_options(chance, dataset):
     return options | {"generator": generator, "num_workers": chance.choice([0, 0, 0, 0, 2])}
 
 
+def may_report_another_key(dataset):
+    """Of a batch's two bad ones, as the manual says of a Subset of a Subset."""
+    return type(getattr(getattr(dataset, "dataset", None), "dataset", None)) is Doubled
+
+
 @pytest.mark.parametrize("seed", quick_and_slow(range(12), range(12, 300)))
 def test_a_tensor_dataset_gives_torchs_batches_errors_and_random_numbers(seed):
     def program(cls):
@@ -80,11 +85,25 @@ def test_a_tensor_dataset_gives_torchs_batches_errors_and_random_numbers(seed):
                     batch = next(batches, [])
                     seen.append(batch)
                 except IndexError as error:
-                    seen.append(str(error).strip().splitlines()[-1].split(": ")[-1])
+                    text = str(error).strip().splitlines()[-1].split(": ")[-1]
+                    seen.append(None if may_report_another_key(dataset) else text)
                 seen.append(torch.rand(1, generator=loader.generator))
         return seen
 
     assert_like_torch(program)
+
+
+def test_of_two_bad_keys_in_a_batch_the_one_that_torch_reports_is_reported():
+    part = data.Subset(data.Subset(data.TensorDataset(torch.arange(3)), [7]), [0])
+    for cls in (data.DataLoader, DataLoader):
+        with pytest.raises(IndexError, match="list index out of range"):
+            next(iter(cls(part, 2, sampler=[0, 1])))
+
+
+def test_a_subset_that_was_given_another_way_to_fetch_uses_it():
+    part = data.Subset(range(4), range(4))
+    part.__getitems__ = lambda keys: [-key for key in keys]
+    assert flat(DataLoader(part, 2)) == flat(data.DataLoader(part, 2)) == [0, -1, -2, -3]
 
 
 @pytest.mark.parametrize("cls", [DataLoader, data.DataLoader])
