@@ -92,11 +92,39 @@ def throughput(make_dataset, batch_size, options, library):
     return rate(epoch)
 
 
-def row(work, make_dataset, batch_size, **options):
+def row(work, make_dataset, batch_size, options):
     measure = partial(throughput, make_dataset, batch_size, options)
     # Both get the allocator's best settings, since it is the dataset that calls it.
     ours, theirs = (partial(with_tuned_malloc, measure, library=one) for one in ("shmres", "torch"))
     return Comparison(work, ours, {"torch's DataLoader": [theirs]})
+
+
+def share_with_limits(make_dataset, batch_size, options):
+    """Of the rate without them. Epochs alternate, since the machine drifts by more than that."""
+
+    def seconds(loader):
+        start = time.perf_counter()
+        for batch in loader:
+            touch(batch)
+        return time.perf_counter() - start
+
+    limits = {"max_skipped": 100, "sample_timeout": None if "num_workers" in options else 30}
+    dataset, shares = make_dataset(), []
+    for turn in range(6):  # New pairs, since two loaders that are alike may differ for good.
+        more = [{}, limits][:: (-1) ** turn]
+        pair = [loader_of(dataset, batch_size, "shmres", **options, **one) for one in more]
+        plain, limited = pair[:: (-1) ** turn]
+        seconds(plain), seconds(limited)
+        end = time.perf_counter() + 1.5
+        while time.perf_counter() < end:
+            before, first, second, after = map(seconds, (plain, limited, limited, plain))
+            shares.append((before + after) / (first + second))
+    return statistics.median(shares)
+
+
+def shares_with_limits():
+    shares = (partial(share_with_limits, *work) for work in WORKS.values())
+    return ", ".join(f"{isolated(partial(with_tuned_malloc, share)):.2f}" for share in shares)
 
 
 def long_shuffle():
@@ -177,27 +205,27 @@ def varying_batches():
 
 
 images = partial(Rows, IMAGE, 32 * 64, 512)
+WORKS = {
+    "float32 3x224x224, batches of 64": (images, 64, {}),
+    "3x224x224, each a new tensor": (partial(images, fresh=True), 64, {}),
+    "3x224x224, through a collate_fn": (images, 64, {"collate_fn": through_default_collate}),
+    "3x224x224, new workers every 32 batches": (images, 64, {"persistent_workers": False}),
+    "float32 16x3x224x224 arrays, 8": (partial(Rows, CLIP, 16 * 8, 32, False), 8, {}),
+    "float32 3x32x32, 256": (partial(Rows, SMALL, 50_000, 50_000), 256, {}),
+    "Token lists through pad_sequence, 32": (tokens, 32, {"collate_fn": padded}),
+    "Dicts of 40 floats, 64": (records, 64, {}),
+    "No workers, float32 3x32x32, 32": (
+        partial(Rows, SMALL, 10_000, 10_000),
+        32,
+        {"num_workers": 0, "persistent_workers": False},
+    ),
+}
 SUITE = Suite(
     "data_loader",
-    [
-        row("float32 3x224x224, batches of 64", images, 64),
-        row("3x224x224, each a new tensor", partial(images, fresh=True), 64),
-        row("3x224x224, through a collate_fn", images, 64, collate_fn=through_default_collate),
-        row("3x224x224, new workers every 32 batches", images, 64, persistent_workers=False),
-        row("float32 16x3x224x224 arrays, 8", partial(Rows, CLIP, 16 * 8, 32, False), 8),
-        row("float32 3x32x32, 256", partial(Rows, SMALL, 50_000, 50_000), 256),
-        row("Token lists through pad_sequence, 32", tokens, 32, collate_fn=padded),
-        row("Dicts of 40 floats, 64", records, 64),
-        row(
-            "No workers, float32 3x32x32, 32",
-            partial(Rows, SMALL, 10_000, 10_000),
-            32,
-            num_workers=0,
-            persistent_workers=False,
-        ),
-    ],
+    [row(name, *work) for name, work in WORKS.items()],
     ["torch"],
     {
+        "Each row's share of its rate with `sample_timeout` and `max_skipped`": shares_with_limits,
         "The first batch of 100 M shuffled samples": long_shuffle,
         "`state_dict()` with 8 workers, in the last tenth of 10 M samples": late_states,
         "Memory with batches of 16 to 200 MB": varying_batches,

@@ -167,6 +167,7 @@ def test_a_stopped_reader_holds_up_only_what_would_free_its_memory(kind, ending)
             return False
         return times_out(load.move)
 
+    load.move()  # It leaves a table room for the whole write, which else might have to grow it.
     reader = Child(for_ever, read)
     stop_where(reader, is_seated)
     load.write(1)

@@ -1,17 +1,20 @@
 """Samples that raise, crash or hang."""
 
+import contextlib
 import functools
+import gc
 import itertools
 import json
 import os
 import signal
 import time
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 from loader_sources import Flawed, Numbers, as_numbers, flat, number_files, strided
-from support import FORK, hang, in_thread, quick_and_slow, until
+from support import FORK, hang, in_thread, quick_and_slow, segment_paths, until
 
 from shmres import DeadlineExceededError, InvalidArgumentError, Loader, NotFoundError, WorkerError
 from shmres.workers import processes
@@ -40,6 +43,32 @@ def loader_of(route, folder, flawed, batch_size=4, length=40, **options):
 
 def skipped(loader):
     return sorted(one["sample"] for one in loader.stats()["skipped"])
+
+
+def corrupt_at_3_and_9(key):
+    try:
+        return {one: one for one in range(40) if one not in (3, 9)}[key]
+    except KeyError as error:
+        raise ValueError("it is corrupt") from error
+
+
+@pytest.mark.parametrize("max_skipped", [0, 1, 9])
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_bad_sample_keeps_nothing_of_the_trainers_alive(route, workers, max_skipped, tmp_path):
+    def train():
+        weights, options = np.zeros(1), {"num_workers": workers, "max_skipped": max_skipped}
+        with loader_of(route, tmp_path, corrupt_at_3_and_9, **options) as loader:
+            with contextlib.suppress(ValueError):
+                list(loader)
+            assert bool(skipped(loader)) == bool(max_skipped)
+        return weakref.ref(weights)
+
+    gc.disable()
+    try:
+        assert (train()(), segment_paths()) == (None, [])
+    finally:
+        gc.enable()
 
 
 def augmented(key):
@@ -194,7 +223,7 @@ def test_a_long_wait_is_reported_once(holds_the_gil, tmp_path, monkeypatch):
     with loader, pytest.warns(RuntimeWarning) as caught:  # noqa: SIM117
         with pytest.raises(DeadlineExceededError, match="in stuck") as raised:
             list(loader)
-    (text,) = [str(one.message) for one in caught]
+    (text,) = [str(one.message) for one in caught if one.category is RuntimeWarning]
     assert "worker 1 has spent 0 s on sample 5" in text
     assert ("in stuck" in text, raised.value.sample) == (True, 5)
 

@@ -141,6 +141,12 @@ class KeyedFetcher(Fetcher):
     def _is_skippable(self, error: Exception) -> bool:
         return self.plan.workers > 0 or not is_from_a_signal_handler(error)
 
+    def _raise_unless_skippable(self, bad: Bad) -> None:
+        """Not in the frame that the errors hold, or its variable would make a cycle."""
+        for error in bad.values():
+            if error is not None and not self._is_skippable(error):
+                raise error
+
     @contextlib.contextmanager
     def _unless_skippable(self) -> Iterator[None]:
         try:
@@ -175,9 +181,8 @@ class KeyedFetcher(Fetcher):
             tried = [one for at, one in enumerate(numbers) if at not in bad] if bad else numbers
             dataset = _Indexed(functools.partial(self._seeded, dataset, iter(tried)))
         samples = self.stopwatch.fetch_each(dataset, keys, bad)
-        for error in bad.values() if bad else ():
-            if error is not None and not self._is_skippable(error):
-                raise error
+        if bad:
+            self._raise_unless_skippable(bad)
         return samples
 
     def _seed_all(self, seeds: Seeds) -> None:

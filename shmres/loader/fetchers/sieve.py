@@ -38,6 +38,7 @@ class Sieve:
             return keys, samples
         keys = list(keys)
         self.raised += [(keys[place], error) for place, error in bad.items() if error is not None]
+        bad.update(dict.fromkeys(bad))  # Each error holds this frame.
         if not (places := [place for place in range(len(keys)) if place not in bad]):
             raise NothingSound
         again = list(itertools.islice(itertools.cycle(places), len(bad) if is_full else 0))

@@ -71,6 +71,7 @@ class InlineRoute(Route):
                 if type(batch) is Unmade:
                     raise batch.error
         except Exception as error:  # Not Ctrl-C, which leaves half a batch, or a dead generator.
+            batch = None  # It may hold the error, which holds this frame.
             about(in_hand.key_of(self._stopwatch.in_hand(), ticket.keys), error)
             self._pass(ticket, 0, note or self._fetcher.take_note())
             self.is_sound = not self.plan.shuffle_size
