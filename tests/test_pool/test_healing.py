@@ -89,7 +89,8 @@ def test_a_task_that_runs_again_sees_its_arguments_as_they_were(size, tmp_path):
 
 def test_a_task_that_cannot_be_named_still_fails_alone():
     with ProcessPoolExecutor(1, max_attempts=1) as executor:
-        assert "(<list>)" in str(executor.submit(lambda _: tasks.die(), [10**5000]).exception())
+        text = str(executor.submit(lambda _: tasks.die(), [10**5000]).exception())
+        assert "(<list>)" in text or "([<int instance" in text  # Newer Pythons can name it.
         assert executor.submit(abs, -1).result() == 1
 
 
