@@ -195,6 +195,15 @@ def test_a_lock_in_the_name_of_the_next_attacher_is_taken_over(kind, call):
     call(shmres.attach("it"))
 
 
+def test_a_free_ticket_that_stands_in_line_is_not_linked_twice():
+    data = left_on_its_own(shmres.Barrier(2, shared_name="it", persist=True))
+    (last_member,) = struct.unpack_from("I", data, stored.LAST_MEMBER)
+    struct.pack_into("I", data, mmap.PAGESIZE + 128, last_member + 1)  # the head of the waiters
+    segment_path("it").write_bytes(data)
+    with pytest.raises(DataLossError):
+        Child(lambda: shmres.attach("it").wait(0)).result()  # A ring would outlast any signal.
+
+
 def test_a_segment_of_a_reader_whose_count_would_overflow():
     reader = MAKERS["reader"](shared_name="it", persist=True)
     reader.read_up_to(3)

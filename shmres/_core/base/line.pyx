@@ -2,7 +2,7 @@
 
 from libc.string cimport memset
 
-from shmres._core.base.segment cimport END_OF_FILE, whole_pages
+from shmres._core.base.segment cimport BEYOND_REPAIR, END_OF_FILE, whole_pages
 from shmres._core.base.system cimport commit32, load32, replace32
 
 
@@ -36,8 +36,13 @@ cdef int join_line(Line* line, Segment segment, uint32_t* number) noexcept nogil
         unused = line.room
         if error := add_room(line, segment):
             return error
+    cdef uint32_t* end = &line.head
+    while end[0]:
+        if end[0] == unused:    # Only damage leaves it so. Linking it again would make a ring.
+            return BEYOND_REPAIR
+        end = &line.tickets[end[0]].next
     memset(&line.tickets[unused], 0, sizeof(Ticket))
-    commit32(link_to(line, 0), unused)
+    commit32(end, unused)
     # Commit. Killed before: repair unlinks a ticket without a member. After: it is a dead member's.
     commit32(&line.tickets[unused].member, segment.member)
     number[0] = unused
