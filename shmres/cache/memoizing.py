@@ -1,7 +1,10 @@
 """Functions whose results lie in a cache."""
 
+import collections
 import copy
 import functools
+import hashlib
+import multiprocessing
 import types
 import uuid
 from collections.abc import Callable
@@ -13,22 +16,23 @@ from shmres.importing import import_module
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# By module and name. A notebook's cell may run again, with other settings.
+_definitions: collections.Counter[tuple[str, str]] = collections.Counter()
+
 
 class Memoized(StandIn, Generic[P, R]):
     __wrapped__: Callable[P, R]
 
-    def __init__(self, cache: Any, function: Callable[P, R], name: bytes | None = None) -> None:
+    def __init__(self, cache: Any, function: Callable[P, R], token: bytes | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.cache, self._found_name, self._private_name = cache, name, uuid.uuid4().bytes
-
-    @property
-    def _name(self) -> bytes:
-        """Found at the first call, since a decorator runs before the settings below it are made."""
-        if not self._found_name:
-            self._found_name = name_of(self.__wrapped__) or self._private_name
-        return self._found_name
+        self.cache, self._given_token, self._own_token = cache, token, uuid.uuid4().bytes
+        self._place = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
+        _definitions[self._place] += token is None
+        self._definition, self._name = _definitions[self._place], b""
 
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R:
+        # Only now, since a decorator runs before the settings below it are made.
+        self._name = self._name or name_of(self.__wrapped__, self._token())
         key = self._name, *map(key_of, arguments), key_of(keywords) if keywords else ()
         compute = functools.partial(self.__wrapped__, *arguments, **keywords)
         result: R = self.cache.get_or_compute(key, compute)
@@ -44,9 +48,19 @@ class Memoized(StandIn, Generic[P, R]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As a decorator it has taken its function's name. The cache there may be another."""
-        place = getattr(self, "__module__", ""), getattr(self, "__qualname__", "")
-        function = _Decorated(place) if look_up(*place) is self else self.__wrapped__
-        return Memoized, (self.cache._or_an_empty_one(), function, self._name)
+        function = _Decorated(self._place) if self._is_a_decorator() else self.__wrapped__
+        return Memoized, (self.cache._or_an_empty_one(), function, self._token())
+
+    def _is_a_decorator(self) -> bool:
+        return look_up(*self._place) is self
+
+    def _token(self) -> bytes:
+        """What its copies have in common. Each process of a job makes a decorator's copy itself."""
+        if self._given_token or not self._is_a_decorator():
+            return self._given_token or self._own_token
+        job = multiprocessing.current_process().authkey  # random, and handed down to children
+        which = f"{self._place} {self._definition}".replace("__mp_main__", "__main__")
+        return hashlib.sha256(job + which.encode()).digest()
 
 
 class _Decorated:

@@ -6,6 +6,7 @@ import dis
 import enum
 import functools
 import importlib.util
+import inspect
 import itertools
 import os
 import sys
@@ -15,6 +16,8 @@ from typing import Any
 
 import numpy as np
 import xxhash
+
+_NONE = object()  # in place of what is not there
 
 
 class StandIn:
@@ -45,13 +48,11 @@ def key_of(argument: Any) -> Any:
     )
 
 
-def name_of(function: Any) -> bytes | None:
-    """The same in every program where it does the same, or None if that cannot be told."""
-    try:
-        description = _description(function, [])
-    except (TypeError, RecursionError):
-        return None
-    return xxhash.xxh3_128_digest(repr(description).encode(errors="surrogatepass"))
+def name_of(function: Any, token: bytes) -> bytes:
+    """The same in every program where it does the same. If that cannot be told, it has `token`."""
+    survey = _Survey(function)
+    text = repr((survey.describe(function), survey.is_whole or token))
+    return xxhash.xxh3_128_digest(text.encode(errors="surrogatepass"))
 
 
 def look_up(module: str, name: str) -> Any:
@@ -59,79 +60,101 @@ def look_up(module: str, name: str) -> Any:
     return functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), found)
 
 
-def _description(value: Any, seen: list[Any]) -> Any:
-    """It raises TypeError for a value that may hold anything."""
-    if not callable(value):
-        return key_of(value)
-    if type(value) is functools.partial:
-        return _description(value.func, seen), key_of(value.args), key_of(value.keywords)
-    module, name = getattr(value, "__module__", None) or "", getattr(value, "__name__", "")
-    if look_up(module, name) is value and _is_installed(module):
-        return "installed", module, name
-    if isinstance(value, StandIn):
-        return _description(value.__wrapped__, seen)
-    if type(value) is not types.FunctionType or value.__closure__ or "<" in value.__qualname__:
-        raise TypeError("it may hold anything")
-    if value in seen:
-        return "again", seen.index(value)
-    seen.append(value)
-    return (
-        module.replace("__mp_main__", "__main__"),
-        value.__qualname__,
-        key_of((value.__defaults__, value.__kwdefaults__)),
-        list(_code_of(value.__code__)),
-        list(_read_by(value, seen)),
-    )
+class _Survey:
+    """Describes a function by its code and by what that reads. It runs none of the user's."""
 
+    def __init__(self, function: Any) -> None:
+        while isinstance(function, functools.partial | StandIn):
+            function = function.__wrapped__ if isinstance(function, StandIn) else function.func
+        self._own_package = _package_of(getattr(function, "__module__", None) or "")
+        self._seen: list[Any] = []
+        self.is_whole = True
 
-def _read_by(function: types.FunctionType, seen: list[Any]) -> Iterator[Any]:
-    """What it reads from its module, such as `args.size` or a helper."""
-    steps = [step for step in _steps_of(function.__code__) if step.opname != "EXTENDED_ARG"]
-    its_own = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
-    scope = vars(builtins) | function.__globals__
-    for place, step in enumerate(steps):
-        if step.opname == "IMPORT_NAME" and not _is_installed(step.argval):
-            raise TypeError("that module may hold anything")
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval not in its_own:
-            dotted = itertools.takewhile(_reads_an_attribute, steps[place + 1 :])
-            value = scope.get(step.argval, object())
-            yield _attribute_of(value, [one.argval for one in dotted], seen)
+    def describe(self, value: Any) -> Any:
+        if type(value) is functools.partial:
+            return self.describe(value.func), self._plain(value.args), self._plain(value.keywords)
+        if isinstance(value, StandIn):
+            return self.describe(value.__wrapped__)
+        if isinstance(value, type | np.ufunc | types.FunctionType | types.BuiltinFunctionType):
+            module, name = getattr(value, "__module__", None) or "", value.__name__
+            is_named = look_up(module, name) is value and value not in (globals, eval, exec)
+            if is_named and self._is_library(module):
+                return "library", module, name
+        return self._function(value) if type(value) is types.FunctionType else self._plain(value)
 
+    def _plain(self, value: Any) -> Any:
+        try:
+            return key_of(value)
+        except (TypeError, RecursionError):
+            return self._unknown()
 
-def _attribute_of(value: Any, names: list[str], seen: list[Any]) -> Any:
-    """The description of `value.a.b`. Of a library's attributes, only the plain ones may change."""
-    library = None
-    for name in names:
+    def _unknown(self) -> str:
+        self.is_whole = False
+        return "unknown"
+
+    def _function(self, function: types.FunctionType) -> Any:
+        if function in self._seen:
+            return "again", self._seen.index(function)
+        self._seen.append(function)
+        return (
+            function.__qualname__,
+            function.__closure__ and self._unknown(),
+            self._plain((function.__defaults__, function.__kwdefaults__)),
+            list(_code_of(function.__code__)),
+            list(self._read_by(function)),
+        )
+
+    def _read_by(self, function: types.FunctionType) -> Iterator[Any]:
+        """What it reads from its module, such as `args.size` or a helper."""
+        steps = [step for step in _steps_of(function.__code__) if step.opname != "EXTENDED_ARG"]
+        scope = vars(builtins) | function.__globals__
+        for place, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                is_relative = steps[place - 2].argval
+                yield self._unknown() if is_relative or not self._is_library(step.argval) else None
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                dotted = itertools.takewhile(_reads_an_attribute, steps[place + 1 :])
+                yield self._attribute(scope.get(step.argval, _NONE), [one.argval for one in dotted])
+
+    def _attribute(self, value: Any, names: list[str]) -> Any:
+        """Of `value.a.b`. Of a library's attributes, only the plain ones may change."""
+        library = None
+        for name in names:
+            found = inspect.getattr_static(value, name, _NONE)
+            if isinstance(found, types.MemberDescriptorType) and not isinstance(value, type):
+                found = getattr(value, name, _NONE)  # a slot
+            if isinstance(value, types.ModuleType | type):
+                home = value.__module__ if isinstance(value, type) else value.__name__
+                library = (home, value.__name__) if self._is_library(home) else library
+            elif not library and (callable(found) or hasattr(type(found), "__get__")):
+                # A method may read all of its object, and the user's own may read anything.
+                is_code = isinstance(found, property | types.FunctionType)
+                is_users = is_code and not self._is_library(type(value).__module__)
+                return self._plain(value), is_users and self._unknown()
+            value = found
+        if not library:
+            return self.describe(value)
         with contextlib.suppress(TypeError):
-            return key_of(value)  # as for `SIZES.get`
-        if isinstance(value, types.ModuleType | type) and _is_installed(home := _home_of(value)):
-            library = home, value.__name__
-        value = getattr(value, name, object())
-    if not library:
-        return _description(value, seen)
-    with contextlib.suppress(TypeError):
-        return library, key_of(value)
-    return library
+            return library, key_of(value)
+        return library
+
+    def _is_library(self, module: str) -> bool:
+        """We take those not to change. The function's own package may be installed like one."""
+        if (package := _package_of(module)) in sys.stdlib_module_names:
+            return True
+        try:
+            spec = package != self._own_package and importlib.util.find_spec(package)
+        except ValueError:  # as for a script
+            return False
+        return "-packages/" in ((spec and spec.origin) or "")
 
 
-def _home_of(value: types.ModuleType | type) -> str:
-    return value.__module__ if isinstance(value, type) else value.__name__
+def _package_of(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def _reads_an_attribute(step: dis.Instruction) -> bool:
     return step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-
-
-def _is_installed(module: str) -> bool:
-    """Whether it is Python's or a library's, which we take not to change."""
-    package = module.partition(".")[0]
-    if package in sys.stdlib_module_names:
-        return True
-    try:
-        spec = importlib.util.find_spec(package)
-    except ValueError:  # as for a script
-        return False
-    return "-packages/" in ((spec and spec.origin) or "")
 
 
 def _steps_of(code: types.CodeType) -> Iterator[dis.Instruction]:

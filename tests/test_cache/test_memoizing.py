@@ -1,7 +1,12 @@
 """Functions whose results all processes share."""
 
 import functools
+import importlib
 import pickle
+import subprocess
+import sys
+import textwrap
+import types
 import unittest.mock
 from pathlib import Path
 
@@ -75,6 +80,16 @@ SETTINGS = {
     "an array": ("sizes = np.array([{}])", "sizes.sum()", False),
     "an object's method": ("sizes = collections.deque([{}])", "sizes.pop()", False),
     "a whole object": ("args = argparse.Namespace(size={})", "vars(args)['size']", False),
+    "a slot": ("class All: __slots__ = ['size']\nit = All(); it.size = {}", "it.size", True),
+    "a named tuple": ("it = collections.namedtuple('All', 'size')({})", "it.size", True),
+    "a branch not taken": ("SIZE = {}", "(SIZE or Missing.size)", False),
+    "a property": ("class All: size = property(lambda _: {})\nit = All()", "it.size", False),
+    "an enum's method": (
+        "class It(enum.Enum):\n A = 1\n def size(_): return {}",
+        "It.A.size()",
+        False,
+    ),
+    "its globals": ("SIZE = {}", "globals()['SIZE']", False),
     "a closure": ("size = (lambda n: lambda: n)({})", "size()", False),
 }
 
@@ -83,7 +98,7 @@ SETTINGS = {
 def test_a_program_with_other_settings_gets_its_own_results(cache, setting, reading, is_shared):
     def run(size):
         source = [
-            "import argparse, collections, sys, types, numpy as np",
+            "import argparse, collections, enum, sys, types, numpy as np",
             "from math import floor",
             f"@cache.memoize\ndef scale(number): return number * {reading}",
             setting.format(size),
@@ -100,6 +115,78 @@ def test_forked_processes_share_a_function_that_programs_cannot(cache):
     memoized = cache.memoize(lambda number: 2 * number)
     assert [Child(memoized, 1, method="fork").result() for _ in range(2)] == [2, 2]
     assert cache.stats()["hits"] == 1
+
+
+def test_naming_a_function_runs_none_of_the_users_code(cache, monkeypatch):
+    class Strict:
+        size = property(lambda _: pytest.fail("it was read"))
+
+        def __getattr__(self, name):
+            pytest.fail("it was asked for")
+
+    monkeypatch.setitem(globals(), "FACTOR", Strict())
+    assert cache.memoize(lambda number: number or FACTOR.size or FACTOR.other.size)(2) == 2
+
+
+def test_decorated_objects_and_a_cell_that_runs_again_keep_their_results_apart(cache, monkeypatch):
+    cell = """
+        @cache.memoize
+        @functools.cache
+        def times(number): return number * {0}
+        @cache.memoize
+        @functools.cache
+        def plus(number): return number + {0}
+        """
+    monkeypatch.setitem(sys.modules, "notebook", notebook := types.ModuleType("notebook"))
+    notebook.cache, notebook.functools = cache, functools
+    for size in (3, 4):
+        exec(textwrap.dedent(cell.format(size)), vars(notebook))
+        assert (notebook.times(2), notebook.plus(2)) == (2 * size, 2 + size)
+
+
+JOB = """
+import logging, multiprocessing, sys, shmres
+log, SIZE = logging.getLogger(), 1
+
+@shmres.attach("it").memoize
+def scale(number):
+    log.debug("scaling")
+    return number * SIZE
+
+def work(size):
+    global SIZE
+    SIZE = size
+    print(scale(2), flush=True)
+
+if __name__ == "__main__":
+    for size in (3, 4, 3):
+        child = multiprocessing.get_context(sys.argv[1]).Process(target=work, args=[size])
+        child.start(), child.join()
+"""
+
+
+@pytest.mark.parametrize("method", START_METHODS)
+def test_only_its_own_job_shares_a_function_that_reads_any_object(method, tmp_path):
+    cache = shmres.Cache(1 << 20, shared_name="it")
+    (tmp_path / "job.py").write_text(JOB)
+    for runs in (1, 2):
+        output = subprocess.check_output([sys.executable, tmp_path / "job.py", method], timeout=60)
+        assert (output.split(), cache.stats()["hits"]) == ([b"6", b"8", b"6"], runs)
+
+
+def test_a_spawned_process_goes_by_its_own_settings(cache, monkeypatch):
+    monkeypatch.setitem(globals(), "FACTOR", 9)
+    memoized = cache.memoize(scaled)
+    assert (Child(memoized, [1], method="spawn").result(), memoized([1])) == (2, 9)
+
+
+def test_the_settings_of_an_installed_project_count(cache, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "project.py").write_text("def size(): return SIZE\ndef scale(n): return n * size()")
+    monkeypatch.syspath_prepend(folder)
+    project = importlib.import_module("project")
+    for project.SIZE in (3, 4):
+        assert cache.memoize(project.scale)(2) == 2 * project.SIZE
 
 
 FACTOR = 2

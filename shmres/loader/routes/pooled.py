@@ -165,10 +165,9 @@ class PooledRoute(HealingRoute):
         self._feeds[slot] = self.workers.send(slot, (FEED, feed))
 
     def _feed_past_the_bad(self, task: Task) -> None:
-        shunned = [number_for(key) for key, _ in task.note["raised"]]
         if isinstance(failure := self._one_too_many(task.note), Failure):
             raise error_for(failure, may_stop_iteration=False)
-        self.workers.send(task.slot, (SHUN, shunned))
+        self.workers.send(task.slot, (SHUN, [number_for(key) for key, _ in task.note["raised"]]))
         self._feeds[task.slot] = self.workers.send(task.slot, task.message)
 
     def _worker(self, slot: int) -> int:

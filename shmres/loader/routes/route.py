@@ -114,11 +114,8 @@ class Route:
     # Bad samples.
 
     def _one_too_many(self, note: Note) -> Failure | Unmade | None:
-        """Admit the samples that raised, and return the error of any that there is no room for.
-
-        They leave the note: an error holds its callers' frames, so in one of those it is a cycle.
-        """
-        for key, error in note.pop("raised", ()):
+        """Admit the samples that raised, and return the error of any that there is no room for."""
+        for key, error in note.get("raised", ()):
             if not self._skips.has_room_for(self.plan, key):
                 text = f"Loader: max_skipped={self.plan.max_skipped:,} others are left out already"
                 if isinstance(error, Failure):
