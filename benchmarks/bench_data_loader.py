@@ -109,11 +109,12 @@ def share_with_limits(make_dataset, batch_size, options):
         return time.perf_counter() - start
 
     limits = {"max_skipped": 100, "sample_timeout": None if "num_workers" in options else 30}
-    dataset, shares = make_dataset(), []
+    make, shares = partial(loader_of, make_dataset(), batch_size, "shmres", **options), []
     for turn in range(6):  # New pairs, since two loaders that are alike may differ for good.
-        more = [{}, limits][:: (-1) ** turn]
-        pair = [loader_of(dataset, batch_size, "shmres", **options, **one) for one in more]
-        plain, limited = pair[:: (-1) ** turn]
+        if turn % 2:
+            plain, limited = make(), make(**limits)
+        else:
+            limited, plain = make(**limits), make()
         seconds(plain), seconds(limited)
         end = time.perf_counter() + 1.5
         while time.perf_counter() < end:

@@ -71,6 +71,15 @@ def test_a_bad_sample_keeps_nothing_of_the_trainers_alive(route, workers, max_sk
         gc.enable()
 
 
+def test_the_limit_holds_though_its_warnings_are_errors(tmp_path):
+    with loader_of("dataset", tmp_path, corrupt_at_3_and_9, 10, max_skipped=1) as loader:
+        batches = iter(loader)
+        with warnings.catch_warnings(action="error"), pytest.raises(RuntimeWarning):
+            next(batches)
+        with pytest.raises(ValueError, match="corrupt"):
+            next(batches)
+
+
 def augmented(key):
     return key + np.random.random() / 2
 

@@ -78,6 +78,8 @@ class InlineRoute(Route):
             raise
         finally:
             self._stopwatch.end_work()
+            if note:
+                note.pop("raised", None)  # Those errors hold this frame too.
         self._pass(ticket, 0, note)
         return batch
 

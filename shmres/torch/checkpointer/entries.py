@@ -35,7 +35,7 @@ def checked(objects: Any) -> Entries:
             raise InvalidArgumentError(
                 f"Checkpointer: {name!r} is of type {type(one).__name__}, which has no "
                 f"state_dict() and load_state_dict(); keep it in a dict and use it from there, "
-                f"since restore() replaces a dict's values"
+                f"since restore() may put a new object in its place"
             )
     return dict(objects)
 
