@@ -141,19 +141,11 @@ class KeyedFetcher(Fetcher):
     def _is_skippable(self, error: Exception) -> bool:
         return self.plan.workers > 0 or not is_from_a_signal_handler(error)
 
-    def _raise_unless_skippable(self, bad: Bad) -> None:
-        """Not in the frame that the errors hold, or its variable would make a cycle."""
-        for error in bad.values():
+    def _raise_unless_skippable(self, *errors: Exception | None) -> None:
+        """Not in a frame that the errors hold, or its variable would make a cycle."""
+        for error in errors:
             if error is not None and not self._is_skippable(error):
                 raise error
-
-    @contextlib.contextmanager
-    def _unless_skippable(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._is_skippable(error):
-                raise
 
     def _rehearse(self, dataset: Any, keys: Any) -> None:
         """After a death in a call for several samples, making each alone shows which it was."""
@@ -182,7 +174,7 @@ class KeyedFetcher(Fetcher):
             dataset = _Indexed(functools.partial(self._seeded, dataset, iter(tried)))
         samples = self.stopwatch.fetch_each(dataset, keys, bad)
         if bad:
-            self._raise_unless_skippable(bad)
+            self._raise_unless_skippable(*bad.values())
         return samples
 
     def _seed_all(self, seeds: Seeds) -> None:
@@ -231,8 +223,10 @@ class DatasetFetcher(KeyedFetcher):
         alone = _Indexed(lambda key: _only_sample(fetch_all([key])))
         self._rehearse(alone, keys)
         if not self.sieve.shuns_any(keys):
-            with self._unless_skippable():
+            try:
                 return self._fetch_together(fetch_all, keys)
+            except Exception as error:
+                self._raise_unless_skippable(error)
         with self._leaving_no_trace():
             sound, _ = self._sound_samples(alone, keys, None)
         return self._fetch_together(fetch_all, sound)

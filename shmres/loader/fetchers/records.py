@@ -56,8 +56,10 @@ class RecordFetcher(KeyedFetcher):
         ranges = [range(index, index + size) for index, size in runs]
         self._rehearse(self, itertools.chain(*ranges))
         if not self.sieve.shuns_any(itertools.chain(*ranges)):
-            with self._unless_skippable():
+            try:
                 return [self._part(*run) for run in runs]
+            except Exception as error:
+                self._raise_unless_skippable(error)
         return [self._one_by_one(list(itertools.chain(*ranges)), None)]
 
     def _one_by_one(self, indices: list[int], numbers: Any) -> Part:
