@@ -17,9 +17,9 @@ import traceback
 import uuid
 from pathlib import Path
 
-from support import FORK, ledger
+from support import FORK, ledger, segment_paths
 
-from shmres.store.segment_file import all_files
+from shmres.store.segment_file import all_files, sweep
 
 from .loader_loads import LOADER_LOADS, LoaderLoad
 from .pool_loads import POOL_LOADS
@@ -144,6 +144,8 @@ def soak_alone(name, kills, seed):
         stops, longest, summary = soak(LOADS[name](), kills, random.Random(f"{seed} {name}"))
     assert held_by_this_process() == before, "a descriptor or a mapping has leaked"
     assert not list(all_files()), "a segment is left"
+    sweep()  # A killed waiter's bell is for the next program to remove, and none comes here.
+    assert not segment_paths(), "a file is left"
     print(f"{name}: {summary}; the longest call took {longest:.2f} s", flush=True)
     return stops, longest
 
