@@ -112,7 +112,8 @@ def test_a_program_with_other_settings_gets_its_own_results(cache, setting, read
 
 
 def test_forked_processes_share_a_function_that_programs_cannot(cache):
-    memoized = cache.memoize(lambda number: 2 * number)
+    factor = 2
+    memoized = cache.memoize(lambda number: factor * number)  # A closure cannot be compared.
     assert [Child(memoized, 1, method="fork").result() for _ in range(2)] == [2, 2]
     assert cache.stats()["hits"] == 1
 
